@@ -1,17 +1,125 @@
-"""A PyTorch module as one float32 ONNX file."""
+"""A PyTorch module as one float32 ONNX file, in standard operators and in the form that ONNX Runtime runs fastest."""
 
+import io
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
+import onnx
+import onnxruntime
 import torch
+from onnx import numpy_helper
 
-OPSET = 17
+OPSET = 17  # The first with LayerNormalization. Later ones run no faster.
+DYNAMO_OPSET = 18  # The lowest that the dynamo exporter writes without converting.
 
 
 def export(module: torch.nn.Module, example: torch.Tensor, path: Path) -> dict[str, Any]:
     """Write `module` for inputs shaped like `example`, and return notes for the manifest."""
+    exporter, traced = _trace(module, example)
+    model = fold_constants(traced)
+    rewrites = {"empty_masks": _drop_empty_masks(model.graph), "residual_sums": _sum_residuals(model.graph)}
+    # A second round clears away what the rewrites left unused.
+    model = fold_constants(model.SerializeToString())
+    path.write_bytes(model.SerializeToString())
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    return {"exporter": exporter, "opset": opset, "rewrites": rewrites}
+
+
+def fold_constants(serialized: bytes) -> onnx.ModelProto:
+    """The model with shape arithmetic, constants and batch norms folded.
+
+    This is ONNX Runtime's basic level, the only one that writes nothing specific to that runtime or to this CPU.
+    """
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder) / "folded.onnx")
+        # The runtime makes Gemm of MatMul and Add when it loads the file. Done here, it would hinder quantisation.
+        onnxruntime.InferenceSession(
+            serialized, options, providers=["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+        )
+        model = onnx.load(options.optimized_model_filepath)
+    # The runtime declares every domain that it knows, and writes tensors in the order of a hash table.
+    domains = {""} | {node.domain for node in model.graph.node}
+    for entry in [entry for entry in model.opset_import if entry.domain not in domains]:
+        model.opset_import.remove(entry)
+    model.opset_import.sort(key=lambda entry: entry.domain)
+    model.graph.initializer.sort(key=lambda tensor: tensor.name)
+    model.graph.value_info.sort(key=lambda value: value.name)
+    return model
+
+
+def _trace(module: torch.nn.Module, example: torch.Tensor) -> tuple[str, bytes]:
+    """The exporter's name and its file. TorchScript is several times as quick; dynamo knows more operators."""
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        torch.onnx.export(module, (example,), path, input_names=["input"], opset_version=OPSET, dynamo=False)
-    return {"exporter": "torchscript", "opset": OPSET}
+        try:
+            file: Any = io.BytesIO()
+            torch.onnx.export(module, (example,), file, input_names=["input"], opset_version=OPSET, dynamo=False)
+            return "torchscript", file.getvalue()
+        except RuntimeError:
+            program = torch.onnx.export(
+                module, (example,), input_names=["input"], opset_version=DYNAMO_OPSET, dynamo=True, verbose=False
+            )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:
+        node.ClearField("metadata_props")  # Stack traces, with this machine's paths.
+    return "dynamo", model.SerializeToString()
+
+
+def _drop_empty_masks(graph: onnx.GraphProto) -> int:
+    """Where an attention mask hides nothing, bypass it and the guard against fully hidden rows. Returns how many."""
+    producers = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    shapes = {value.name: value.type.tensor_type.shape for value in graph.value_info}
+
+    def source(name: str, operator: str) -> onnx.NodeProto | None:
+        node = producers.get(name)
+        return node if node and node.op_type == operator else None
+
+    count = 0
+    for guard in graph.node:
+        # Where(IsNaN(weights), 0, weights), with weights = Softmax(scores + mask)
+        if guard.op_type != "Where":
+            continue
+        weights = guard.input[2]
+        is_nan, softmax = source(guard.input[0], "IsNaN"), source(weights, "Softmax")
+        if not (is_nan and is_nan.input[0] == weights and softmax and (add := source(softmax.input[0], "Add"))):
+            continue
+        scores, mask = add.input
+        if mask not in constants or numpy_helper.to_array(constants[mask]).any():
+            continue
+        # Scores straight from a product hold no mask of their own.
+        if not source(scores, "MatMul") or scores not in shapes or shapes[scores] != shapes.get(guard.output[0]):
+            continue
+        softmax.input[0] = scores
+        guard.op_type = "Identity"
+        del guard.input[:2]
+        count += 1
+    unread = {name for node in graph.node for name in node.output} - {value.name for value in graph.output}
+    unread -= {name for node in graph.node for name in node.input}
+    for node in [node for node in graph.node if node.op_type in ("IsNaN", "Add") and node.output[0] in unread]:
+        graph.node.remove(node)
+    return count
+
+
+def _sum_residuals(graph: onnx.GraphProto) -> int:
+    """Spell the residual Add before a layer norm as Sum. Returns how many.
+
+    ONNX Runtime would fuse the pair into SkipLayerNormalization, which on CPU is slower than the two apart.
+    """
+    normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    constants = {tensor.name for tensor in graph.initializer}
+    residuals = [
+        node
+        for node in graph.node
+        if node.op_type == "Add" and node.output[0] in normalised and constants.isdisjoint(node.input)
+    ]
+    for node in residuals:
+        node.op_type = "Sum"
+    return len(residuals)
