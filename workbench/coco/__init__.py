@@ -1,0 +1,1 @@
+"""Datasets in COCO format, and the scores of detections on them."""

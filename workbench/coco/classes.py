@@ -1,0 +1,77 @@
+"""Which of a model's classes is which of a dataset's."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from workbench.errors import InputError, unknown
+
+COCO_CLASSES: dict[int, str] = {
+    1: "person", 2: "bicycle", 3: "car", 4: "motorcycle", 5: "airplane", 6: "bus", 7: "train", 8: "truck", 9: "boat",
+    10: "traffic light", 11: "fire hydrant", 13: "stop sign", 14: "parking meter", 15: "bench", 16: "bird", 17: "cat",
+    18: "dog", 19: "horse", 20: "sheep", 21: "cow", 22: "elephant", 23: "bear", 24: "zebra", 25: "giraffe",
+    27: "backpack", 28: "umbrella", 31: "handbag", 32: "tie", 33: "suitcase", 34: "frisbee", 35: "skis",
+    36: "snowboard", 37: "sports ball", 38: "kite", 39: "baseball bat", 40: "baseball glove", 41: "skateboard",
+    42: "surfboard", 43: "tennis racket", 44: "bottle", 46: "wine glass", 47: "cup", 48: "fork", 49: "knife",
+    50: "spoon", 51: "bowl", 52: "banana", 53: "apple", 54: "sandwich", 55: "orange", 56: "broccoli", 57: "carrot",
+    58: "hot dog", 59: "pizza", 60: "donut", 61: "cake", 62: "chair", 63: "couch", 64: "potted plant", 65: "bed",
+    67: "dining table", 70: "toilet", 72: "tv", 73: "laptop", 74: "mouse", 75: "remote", 76: "keyboard",
+    77: "cell phone", 78: "microwave", 79: "oven", 80: "toaster", 81: "sink", 82: "refrigerator", 84: "book",
+    85: "clock", 86: "vase", 87: "scissors", 88: "teddy bear", 89: "hair drier", 90: "toothbrush",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ClassMatch:
+    index: dict[int, int]  # The model's slot -> the index of the dataset's class.
+    unmatched_model: list[str]
+    unmatched_data: list[str]
+
+
+def plain_name(name: str) -> str:
+    """One spelling for "Traffic Light", "traffic_light" and "trafficlight"."""
+    # A hyphen only counts as spacing between two words: "Rh-" is not "Rh".
+    return re.sub(r"[\s_]|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Mapping[str, str]) -> ClassMatch:
+    """Pairs classes by name. `override` maps a name of the model's to one of the dataset's, and goes first."""
+    slots, names = list(model), list(model.values())
+    chosen = {}
+    for source, target in override.items():
+        if not (positions := _called(source, names)):
+            raise unknown("model class", source, names)
+        if not _called(target, dataset):
+            raise unknown("dataset class", target, dataset)
+        chosen |= {slots[position]: target for position in positions}
+
+    index = {}
+    for slot, name in model.items():
+        found = _called(chosen.get(slot, name), dataset)
+        if len(found) > 1:
+            rivals = " or ".join(repr(dataset[position]) for position in found)
+            raise InputError(f"The model's class {name!r} could be the dataset's {rivals}. Map it to one of them.")
+        if found:
+            index[slot] = found[0]
+    if not index:
+        raise InputError(
+            f"No class of the model ({_first(names)}) has the name of a class of the dataset ({_first(dataset)}). "
+            "Give a mapping from the model's names to the dataset's."
+        )
+    return ClassMatch(
+        index,
+        unmatched_model=[name for slot, name in model.items() if slot not in index],
+        unmatched_data=[name for position, name in enumerate(dataset) if position not in index.values()],
+    )
+
+
+def _called(name: str, names: Sequence[str]) -> list[int]:
+    """Where `name` is. The exact spelling wins, since "A" and "a" may be two classes."""
+    exact = [position for position, other in enumerate(names) if other == name]
+    wanted = plain_name(name)
+    return exact or [position for position, other in enumerate(names) if plain_name(other) == wanted]
+
+
+def _first(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -1,0 +1,82 @@
+"""A smoke set that needs no download: scenes pasted from the public-domain and CC0 photos in scikit-image's wheel."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from workbench.coco.classes import COCO_CLASSES
+from workbench.coco.photos import is_readable
+from workbench.storage import cache_dir, file_sha256, replacing, write_text
+
+NAME = "sample"
+NOTE = (
+    "The sample is a smoke set, not COCO: scenes pasted from four photos, with model-labelled boxes. "
+    "Its AP shows that a model works, and does not rank models."
+)
+SCENES = 20
+SEEDS = {"valid": 0, "train": 1}  # Calibration gets scenes of its own.
+WIDTH, HEIGHT = 640, 480
+BACKGROUNDS = ("brick", "grass", "gravel")
+LONG_SIDES = (300, 190, 130, 90, 60, 44)
+
+# Model-labelled: photo -> COCO category id -> x, y, width, height.
+SUBJECTS = {
+    "astronaut": {1: (20, 15, 345, 497)},
+    "camera": {1: (0, 63, 332, 447)},
+    "chelsea": {17: (0, 0, 410, 300)},
+    "coffee": {47: (170, 17, 241, 288), 50: (323, 65, 101, 262)},
+}
+
+
+def sample_annotations(split: str) -> Path:
+    """The annotation file of "valid" or "train". The scenes are drawn on first use."""
+    folder = cache_dir() / "datasets" / f"{NAME}-{file_sha256(Path(__file__))[:8]}" / split
+    path = folder / "annotations.json"
+    # BMP has no compressor whose version could change the bytes, and with them the dataset's key.
+    files = [folder / f"{number:02}.bmp" for number in range(1, SCENES + 1)]
+    if not (path.is_file() and all(map(is_readable, files))):
+        write_text(path, json.dumps(_draw(files, np.random.RandomState(SEEDS[split]))))
+    return path
+
+
+def _draw(files: list[Path], random: np.random.RandomState) -> dict[str, Any]:
+    import skimage.data
+
+    photos = {name: Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in (*SUBJECTS, *BACKGROUNDS)}
+    images, annotations = [], []
+    for number, file in enumerate(files, start=1):
+        scene, boxes = _scene(photos, random)
+        with replacing(file) as scratch:
+            scene.save(scratch, "BMP")
+        images.append({"id": number, "file_name": file.name, "width": WIDTH, "height": HEIGHT})
+        annotations += [
+            {"image_id": number, "category_id": category, "bbox": box, "area": box[2] * box[3]}
+            for category, box in boxes
+        ]
+    categories = [{"id": category, "name": name} for category, name in COCO_CLASSES.items()]
+    return {"images": images, "annotations": annotations, "categories": categories}
+
+
+def _scene(
+    photos: dict[str, Image.Image], random: np.random.RandomState
+) -> tuple[Image.Image, list[tuple[int, list[float]]]]:
+    scene = photos[random.choice(BACKGROUNDS)].resize((WIDTH, HEIGHT))
+    covered = np.zeros((HEIGHT, WIDTH), bool)
+    boxes = []
+    for side in LONG_SIDES:
+        name = random.choice(list(SUBJECTS))
+        patch = ImageOps.contain(photos[name], (side, side))
+        spots = random.randint(0, (WIDTH - patch.width, HEIGHT - patch.height), (100, 2)).tolist()
+        for left, top in spots:
+            place = covered[top : top + patch.height, left : left + patch.width]
+            if not place.any():
+                place[:] = True
+                scene.paste(patch, (left, top))
+                scale = np.tile(np.divide(patch.size, photos[name].size), 2)
+                for category, box in SUBJECTS[name].items():
+                    boxes.append((category, np.add(box * scale, (left, top, 0, 0)).round(2).tolist()))
+                break
+    return scene, boxes

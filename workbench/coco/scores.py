@@ -1,0 +1,174 @@
+"""The 12 COCO metrics, from pycocotools, and the matches behind them."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from pydantic import TypeAdapter
+
+from workbench.coco.annotations import AREA, CLASS, CROWD
+from workbench.coco.dataset import Dataset
+from workbench.coco.formats import Prediction, check_box_convention, read_json, validated
+from workbench.errors import InputError
+
+METRICS = (
+    "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",
+    "ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large",
+)  # fmt: skip
+SCORE, DETECTED_CLASS = 4, 5
+MAX_DETECTIONS = 100  # For each photo and class. pycocotools reads no more.
+
+
+@dataclass(frozen=True)
+class ClassMatches:
+    """What became of one class's d detections, best score first, at each of the 10 IoU thresholds."""
+
+    photo: np.ndarray  # (d,) index of each detection's photo
+    hit: np.ndarray  # (10, d) it found an object
+    counted: np.ndarray  # (10, d) it is a hit or a false alarm, and not inside a crowd
+    objects: np.ndarray  # (n,) index of each true object's photo
+
+
+@dataclass(frozen=True)
+class Matches:
+    dataset_key: str
+    photos: int
+    classes: list[ClassMatches]  # Those that have objects.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float | None]  # 0 to 100, or None where there is no object to find.
+    by_class: dict[str, float]
+    matches: Matches
+
+
+def evaluate(dataset: Dataset, detections: Sequence[np.ndarray]) -> Evaluation:
+    """Scores one (n, 6) array for each photo: x, y, width, height, score, class index."""
+    if len(detections) != len(dataset.photos):
+        raise ValueError(f"There are detections for {len(detections)} photos, and {len(dataset.photos)} photos.")
+    # pycocotools breaks ties in score by image id, so the numbers that stand in for ids keep their order.
+    order = np.array(sorted(range(len(detections)), key=lambda index: _id_order(dataset.photos[index].id)))
+    truths = _numbered([dataset.truths[index] for index in order], columns=7)
+    found = _numbered([detections[index] for index in order], columns=6)
+    if not np.isfinite(found).all():
+        raise InputError("Some detections have a box or a score that is not a finite number.")
+    if not np.isin(found[:, DETECTED_CLASS], range(len(dataset.classes))).all():
+        raise ValueError(f"Some detections have a class index outside the dataset's {len(dataset.classes)} classes.")
+    found[:, 2:4] = found[:, 2:4].clip(min=0)  # pycocotools would excuse a false alarm of negative area.
+
+    by_class, matches, precision, recall = {}, [], [], []
+    # Classes are scored apart anyway, and one at a time takes a fraction of the memory.
+    for index in np.unique(truths[truths[:, CROWD] == 0, CLASS]).astype(int):
+        scored = _score_class(truths[truths[:, CLASS] == index], found[found[:, DETECTED_CLASS] == index])
+        precision.append(scored.eval["precision"])
+        recall.append(scored.eval["recall"])
+        by_class[dataset.classes[index]] = 100 * float(precision[-1][:, :, 0, 0, -1].mean())
+        matches.append(_class_matches(scored, order))
+    return Evaluation(_summarise(precision, recall), by_class, Matches(dataset.key, len(order), matches))
+
+
+def read_predictions(path: str | Path, dataset: Dataset) -> list[np.ndarray]:
+    """A COCO results file, as `evaluate` takes it."""
+    path = Path(path).expanduser()
+    entries = read_json(path)
+    if not isinstance(entries, list):
+        raise InputError(f"{path} is not a COCO results file: a list of {{image_id, category_id, bbox, score}}.")
+    positions = {str(photo.id): position for position, photo in enumerate(dataset.photos)}
+    schema = TypeAdapter(Prediction)
+    rows = np.full((len(entries), 7), -1.0)
+    for number, entry in enumerate(entries):
+        where = f"{path}, prediction {number + 1:,}"
+        each = validated(schema, entry, where)
+        image_id, category_id = str(each.image_id), str(each.category_id)
+        if image_id not in dataset.image_ids:
+            raise InputError(
+                f"{where}: {dataset.name} has no image with the id {each.image_id!r}. "
+                f"Its ids look like {dataset.photos[0].id!r}."
+            )
+        if category_id not in dataset.categories:
+            raise InputError(
+                f"{where}: {dataset.name} has no category with the id {each.category_id!r}. Predictions use the ids "
+                "of the annotation file, not a model's class indices. Leave out the classes that it does not have."
+            )
+        if min(each.bbox[2:]) < 0:
+            raise InputError(f"{where}: the box {each.bbox} has a negative width or height.")
+        if image_id in positions and (index := dataset.categories[category_id]) is not None:
+            rows[number] = (*each.bbox, each.score, index, positions[image_id])
+
+    rows = rows[rows[:, -1] >= 0]
+    rows = rows[np.argsort(rows[:, -1], kind="stable")]
+    owners = rows[:, -1].astype(int)
+    check_box_convention(rows[:, :4], np.array([(photo.width, photo.height) for photo in dataset.photos])[owners], path)
+    return np.split(rows[:, :-1], np.searchsorted(owners, range(1, len(positions))))
+
+
+def _id_order(image_id: int | str) -> tuple[int, str]:
+    text = str(image_id)
+    return (int(text), text) if text.removeprefix("-").isdecimal() else (0, text)
+
+
+def _numbered(arrays: Sequence[np.ndarray], columns: int) -> np.ndarray:
+    """The rows of all the arrays, each with its array's number in a last column."""
+    rows = np.concatenate([np.reshape(array, (len(array), columns)) for array in arrays], dtype=float)
+    return np.column_stack([rows, np.repeat(range(len(arrays)), [len(array) for array in arrays])])
+
+
+def _score_class(truths: np.ndarray, found: np.ndarray) -> COCOeval:
+    found = found[np.lexsort((-found[:, SCORE], found[:, -1]))]
+    rank_in_photo = np.arange(len(found)) - np.searchsorted(found[:, -1], found[:, -1])
+    found = found[rank_in_photo < MAX_DETECTIONS]
+    images = np.union1d(truths[:, -1], found[:, -1]).astype(int).tolist()
+    with redirect_stdout(io.StringIO()):
+        scored = COCOeval(
+            _coco(images, truths, area=truths[:, AREA], iscrowd=truths[:, CROWD]),
+            _coco(images, found, area=found[:, 2] * found[:, 3], score=found[:, SCORE]),
+            "bbox",
+        )
+        scored.evaluate()
+        scored.accumulate()
+    return scored
+
+
+def _coco(images: list[int], rows: np.ndarray, **columns: np.ndarray) -> Any:
+    annotations = [
+        {"id": number, "image_id": int(row[-1]), "category_id": 1, "bbox": row[:4]}
+        for number, row in enumerate(rows.tolist(), start=1)  # pycocotools takes a match with id 0 for a miss.
+    ]
+    for name, values in columns.items():
+        for annotation, value in zip(annotations, values.tolist(), strict=True):
+            annotation[name] = value
+    coco: Any = COCO()
+    coco.dataset = {"images": [{"id": each} for each in images], "categories": [{"id": 1}], "annotations": annotations}
+    coco.createIndex()
+    return coco
+
+
+def _class_matches(scored: Any, order: np.ndarray) -> ClassMatches:
+    results = scored.evalImgs[: len(scored.params.imgIds)]  # The first range of areas is "all".
+    photos = order[scored.params.imgIds]
+    ranking = np.argsort(-np.concatenate([result["dtScores"] for result in results]), kind="stable")
+    matched = np.hstack([result["dtMatches"] > 0 for result in results])[:, ranking]
+    counted = ~np.hstack([result["dtIgnore"] for result in results])[:, ranking]
+    return ClassMatches(
+        photo=np.repeat(photos, [len(result["dtScores"]) for result in results])[ranking],
+        hit=matched & counted,
+        counted=counted,
+        objects=np.repeat(photos, [np.sum(result["gtIgnore"] == 0) for result in results]),
+    )
+
+
+def _summarise(precision: list[np.ndarray], recall: list[np.ndarray]) -> dict[str, float | None]:
+    if not precision:
+        return dict.fromkeys(METRICS)
+    whole: Any = COCOeval(iouType="bbox")
+    whole.eval = {"precision": np.concatenate(precision, axis=2), "recall": np.concatenate(recall, axis=1)}
+    with redirect_stdout(io.StringIO()):
+        whole.summarize()
+    return {name: 100 * float(value) if value >= 0 else None for name, value in zip(METRICS, whole.stats, strict=True)}
