@@ -1,4 +1,4 @@
-"""How far AP would move on other photos of the same kind, from resampling the photos."""
+"""Where AP would lie on very many photos of the same kind. docs/data.md gives the method and its measured coverage."""
 
 import math
 
@@ -9,7 +9,7 @@ from workbench.coco.scores import ClassMatches, Matches
 from workbench.errors import InputError
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
-CELLS_AT_ONCE = 2_000_000  # Hits times resamples. Bounds the memory for a class of any size.
+VALUES_AT_ONCE = 2_000_000  # Hits times resamples. Bounds the memory for a class of any size.
 
 
 class Resamples(BaseModel):
@@ -18,31 +18,43 @@ class Resamples(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     dataset_key: str
+    photos: int
     labelled_photos: int
     ap: float | None
+    optimism: float  # About how many points the AP owes to having few objects in each class.
     values: list[float]
 
 
 def resample(matches: Matches, count: int = 1000) -> Resamples:
+    """Scores `count` random halves of the photos.
+
+    Halves vary as much as new samples of the full size do. Draws with replacement vary a quarter too little when most
+    classes are in one or two photos.
+    """
     random = np.random.RandomState(0)  # Unlike Generator's, its stream is the same in every version of numpy.
     weights = np.ones((matches.photos, count + 1), np.float32)
     for column in range(1, count + 1):
-        weights[:, column] = np.bincount(random.randint(matches.photos, size=matches.photos), minlength=matches.photos)
+        weights[random.permutation(matches.photos)[: matches.photos // 2], column] = 0
     scores = weighted_ap(matches, weights)
     ap, values = scores[0], scores[1:]
     return Resamples(
         dataset_key=matches.dataset_key,
+        photos=matches.photos,
         labelled_photos=len({photo for each in matches.classes for photo in each.objects.tolist()}),
         ap=None if math.isnan(ap) else ap,
+        optimism=_optimism(matches) if matches.classes else 0,
         values=values[~np.isnan(values)].round(5).tolist(),
     )
 
 
 def interval(resamples: Resamples) -> tuple[float, float]:
-    """The 95% interval of AP on very many such photos. NaN without boxes, and 0 to 100 from one photo."""
+    """The 95% interval. It holds the measured AP, off centre. NaN without boxes, and 0 to 100 from one photo."""
     if resamples.ap is None:
         return math.nan, math.nan
-    low, high = _bounds(resamples.ap, np.array(resamples.values), resamples.labelled_photos)
+    margin = _margin(np.array(resamples.values), resamples)
+    # The optimism is a rough estimate, up to twice the truth when the classes differ much.
+    centres = (resamples.ap - resamples.optimism, resamples.ap - resamples.optimism / 2)
+    low, high = min(min(centres) - margin, resamples.ap), max(max(centres) + margin, resamples.ap)
     return max(low, 0.0), min(high, 100.0)
 
 
@@ -54,18 +66,10 @@ def difference(a: Resamples, b: Resamples) -> tuple[float, float, float]:
         return math.nan, math.nan, math.nan
     if a == b:
         return 0.0, 0.0, 0.0
-    low, high = _bounds(a.ap - b.ap, np.subtract(a.values, b.values), a.labelled_photos)
-    return a.ap - b.ap, max(low, -100.0), min(high, 100.0)
-
-
-def _bounds(estimate: float, values: np.ndarray, photos: int) -> tuple[float, float]:
-    from scipy.special import stdtrit
-
-    if photos < 2:
-        return -math.inf, math.inf
-    margin = stdtrit(photos - 1, 0.975) * values.std() * math.sqrt(photos / (photos - 1))
-    corrected = 2 * estimate - values.mean()
-    return float(min(estimate, corrected) - margin), float(max(estimate, corrected) + margin)
+    estimate, margin = a.ap - b.ap, _margin(np.subtract(a.values, b.values), a)
+    # A difference has to hold both with and without the optimism, most of which cancels.
+    centres = (estimate, estimate - (a.optimism - b.optimism))
+    return estimate, max(min(centres) - margin, -100.0), min(max(centres) + margin, 100.0)
 
 
 def weighted_ap(matches: Matches, weights: np.ndarray) -> np.ndarray:
@@ -73,32 +77,78 @@ def weighted_ap(matches: Matches, weights: np.ndarray) -> np.ndarray:
     total, classes = np.zeros((2, weights.shape[1]))
     for each in matches.classes:
         objects = np.bincount(each.objects, minlength=matches.photos).astype(weights.dtype) @ weights
-        thresholds = zip(each.hit, each.counted, strict=True)
-        total += np.mean([_ap(each, hit, counted, objects, weights) for hit, counted in thresholds], axis=0)
+        total += np.mean([_threshold_ap(each, level, objects, weights) for level in range(len(each.hit))], axis=0)
         classes += objects > 0
-    return np.divide(100 * total, classes, out=np.full_like(total, np.nan), where=classes > 0)
+    return np.divide(total, classes, out=np.full_like(total, np.nan), where=classes > 0)
 
 
-def _ap(
-    each: ClassMatches, hit: np.ndarray, counted: np.ndarray, objects: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
+def _margin(values: np.ndarray, resamples: Resamples) -> float:
+    from scipy.special import stdtrit
+
+    if resamples.labelled_photos < 2:
+        return math.inf
+    left_out = resamples.photos // 2
+    error = values.std() * math.sqrt((resamples.photos - left_out) / left_out)  # The delete-d jackknife's factor.
+    return float(stdtrit(resamples.labelled_photos - 1, 0.975) * error)
+
+
+def _optimism(matches: Matches) -> float:
+    """How much AP rises when a large class is split into classes as small as these.
+
+    With few objects, a class seldom meets the false alarms that would outrank its hits, and no resample of the same
+    photos shows that. So pool all the classes, which leaves little bias, and deal the pool back out at random. The
+    unit that is dealt is a cell: one class in one photo.
+    """
+    classes, photos = matches.classes, matches.photos
+    ranking = np.argsort(-np.concatenate([each.score for each in classes]), kind="stable")
+    cells = np.concatenate([index * photos + each.photo for index, each in enumerate(classes)])[ranking]
+    hit = np.hstack([each.hit for each in classes])[:, ranking]
+    counted = np.hstack([each.counted for each in classes])[:, ranking]
+    objects = np.concatenate([index * photos + each.objects for index, each in enumerate(classes)])
+    labelled = np.unique(objects)
+
+    random = np.random.RandomState(0)  # The deals depend on the boxes alone, so they too are paired between rows.
+    scores = []
+    for _ in range(max(2, min(40, 2000 // photos))):
+        dealt = random.choice(labelled // photos, len(classes) * photos)
+        dealt[labelled] = random.permutation(labelled // photos)
+        owners = dealt[cells]
+        for index, count in enumerate(np.bincount(dealt[objects])):
+            own = np.flatnonzero(owners == index)
+            scores.append(_class_ap(hit[:, own], counted[:, own], count))
+    return round(float(np.mean(scores)) - _class_ap(hit, counted, len(objects)), 5)
+
+
+def _class_ap(hit: np.ndarray, counted: np.ndarray, objects: int) -> float:
+    """Unweighted AP of one class, from its (10, d) matches."""
+    peaks = hit.any(axis=0)
+    reported = counted.cumsum(axis=1, dtype=np.int32)[:, peaks]
+    return float(_area(hit[:, peaks].cumsum(axis=1).T, reported.T, objects).mean())
+
+
+def _threshold_ap(each: ClassMatches, level: int, objects: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """(b,) AP of one class at one IoU threshold. Precision peaks at hits, so only they are visited."""
     from scipy.sparse import csr_array
 
-    hits = int(hit.sum())
-    if not hits:
+    counted = each.counted[level]
+    photos, hits = each.photo[counted], np.flatnonzero(each.hit[level, counted])
+    if not len(hits):
         return np.zeros(len(objects))
-    photos, hit = each.photo[counted], hit[counted]
-    ends = np.flatnonzero(hit) + 1
     # Row i counts, by photo, the detections after hit i - 1 up to hit i.
-    stretches = csr_array((np.ones(ends[-1], weights.dtype), photos[: ends[-1]], np.r_[0, ends]), (hits, len(weights)))
+    last = hits[-1] + 1
+    stretches = csr_array((np.ones(last, weights.dtype), photos[:last], np.r_[0, hits + 1]), (len(hits), len(weights)))
     scores = []
-    step = max(1, CELLS_AT_ONCE // hits)
+    step = max(1, VALUES_AT_ONCE // len(hits))
     for start in range(0, len(objects), step):
         part = slice(start, start + step)
-        found = np.cumsum(weights[photos[hit], part], axis=0, dtype=float)
+        found = np.cumsum(weights[photos[hits], part], axis=0, dtype=float)
         reported = np.cumsum(stretches @ weights[:, part], axis=0, dtype=float)
-        precision = np.maximum.accumulate((found / np.maximum(reported, 1))[::-1])[::-1]
-        levels_reached = np.searchsorted(RECALL_LEVELS, found / np.maximum(objects[part], 1), side="right")
-        scores.append((precision * np.diff(levels_reached, axis=0, prepend=0)).sum(axis=0) / len(RECALL_LEVELS))
+        scores.append(_area(found, reported, objects[part]))
     return np.concatenate(scores)
+
+
+def _area(found: np.ndarray, reported: np.ndarray, objects: np.ndarray | int) -> np.ndarray:
+    """COCO's 101-point AP for each column of running counts of hits and of detections."""
+    precision = np.maximum.accumulate((found / np.maximum(reported, 1))[::-1])[::-1]
+    levels_reached = np.searchsorted(RECALL_LEVELS, found / np.maximum(objects, 1), side="right")
+    return 100 * (precision * np.diff(levels_reached, axis=0, prepend=0)).sum(axis=0) / len(RECALL_LEVELS)

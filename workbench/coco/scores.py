@@ -30,6 +30,7 @@ class ClassMatches:
     """What became of one class's d detections, best score first, at each of the 10 IoU thresholds."""
 
     photo: np.ndarray  # (d,) index of each detection's photo
+    score: np.ndarray  # (d,)
     hit: np.ndarray  # (10, d) it found an object
     counted: np.ndarray  # (10, d) it is a hit or a false alarm, and not inside a crowd
     objects: np.ndarray  # (n,) index of each true object's photo
@@ -153,11 +154,13 @@ def _coco(images: list[int], rows: np.ndarray, **columns: np.ndarray) -> Any:
 def _class_matches(scored: Any, order: np.ndarray) -> ClassMatches:
     results = scored.evalImgs[: len(scored.params.imgIds)]  # The first range of areas is "all".
     photos = order[scored.params.imgIds]
-    ranking = np.argsort(-np.concatenate([result["dtScores"] for result in results]), kind="stable")
+    score = np.concatenate([result["dtScores"] for result in results])
+    ranking = np.argsort(-score, kind="stable")
     matched = np.hstack([result["dtMatches"] > 0 for result in results])[:, ranking]
     counted = ~np.hstack([result["dtIgnore"] for result in results])[:, ranking]
     return ClassMatches(
         photo=np.repeat(photos, [len(result["dtScores"]) for result in results])[ranking],
+        score=score[ranking],
         hit=matched & counted,
         counted=counted,
         objects=np.repeat(photos, [np.sum(result["gtIgnore"] == 0) for result in results]),
