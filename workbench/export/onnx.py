@@ -18,7 +18,7 @@ DYNAMO_OPSET = 18  # The lowest that the dynamo exporter writes without converti
 def export(module: torch.nn.Module, example: torch.Tensor, path: Path) -> dict[str, Any]:
     """Write `module` for inputs shaped like `example`, and return notes for the manifest."""
     exporter, traced = _trace(module, example)
-    model = fold_constants(traced)
+    model = onnx.shape_inference.infer_shapes(fold_constants(traced))
     rewrites = {"empty_masks": _drop_empty_masks(model.graph), "residual_sums": _sum_residuals(model.graph)}
     # A second round clears away what the rewrites left unused.
     model = fold_constants(model.SerializeToString())
@@ -49,7 +49,7 @@ def fold_constants(serialized: bytes) -> onnx.ModelProto:
         model.opset_import.remove(entry)
     model.opset_import.sort(key=lambda entry: entry.domain)
     model.graph.initializer.sort(key=lambda tensor: tensor.name)
-    model.graph.value_info.sort(key=lambda value: value.name)
+    model.graph.ClearField("value_info")
     return model
 
 
