@@ -38,7 +38,7 @@ def plain_name(name: str) -> str:
 def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Mapping[str, str]) -> ClassMatch:
     """Pairs classes by name. `override` maps a name of the model's to one of the dataset's, and goes first."""
     slots, names = list(model), list(model.values())
-    chosen = {}
+    chosen: dict[int, str] = {}
     for source, target in override.items():
         if not (positions := _called(source, names)):
             raise unknown("model class", source, names)

@@ -12,12 +12,11 @@ from tqdm.auto import tqdm
 from workbench.coco import download, sample
 from workbench.coco.annotations import CLASS, CROWD, read_annotations
 from workbench.coco.formats import ImageEntry
-from workbench.coco.layouts import PhotoFinder, find_annotations, short_name
+from workbench.coco.layouts import PhotoFinder, find_annotations, find_images, short_name
 from workbench.coco.photos import ExifPolicy, Shape, check_photo
 from workbench.errors import InputError, unknown
 from workbench.storage import file_sha256, key_of
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
 MAX_LISTED = 100
 
 T = TypeVar("T")
@@ -130,11 +129,9 @@ def calibration_photos(source: str | Path, *, limit: int = 50) -> list[Photo]:
         raise InputError(f"{source} is for scoring. Calibrate on other photos, such as a folder of training images.")
     folder = Path(source).expanduser().absolute()
     if source != sample.NAME and folder.is_dir() and not find_annotations(folder, "train"):
-        found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("[!.]*")}
-        names = sorted(name for name, path in found.items() if path.suffix.lower() in IMAGE_SUFFIXES)
-        if not names:
+        if not (names := find_images(folder)):
             raise InputError(f"{folder} has no images to calibrate on.")
-        checked = _check_all(lambda name: _photo(name, found[name], "apply"), names[:limit])
+        checked = _check_all(lambda name: _photo(name, folder / name, "apply"), names[:limit])
     else:
         path = _annotation_file(source, "train")
         entries = read_annotations(path).images

@@ -1,11 +1,14 @@
 """The fields of COCO's annotation and results files, and messages for files that break them."""
 
 import json
+import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -32,6 +35,11 @@ def _id_as_written(value: Any) -> Any:
     return value
 
 
+def _tidy(name: str) -> str:
+    """One spelling for names that look alike, and nothing in them that breaks a line of a table."""
+    return re.sub(r"[\s\x00-\x1f]+", " ", unicodedata.normalize("NFC", name)).strip()
+
+
 Id = Annotated[int | str, BeforeValidator(_id_as_written)]
 Box = Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)]
 
@@ -56,7 +64,7 @@ class ImageEntry(Entry):
 
 class Category(Entry):
     id: Id
-    name: str
+    name: Annotated[str, AfterValidator(_tidy)]
     supercategory: Any = None
 
 

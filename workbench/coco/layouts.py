@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,7 +16,8 @@ SPLITS = {
     "train": "train", "training": "train",
     "test": "test", "testing": "test",
 }  # fmt: skip
-OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_", "labels_")
+OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
 TOOL_FILE_NAMES = ("_annotations.coco", "annotations", "instances", "instances_default", "labels", "result")
 
 
@@ -29,7 +31,7 @@ def find_annotations(folder: Path, split: str) -> Path | None:
     """The folder's annotation file for `split`, or else its only one."""
     found = [path for depth in range(3) for path in sorted(folder.glob("*/" * depth + "*.[jJ][sS][oO][nN]"))]
     names = {path: path.relative_to(folder).as_posix() for path in found if not path.name.startswith(OTHER_TASKS)}
-    visible = [path for path, name in names.items() if not re.search(r"(^|/)(\.|__MACOSX)", name)]
+    visible = [path for path, name in names.items() if not _hidden(name)]
     for tier in ([path for path in visible if split_of(names[path]) == split], visible):
         candidates = [path for path in tier if _may_be_annotations(path)]
         if len(candidates) > 1:
@@ -50,6 +52,16 @@ def _may_be_annotations(path: Path) -> bool:
     return isinstance(content, dict) and isinstance(content.get("images"), list)
 
 
+def find_images(folder: Path) -> list[str]:
+    """The images anywhere under a plain folder, by relative path."""
+    paths = [path for path in folder.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES]
+    return sorted(name for path in paths if not _hidden(name := path.relative_to(folder).as_posix()))
+
+
+def _hidden(relative_path: str) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in relative_path.split("/"))
+
+
 def short_name(annotations: Path) -> str:
     """Such as "coco/instances_val2017" or "pets/valid"."""
     base = _base(annotations)
@@ -65,26 +77,33 @@ def _base(annotations: Path) -> Path:
 class PhotoFinder:
     """Finds the file that a `file_name` means, though it was written on another machine."""
 
-    def __init__(self, annotations: Path, file_names: Iterable[str]) -> None:
-        self.base = base = _base(annotations)
+    def __init__(self, annotations: Path, file_names: Sequence[str]) -> None:
+        self._base = base = _base(annotations)
         self._listings: dict[Path, dict[str, Path]] = {}
-        subset = annotations.stem.removeprefix("instances_")
-        usual = [base / subset, base / "images" / subset, annotations.parent, base, base / "images", base / "data"]
-        # Splits often number their photos alike, so another split's folder is never searched.
-        split = split_of(f"{base.name}/{annotations.stem}")
-        others = [
-            folder
-            for parent in (base, base / "images")
-            for folder in self._listing(parent).values()
-            if folder.is_dir() and split_of(folder.name) in (None, split)
-        ]
-        self._usual, self._others = [folder for folder in usual if folder.is_dir()], others
         paths = {_parts(name) for name in file_names}
         self._endings = Counter(parts[start:] for parts in paths for start in range(len(parts)))
+        subset = annotations.stem.removeprefix("instances_")
+        usual = [base / subset, base / "images" / subset, annotations.parent, base, base / "images", base / "data"]
+        self._usual = [folder for folder in usual if folder.is_dir()]
+        # Masks, previews and other splits reuse the photos' names. They must never stand in for a missing photo.
+        self._others: list[Path] = []
+        if not any(map(self._candidates, file_names[:100])):
+            split = split_of(f"{base.name}/{annotations.stem}")
+            beside = [*base.glob("[!.]*/"), *base.glob("images/[!.]*/")]
+            self._others = [folder for folder in beside if split_of(folder.name) in (None, split)]
 
     def find(self, file_name: str) -> Path:
-        if Path(file_name).is_absolute() and Path(file_name).is_file():
-            return Path(file_name)
+        found = self._candidates(file_name)
+        if not found:
+            raise InputError(f"{file_name} is missing from {self._base}.")
+        if len(found) > 1:
+            raise InputError(f"{file_name} could be {' or '.join(sorted(map(str, found)))}.")
+        return found[0]
+
+    def _candidates(self, file_name: str) -> list[Path]:
+        written = Path(file_name)
+        if written.is_absolute() and (path := self._below(Path(written.anchor), written.parts[1:])):
+            return [path]
         parts = _parts(file_name)
         for start in range(len(parts)):
             ending = parts[start:]
@@ -92,18 +111,18 @@ class PhotoFinder:
                 break  # "day/1.jpg" and "night/1.jpg" cannot both be "1.jpg".
             for folder in self._usual:
                 if path := self._below(folder, ending):
-                    return path
-            found = {path for folder in self._others if (path := self._below(folder, ending))}
-            if len(found) > 1:
-                raise InputError(f"{file_name} could be {' or '.join(sorted(map(str, found)))}.")
-            if found:
-                return found.pop()
-        raise InputError(f"{file_name} is missing from {self.base}.")
+                    return [path]
+            if found := [path for folder in self._others if (path := self._below(folder, ending))]:
+                return found
+        return []
 
     def _below(self, path: Path, parts: tuple[str, ...]) -> Path | None:
-        for part in parts:
-            path = path / part if (path / part).exists() else self._listing(path).get(_portable(part), path / part)
-        return path if path.is_file() else None
+        with suppress(OSError):  # A path from another machine may be closed to this user, or too long.
+            for part in parts:
+                path = path / part if (path / part).exists() else self._listing(path).get(_portable(part), path / part)
+            if path.is_file():
+                return path
+        return None
 
     def _listing(self, folder: Path) -> dict[str, Path]:
         if folder not in self._listings:

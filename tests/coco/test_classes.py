@@ -1,0 +1,37 @@
+import pytest
+
+from workbench.coco.classes import COCO_CLASSES, ClassMatch, match_classes
+from workbench.errors import InputError
+
+
+def test_coco_has_80_classes_up_to_id_90():
+    assert (len(set(COCO_CLASSES.values())), COCO_CLASSES[1], COCO_CLASSES[90]) == (80, "person", "toothbrush")
+
+
+def test_case_and_spacing_do_not_matter():
+    model = {3: "Traffic Light", 7: "hot dog", 8: "café", 9: "kite"}
+    found = match_classes(model, ["bus", "hot-dog", "traffic_light", "CAFE\u0301"], {})
+    assert found == ClassMatch({3: 2, 7: 1, 8: 3}, ["kite"], ["bus"])
+
+
+def test_an_override_goes_first_and_may_merge_classes():
+    found = match_classes({0: "car", 1: "truck", 2: "bus"}, ["car", "vehicle"], {"Car": "vehicle", "truck": "Vehicle"})
+    assert found == ClassMatch({0: 1, 1: 1}, ["bus"], ["car"])
+
+
+def test_names_that_differ_only_slightly_stay_apart():
+    assert match_classes({0: "a", 1: "A", 2: "rh-"}, ["A", "a", "Rh", "Rh-"], {}).index == {0: 1, 1: 0, 2: 3}
+
+
+@pytest.mark.parametrize(
+    ("dataset", "override", "message"),
+    [
+        (["human"], {"persn": "human"}, "model class 'persn'. Did you mean 'person'"),
+        (["human"], {"person": "humn"}, "dataset class 'humn'. Did you mean 'human'"),
+        (["human"], {}, r"No class of the model \(person\).*\(human\)"),
+        (["Person", "PERSON"], {}, "'Person' or 'PERSON'"),
+    ],
+)
+def test_refusals(dataset, override, message):
+    with pytest.raises(InputError, match=message):
+        match_classes({1: "person"}, dataset, override)

@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pytest
+
+from workbench.coco.dataset import open_dataset
+from workbench.coco.scores import METRICS, evaluate, read_predictions
+from workbench.errors import InputError
+
+
+def score(data, predictions, images=None):
+    dataset = open_dataset(data, images, photos=False)
+    return evaluate(dataset, read_predictions(predictions, dataset))
+
+
+def perfect(content):
+    return [each | {"score": 0.9} for each in content["annotations"]]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_all_metrics_equal_plain_pycocotools(save, crowded, plain_pycocotools, capsys, seed):
+    content, predictions = crowded(np.random.default_rng(seed))
+    predictions += [predictions[0] | {"bbox": [1, 1, 9, 9], "score": 0.5}] * 120  # Past the limit of 100.
+    predictions = [each | {"score": round(each["score"], 1)} for each in predictions]  # Ties.
+    found = score(save(content), save(predictions, "predictions.json"))
+    assert capsys.readouterr().out == ""
+    assert list(found.metrics.values()) == pytest.approx(plain_pycocotools(content, predictions), abs=1e-9)
+    assert "class 11" not in found.by_class
+    assert np.mean(list(found.by_class.values())) == pytest.approx(found.metrics["ap"])
+
+
+@pytest.mark.parametrize(
+    ("image_ids", "annotation_ids"),
+    [((1, 2), (0, 1)), ((1, 2), (7, 7)), ((0, 2**70), (None, "a")), (("frame_1", 2), (1, 2))],
+)
+def test_ids_of_any_type_base_or_repetition(content, save, image_ids, annotation_ids):
+    for position in range(2):
+        content["images"][position]["id"] = image_ids[position]
+        content["annotations"][position] |= {"id": annotation_ids[position], "image_id": image_ids[position]}
+    assert score(save(content), save(perfect(content), "predictions.json")).metrics["ap"] == pytest.approx(100)
+
+
+def test_a_photo_without_detections_counts_unless_it_is_outside_the_subset(content, save):
+    data, predictions = save(content), perfect(content)
+    assert score(data, save(predictions[:1], "first.json")).metrics["ap"] == pytest.approx(100 * 51 / 101)
+    predictions[1]["bbox"] = [0, 0, 5, 5]
+    assert score(data, save(predictions, "both.json"), images=1).metrics["ap"] == pytest.approx(100)
+
+
+def test_nothing_found_is_zero_and_nothing_to_find_is_undefined(content, save):
+    metrics = score(save(content), save([], "none.json")).metrics
+    assert (metrics["ap"], metrics["ap_medium"], metrics["ap_small"]) == (0, 0, None)
+    assert score(save(content | {"annotations": []}), save(perfect(content), "p.json")).metrics == dict.fromkeys(
+        METRICS
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"image_id": "1.png"}, r"prediction 1: .* no image with the id '1.png'"),
+        ({"category_id": 0}, "no category with the id 0"),
+        ({"score": None}, "score is missing"),
+        ({"score": float("nan")}, "finite"),
+        ({"bbox": [5, 5, -3, 4]}, "negative"),
+        ({"bbox": [0.1, 0.1, 0.3, 0.4]}, "fractions"),
+        ({"bbox": [100, 80, 150, 110]}, "corners"),
+    ],
+)
+def test_bad_predictions_are_refused(content, save, change, message):
+    with pytest.raises(InputError, match=message):
+        score(save(content), save([each | change for each in perfect(content) * 3], "predictions.json"))
+
+
+def test_annotations_are_not_predictions(content, save):
+    with pytest.raises(InputError, match="not a COCO results file"):
+        score(save(content), save(content))
+
+
+def test_bad_detections_never_pass_for_a_score(content, save):
+    dataset = open_dataset(save(content), 1)
+    right = [10, 20, 50, 40, 0.5, 0]
+    assert evaluate(dataset, [np.array([right, [9, 9, -5, 5, 0.9, 0]])]).metrics["ap"] == pytest.approx(50)
+    for detections, message in [
+        ([], "for 0 photos"),
+        ([np.array([[10, 20, 50, np.nan, 0.5, 0]])], "finite"),
+        ([np.array([[10, 20, 50, 40, 0.5, 1]])], "class index"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            evaluate(dataset, detections)
+
+
+@pytest.mark.parametrize("images", [50, 129])
+def test_the_reference_scores(shared, images):
+    rows = map(json.loads, (shared / "reference/detr-r50.scores.jsonl").read_text().splitlines())
+    expected = next(row for row in rows if (row["size"], row["images"]) == (480, images))
+    found = score(shared / "coco", shared / "reference/detr-r50-480.predictions.json", images)
+    assert found.metrics == pytest.approx({name: expected[name] for name in METRICS}, abs=0.001)
+
+
+def test_the_shared_cases(shared):
+    cases = sorted(shared.glob("datasets/*/expected.json"))
+    assert cases
+    for case in cases:
+        expected = json.loads(case.read_bytes())
+        dataset = open_dataset(case.parent / "data", *map(int, expected["args"][1:]))
+        found = evaluate(dataset, read_predictions(case.parent / "predictions.json", dataset))
+        assert found.metrics["ap"] == pytest.approx(expected["ap"], abs=0.001), case
