@@ -6,18 +6,23 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from executorch.backends.transforms.addmm_mm_to_linear import AddmmToLinearTransform
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS, ViewCopyConfig
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from workbench.errors import InputError, UnavailableError, unknown
+from workbench.export import contract, passes
 from workbench.export.convolution_choice import CHOICES
-from workbench.export.passes import tune
-from workbench.export.passes.graph import Graph, is_static
+from workbench.export.passes.graph import Graph
 from workbench.export.passes.strided import anchor_strided_views
+from workbench.export.xnnpack import regions
 
 Recipe = Literal["tuned", "stock", "portable", "cpu"]
+Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
+PASSES = (*passes.NAMES, "delegate_regions")
 
 
 class Lowered(NamedTuple):
@@ -26,7 +31,7 @@ class Lowered(NamedTuple):
 
 
 def lower(
-    methods: Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]],
+    methods: Methods,
     recipe: Recipe,
     *,
     convolution: str = "direct",
@@ -35,33 +40,22 @@ def lower(
 ) -> Lowered:
     """Lower each (module, example inputs) to a method of one `.pte`, in which equal weights are stored once.
 
-    `convolution`, `calibration` (sample inputs, which ask for int8) and `skip` (names of passes) belong to the tuned
-    recipe. Raises ValueError, naming the tensor, for a graph that cannot be run again and again on fixed buffers.
+    `convolution`, `calibration` (sample inputs, which ask for int8) and `skip` (names in PASSES) belong to the tuned
+    recipe. Raises InputError, naming the tensor, for a graph that cannot be run again and again on fixed buffers.
     """
     if recipe not in get_args(Recipe):
-        raise ValueError(f"Unknown recipe {recipe!r}. Choose from {', '.join(get_args(Recipe))}.")
+        raise unknown("recipe", recipe, get_args(Recipe))
     if convolution not in CHOICES:
-        raise ValueError(f"Unknown convolution {convolution!r}. Choose from {', '.join(CHOICES)}.")
-    if calibration is not None and recipe != "tuned":
-        raise ValueError(f"int8 needs the tuned recipe, not {recipe!r}.")
-    partitioners = _partitioners(recipe)
-    fired: Counter[str] = Counter()
-    programs = {}
+        raise unknown("convolution", convolution, CHOICES)
+    for name in set(skip) - set(PASSES):
+        raise unknown("pass", name, PASSES)
+    if calibration is not None and (recipe != "tuned" or "delegate_regions" in skip):
+        raise InputError("int8 needs the tuned recipe, with its pass delegate_regions.")
     with torch.no_grad():
-        for name, (module, inputs) in methods.items():
-            program = _capture(module, inputs)
-            if recipe == "tuned":
-                graph = Graph(program)
-                fired.update(tune(graph, convolution, skip))
-                program = torch.export.export(graph.module(), inputs, strict=False)
-            programs[name] = program
-        edge = to_edge_transform_and_lower(
-            programs,
-            transform_passes=None if recipe == "cpu" else [AddmmToLinearTransform()],
-            partitioner=partitioners,
-            # The check is slow, and it rejects the linear operator wherever no partitioner vouches for it.
-            compile_config=EdgeCompileConfig(_check_ir_validity=recipe in ("stock", "cpu")),
-        )
+        if recipe == "tuned":
+            edge, fired = _tuned(methods, convolution, calibration, skip)
+        else:
+            edge, fired = _untuned(methods, recipe), Counter()
         # Inputs live outside the arena, which would otherwise reuse their memory during a run.
         config = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
         buffer = edge.to_executorch(config).buffer
@@ -69,15 +63,53 @@ def lower(
     return Lowered(buffer, notes)
 
 
-def _partitioners(recipe: Recipe) -> list[Any]:
-    if recipe == "cpu":
-        from executorch.backends.cpu.partitioner import CPUPartitioner  # absent before ExecuTorch 1.6
-
-        return [CPUPartitioner()]
-    return [] if recipe == "portable" else [XnnpackPartitioner()]
-
-
-def _capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> ExportedProgram:
+def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> ExportedProgram:
+    """The module's graph without in-place operators, once it is known to keep the contract."""
     program = torch.export.export(module, inputs, strict=False)
     anchor_strided_views(program)
+    program = program.run_decompositions({})  # also the first thing that ExecuTorch does to a program
+    contract.check(program)
     return program
+
+
+def _untuned(methods: Methods, recipe: Recipe) -> EdgeProgramManager:
+    partitioners = [XnnpackPartitioner()] if recipe == "stock" else [_cpu_partitioner()] if recipe == "cpu" else []
+    return to_edge_transform_and_lower(
+        {name: capture(*method) for name, method in methods.items()},
+        transform_passes=None if recipe == "cpu" else [AddmmToLinearTransform()],
+        partitioner=partitioners,
+        # The check rejects the linear operator wherever no partitioner vouches for it.
+        compile_config=EdgeCompileConfig(_check_ir_validity=bool(partitioners)),
+    )
+
+
+def _cpu_partitioner() -> Any:
+    try:
+        from executorch.backends.cpu.partitioner import CPUPartitioner
+    except ImportError as error:
+        raise UnavailableError("Exporting for ExecuTorch's CPU engine needs executorch 1.6 or later.") from error
+    return CPUPartitioner()
+
+
+def _tuned(
+    methods: Methods, convolution: str, calibration: Sequence[Tensor] | None, skip: Collection[str]
+) -> tuple[EdgeProgramManager, Counter[str]]:
+    fired: Counter[str] = Counter()
+    programs, delegates = {}, {}
+    for name, (module, inputs) in methods.items():
+        graph = Graph(capture(module, inputs))
+        fired.update(passes.tune(graph, convolution, skip))
+        if "delegate_regions" not in skip:
+            delegates[name] = regions.extract(graph)
+            fired["delegate_regions"] += len(delegates[name])
+        programs[name] = torch.export.export(graph.module(), inputs, strict=False)
+    # ExecuTorch's partitioner takes what is left, except reshapes: those between regions are free where they are.
+    configs = [config for config in ALL_PARTITIONER_CONFIGS if config is not ViewCopyConfig or not delegates]
+    unchecked = EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge_transform_and_lower(
+        programs, [AddmmToLinearTransform()], [XnnpackPartitioner(configs)], compile_config=unchecked
+    )
+    for name in delegates:
+        regions.insert(edge.exported_program(name), delegates[name])
+    # A manager collects its delegates' weights when it is made.
+    return EdgeProgramManager({name: edge.exported_program(name) for name in methods}, None, unchecked), fired

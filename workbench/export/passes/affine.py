@@ -13,13 +13,18 @@ ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor
 
 
 def fold_affine(graph: Graph) -> int:
-    """Batch norms, layer scales and constant factors vanish into the convolution or linear layer before them."""
+    """Batch norms, layer scales and constant factors vanish into the convolution or linear layer beside them."""
     fired = 0
     for node in graph.find(*ARITHMETIC, aten.batch_norm.default, operator.getitem):
         found = _arithmetic(graph, node) if node.target in ARITHMETIC else _batch_norm(graph, node)
         if found and (folded := rescaled(graph, *found)) and shape(folded) == shape(node):
             graph.replace(node, folded)
             fired += 1
+    for _ in ("shift", "scale"):
+        for node in graph.find(aten.linear.default):
+            if folded := _absorbing_input(graph, node):
+                graph.replace(node, folded)
+                fired += 1
     return fired
 
 
@@ -55,6 +60,22 @@ def rescaled(graph: Graph, node: fx.Node, scale: Tensor, shift: Tensor) -> fx.No
     source, _, _, *options = arguments(node)
     weight = weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
     return graph.call(node.target, source, weight, bias * scale.flatten() + shift.flatten(), *options)
+
+
+def _absorbing_input(graph: Graph, layer: fx.Node) -> fx.Node | None:
+    """`layer` applied before the scale or shift of its input, if only such layers use that input."""
+    step = arguments(layer)[0]
+    if step.target not in ARITHMETIC or not (found := _arithmetic(graph, step)):
+        return None
+    source, scale, shift = found
+    if not all(user.target is aten.linear.default and graph.value(user.args[1]) is not None for user in step.users):
+        return None
+    if shape(source) != shape(step) or not all(_along(each, -1) and each.isfinite().all() for each in (scale, shift)):
+        return None
+    if not (own := weights(graph, layer)):
+        return None
+    weight, bias = own
+    return graph.call(layer.target, source, weight * scale.flatten(), bias + (weight * shift.flatten()).sum(1))
 
 
 def _along(tensor: Tensor, dim: int) -> bool:

@@ -8,6 +8,8 @@ from torch import Tensor, fx
 from workbench.export.passes.affine import rescaled
 from workbench.export.passes.graph import Graph, arguments, aten, is_float, shape
 
+CACHED_SCORES = 2**20
+
 
 def plain_attention(graph: Graph) -> int:
     """Attention becomes bmm, softmax, bmm, without the default guard against fully masked rows."""
@@ -22,12 +24,7 @@ def plain_attention(graph: Graph) -> int:
             continue
         factor = torch.tensor(depth**-0.5 if scale is None else scale)
         query = rescaled(graph, query, factor, torch.zeros(())) or graph.call(aten.mul.Tensor, query, factor)
-        key = graph.permute(key, [*range(len(batch)), len(batch) + 1, len(batch)])
-        scores = graph.call(aten.bmm.default, _stacked(graph, query), _stacked(graph, key))
-        if bias.any():
-            scores = _stacked(graph, graph.call(aten.add.Tensor, graph.reshape(scores, [*batch, rows, -1]), bias))
-        mixed = graph.call(aten.bmm.default, graph.call(aten.softmax.int, scores, -1), _stacked(graph, value))
-        graph.replace(node, graph.reshape(mixed, shape(node)))
+        graph.replace(node, graph.reshape(_attend(graph, query, key, value, bias), shape(node)))
         fired += 1
     return fired
 
@@ -39,6 +36,18 @@ def _additive(mask: Tensor | None) -> Tensor | None:
     return None if mask is None or mask.isneginf().all(-1).any() else mask
 
 
-def _stacked(graph: Graph, matrices: fx.Node) -> fx.Node:
-    *batch, rows, columns = shape(matrices)
-    return graph.reshape(matrices, [math.prod(batch), rows, columns])
+def _attend(graph: Graph, query: fx.Node, key: fx.Node, value: fx.Node, bias: Tensor) -> fx.Node:
+    *batch, rows, _ = shape(query)
+    count, columns = math.prod(batch), shape(key)[-2]
+    query, key, value = (graph.reshape(each, [count, *shape(each)[-2:]]) for each in (query, key, value))
+    bias = bias.reshape([1] * (len(batch) + 2 - bias.ndim) + list(bias.shape))
+    bias = bias.expand(*batch, -1, -1).reshape(count, *bias.shape[-2:]) if any(n > 1 for n in bias.shape[:-2]) else bias.reshape(1, *bias.shape[-2:])
+    step = max(1, CACHED_SCORES // (rows * columns))
+    parts = []
+    for start in range(0, count, step):
+        queries, keys, values = (graph.narrow(each, 0, start, min(step, count - start)) for each in (query, key, value))
+        scores = graph.call(aten.bmm.default, queries, graph.permute(keys, [0, 2, 1]))
+        if bias.any():
+            scores = graph.call(aten.add.Tensor, scores, bias if len(bias) == 1 else bias[start : start + step])
+        parts.append(graph.call(aten.bmm.default, graph.call(aten.softmax.int, scores, -1), values))
+    return graph.cat(parts, 0)

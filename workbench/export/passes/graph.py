@@ -21,11 +21,17 @@ RESHAPES = {
     aten.squeeze.dims,
     aten.unsqueeze.default,
 }
+MOST_PARTS = 5  # that XNNPACK concatenates at once
 ASSERTIONS = {aten._assert_tensor_metadata.default}
 
 
 def shape(node: fx.Node) -> list[int]:
     return list(node.meta["val"].shape)
+
+
+def pair(extent: Sequence[int]) -> list[int]:
+    """A stride, padding or kernel size as height and width."""
+    return [extent[0], extent[-1]]
 
 
 def is_float(node: Any) -> bool:
@@ -51,7 +57,7 @@ class Graph:
     """
 
     def __init__(self, program: ExportedProgram) -> None:
-        program = program.run_decompositions({})
+        """`program` has been functionalised, by `run_decompositions({})`."""
         self.fx = fx.Graph()
         self._attributes: dict[str, Any] = {}
         self._names = (f"constant_{i}" for i in itertools.count())
@@ -64,6 +70,7 @@ class Graph:
             elif node.target not in ASSERTIONS:
                 copies[node] = self.fx.node_copy(node, copies.__getitem__)
                 copies[node].meta = {"val": node.meta.get("val")}
+                copies[node].kwargs = {k: v for k, v in copies[node].kwargs.items() if k != "memory_format"}
                 if node.op == "get_attr":  # the branches of control flow
                     self._attributes[node.target] = getattr(program.graph_module, node.target)
         self.fx.eliminate_dead_code()
@@ -109,7 +116,8 @@ class Graph:
         return node
 
     def reshape(self, node: fx.Node, size: Sequence[int]) -> fx.Node:
-        return node if shape(node) == list(size) else self.call(aten.reshape.default, node, list(size))
+        size = list(torch.empty(shape(node), device="meta").view(size).shape) if -1 in size else list(size)
+        return node if shape(node) == size else self.call(aten.reshape.default, node, size)
 
     def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
         return node if list(order) == sorted(order) else self.call(aten.permute.default, node, list(order))
@@ -118,6 +126,8 @@ class Graph:
         return node if shape(node)[dim] == length else self.call(aten.slice.Tensor, node, dim, start, start + length)
 
     def cat(self, nodes: Sequence[fx.Node], dim: int) -> fx.Node:
+        if len(nodes) > MOST_PARTS:
+            return self.cat([self.cat(nodes[i : i + MOST_PARTS], dim) for i in range(0, len(nodes), MOST_PARTS)], dim)
         return nodes[0] if len(nodes) == 1 else self.call(aten.cat.default, list(nodes), dim)
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:

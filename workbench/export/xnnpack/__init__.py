@@ -1,0 +1,1 @@
+"""Delegation to XNNPACK straight from the tuned graph, ahead of ExecuTorch's partitioner."""
