@@ -21,6 +21,8 @@ def perfect(content):
 def test_all_metrics_equal_plain_pycocotools(save, crowded, plain_pycocotools, capsys, seed):
     content, predictions = crowded(np.random.default_rng(seed))
     predictions += [predictions[0] | {"bbox": [1, 1, 9, 9], "score": 0.5}] * 120  # Past the limit of 100.
+    for image in content["images"]:  # Runs of photos with more than 100 false alarms between them.
+        predictions += [{"image_id": image["id"], "category_id": 9, "bbox": [1, 1, 40, 40], "score": 0.3}] * 60
     predictions = [each | {"score": round(each["score"], 1)} for each in predictions]  # Ties.
     found = score(save(content), save(predictions, "predictions.json"))
     assert capsys.readouterr().out == ""

@@ -67,11 +67,12 @@ def evaluate(dataset: Dataset, detections: Sequence[np.ndarray]) -> Evaluation:
     by_class, matches, precision, recall = {}, [], [], []
     # Classes are scored apart anyway, and one at a time takes a fraction of the memory.
     for index in np.unique(truths[truths[:, CROWD] == 0, CLASS]).astype(int):
-        scored = _score_class(truths[truths[:, CLASS] == index], found[found[:, DETECTED_CLASS] == index])
+        own_truths, own_found = truths[truths[:, CLASS] == index], _best(found[found[:, DETECTED_CLASS] == index])
+        scored = _score_class(own_truths, own_found)
         precision.append(scored.eval["precision"])
         recall.append(scored.eval["recall"])
         by_class[dataset.classes[index]] = 100 * float(precision[-1][:, :, 0, 0, -1].mean())
-        matches.append(_class_matches(scored, order))
+        matches.append(_class_matches(scored, own_truths, own_found, order))
     return Evaluation(_summarise(precision, recall), by_class, Matches(dataset.key, len(order), matches))
 
 
@@ -121,15 +122,29 @@ def _numbered(arrays: Sequence[np.ndarray], columns: int) -> np.ndarray:
     return np.column_stack([rows, np.repeat(range(len(arrays)), [len(array) for array in arrays])])
 
 
-def _score_class(truths: np.ndarray, found: np.ndarray) -> COCOeval:
+def _best(found: np.ndarray) -> np.ndarray:
+    """The detections of one class that count, by photo and then by falling score."""
     found = found[np.lexsort((-found[:, SCORE], found[:, -1]))]
-    rank_in_photo = np.arange(len(found)) - np.searchsorted(found[:, -1], found[:, -1])
-    found = found[rank_in_photo < MAX_DETECTIONS]
-    images = np.union1d(truths[:, -1], found[:, -1]).astype(int).tolist()
+    return found[_rank(found[:, -1]) < MAX_DETECTIONS]
+
+
+def _rank(groups: np.ndarray) -> np.ndarray:
+    """Each entry's place within its group. The groups are sorted."""
+    return np.arange(len(groups)) - np.searchsorted(groups, groups)
+
+
+def _score_class(truths: np.ndarray, found: np.ndarray) -> COCOeval:
+    # pycocotools spends its time per image, and most photos hold only false alarms of a class. Those between two
+    # photos with boxes are packed into full images. They keep their order, so none of the 12 metrics changes.
+    labelled = np.unique(truths[:, -1])
+    stretch = np.searchsorted(labelled, found[:, -1], "left") + np.searchsorted(labelled, found[:, -1], "right")
+    found_in = stretch * (len(found) + 1) + _rank(stretch) // MAX_DETECTIONS
+    truths_in = (2 * np.searchsorted(labelled, truths[:, -1]) + 1) * (len(found) + 1)
+    images = np.union1d(truths_in, found_in).tolist()
     with redirect_stdout(io.StringIO()):
         scored = COCOeval(
-            _coco(images, truths, area=truths[:, AREA], iscrowd=truths[:, CROWD]),
-            _coco(images, found, area=found[:, 2] * found[:, 3], score=found[:, SCORE]),
+            _coco(images, image_id=truths_in, bbox=truths[:, :4], area=truths[:, AREA], iscrowd=truths[:, CROWD]),
+            _coco(images, image_id=found_in, bbox=found[:, :4], area=found[:, 2] * found[:, 3], score=found[:, SCORE]),
             "bbox",
         )
         scored.evaluate()
@@ -137,33 +152,30 @@ def _score_class(truths: np.ndarray, found: np.ndarray) -> COCOeval:
     return scored
 
 
-def _coco(images: list[int], rows: np.ndarray, **columns: np.ndarray) -> Any:
+def _coco(images: list[int], **columns: np.ndarray) -> Any:
+    rows = zip(*(values.tolist() for values in columns.values()), strict=True)
     annotations = [
-        {"id": number, "image_id": int(row[-1]), "category_id": 1, "bbox": row[:4]}
-        for number, row in enumerate(rows.tolist(), start=1)  # pycocotools takes a match with id 0 for a miss.
+        dict(zip(columns, row, strict=True), id=number, category_id=1)
+        for number, row in enumerate(rows, start=1)  # pycocotools takes a match with id 0 for a miss.
     ]
-    for name, values in columns.items():
-        for annotation, value in zip(annotations, values.tolist(), strict=True):
-            annotation[name] = value
     coco: Any = COCO()
     coco.dataset = {"images": [{"id": each} for each in images], "categories": [{"id": 1}], "annotations": annotations}
     coco.createIndex()
     return coco
 
 
-def _class_matches(scored: Any, order: np.ndarray) -> ClassMatches:
+def _class_matches(scored: Any, truths: np.ndarray, found: np.ndarray, order: np.ndarray) -> ClassMatches:
     results = scored.evalImgs[: len(scored.params.imgIds)]  # The first range of areas is "all".
-    photos = order[scored.params.imgIds]
-    score = np.concatenate([result["dtScores"] for result in results])
-    ranking = np.argsort(-score, kind="stable")
+    found = found[[number - 1 for result in results for number in result["dtIds"]]]
+    ranking = np.argsort(-found[:, SCORE], kind="stable")
     matched = np.hstack([result["dtMatches"] > 0 for result in results])[:, ranking]
     counted = ~np.hstack([result["dtIgnore"] for result in results])[:, ranking]
     return ClassMatches(
-        photo=np.repeat(photos, [len(result["dtScores"]) for result in results])[ranking],
-        score=score[ranking],
+        photo=order[found[ranking, -1].astype(int)],
+        score=found[ranking, SCORE],
         hit=matched & counted,
         counted=counted,
-        objects=np.repeat(photos, [np.sum(result["gtIgnore"] == 0) for result in results]),
+        objects=order[truths[truths[:, CROWD] == 0, -1].astype(int)],
     )
 
 
