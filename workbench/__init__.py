@@ -1,0 +1,32 @@
+"""Which object detector to ship on a CPU, on which runtime, and how sure that answer is."""
+
+import importlib
+from typing import Any
+
+# Imported on first use: timing processes import this package too, and their memory is measured.
+_HOMES = {
+    "sweep": "runner",
+    "load": "frame",
+    "compare": "analysis.comparison",
+    "recommend": "analysis.recommendation",
+    "explain": "analysis.explanation",
+    "plot": "reporting.main_plot",
+    "table": "reporting.tables",
+    "show": "reporting.photos",
+    "explorer": "reporting.widgets",
+    "report": "reporting.rendering",
+    "Model": "models.custom",
+    "Manifest": "manifest",
+    "InputError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

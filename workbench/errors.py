@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Something that the user gave is wrong. The message names the cause and, where there is one, the fix."""
 
 
+class UnusableModelError(InputError):
+    """A model file is damaged, or cannot be run. Its rows fail, and the other rows go on."""
+
+
 class UnavailableError(RuntimeError):
     """A model or runtime cannot be had on this machine. The message says what it needs."""
 

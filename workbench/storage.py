@@ -1,15 +1,22 @@
 """Where files are kept, how they are named by content, and how they are written without ever being half there."""
 
+import functools
 import hashlib
 import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import filelock
 import platformdirs
+from pydantic import BaseModel, ValidationError
+
+from workbench.errors import InputError
+
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 def cache_dir() -> Path:
@@ -17,14 +24,41 @@ def cache_dir() -> Path:
     return Path(folder).expanduser().absolute()
 
 
+@contextmanager
+def cache_in_use(*, alone: bool = False) -> Iterator[None]:
+    """Sweeps share the cache. Clearing it needs it alone."""
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with closing(filelock.ReadWriteLock(cache_dir() / "in-use.lock", is_singleton=False)) as lock:
+        try:
+            lock.acquire_write(timeout=1) if alone else lock.acquire_read()
+        except filelock.Timeout:
+            raise InputError("A sweep is using the cache. Clear it when that has ended.") from None
+        yield
+
+
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def key_of(*parts: Any) -> str:
+def key_of(*parts: Any, length: int = 24) -> str:
     """A short name for JSON-able parts, the same in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
+
+
+@functools.cache
+def source_key(*folders: str) -> str:
+    """A name for the code in folders of this package, so that nothing made by other code is taken from the cache."""
+    files = sorted(file for folder in folders for file in (Path(__file__).parent / folder).rglob("*.py"))
+    return key_of([file.read_text(encoding="utf-8") for file in files])
+
+
+def read_checked(kind: type[Stored], path: Path) -> Stored | None:
+    """A cache entry, or None if it is absent or damaged and must be made again."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
 
 
 @contextmanager

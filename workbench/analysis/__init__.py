@@ -1,0 +1,1 @@
+"""What the records say: intervals, comparisons, the recommendation and the profile."""

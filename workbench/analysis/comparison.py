@@ -1,0 +1,137 @@
+"""Which differences between rows are real."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis import latency
+from workbench.analysis.wording import row_label
+from workbench.coco import bootstrap
+from workbench.errors import InputError, unknown
+from workbench.frame import load, record_of
+from workbench.measure.host import Host
+
+TOO_CLOSE = "too close to call"
+AP_TIE = 0.1  # what rounding alone moves between two runtimes
+IDENTITY = ["model", "runtime", "precision", "threads", "host"]
+COLUMNS = [*IDENTITY, "baseline", "latency_ratio", "ratio_low", "ratio_high", "latency_verdict", "paired"]
+COLUMNS += ["ap_difference", "ap_difference_low", "ap_difference_high", "ap_verdict", "differences"]
+
+Runs = pd.DataFrame | str | Path
+
+
+def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_to_end: bool = False) -> pd.DataFrame:
+    """Latency ratios and AP differences with 95% intervals, and a verdict on each.
+
+    `compare(runs, baseline=...)` sets rows against the runtime, model or precision of that name, all else being equal,
+    or against one row. The default is onnxruntime. `compare(before, after)` sets each row of one folder or table
+    against its namesake in the other; timings from two runs are never treated as paired.
+    """
+    runs = _as_frame(runs)
+    if isinstance(other, str) and not Path(other).expanduser().is_dir() and runs[IDENTITY[:3]].eq(other).any(axis=None):
+        other, baseline = None, other
+    if other is not None:
+        return _compare_runs(runs, _as_frame(other), end_to_end)
+    runs = runs[runs.status == "ok"]
+    lines = []
+    for row, base in _pairs(runs, "onnxruntime" if baseline is None else baseline):
+        lines.append(_identity(row) | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end))
+    return pd.DataFrame(lines, columns=COLUMNS)
+
+
+def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = True) -> dict[str, Any]:
+    """`row` against `base`: its latency over theirs, and its AP minus theirs."""
+    own, theirs = record_of(row), record_of(base)
+    assert own.timing is not None and theirs.timing is not None
+    if paired := may_pair and own.timing.session == theirs.timing.session:
+        ratio = latency.paired_ratio(own.timing, theirs.timing, end_to_end)
+    else:
+        same_machine = (own.host.name, own.threads) == (theirs.host.name, theirs.threads)
+        ratio = latency.unpaired_ratio(own.timing, theirs.timing, end_to_end, same_machine)
+    speed = "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else TOO_CLOSE
+
+    difference, low, high, quality = math.nan, math.nan, math.nan, "not measured"
+    if own.accuracy and theirs.accuracy:
+        if own.accuracy.resamples.dataset_key != theirs.accuracy.resamples.dataset_key:
+            quality = "other data"
+        elif own.accuracy.resamples.ap is not None:
+            difference, low, high = bootstrap.difference(own.accuracy.resamples, theirs.accuracy.resamples)
+            quality = "better" if low > 0 else "worse" if high < 0 else TOO_CLOSE
+            quality = quality if abs(difference) > AP_TIE else TOO_CLOSE
+    values = (*ratio, speed, paired, difference, low, high, quality, "; ".join(_differences(theirs.host, own.host)))
+    return dict(zip(COLUMNS[len(IDENTITY) + 1 :], values, strict=True))
+
+
+def regressions(comparison: pd.DataFrame, tolerance: float = 0) -> pd.DataFrame:
+    """The rows that are surely slower by more than `tolerance` (a fraction), surely worse, or no longer measured."""
+    lost = comparison.latency_verdict.isin(["failed", "unavailable", "missing"]) | (comparison.ap_verdict == "missing")
+    return comparison[lost | (comparison.ratio_low > 1 + tolerance) | (comparison.ap_verdict == "worse")]
+
+
+def _as_frame(runs: Runs) -> pd.DataFrame:
+    return runs if isinstance(runs, pd.DataFrame) else load(runs)
+
+
+def _identity(row: Any) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in IDENTITY}
+
+
+def _pairs(runs: pd.DataFrame, baseline: Any) -> list[tuple[Any, Any]]:
+    rows = list(runs.itertuples())
+    if not isinstance(baseline, str):
+        if baseline.status != "ok":
+            raise InputError(f"The baseline row is {baseline.status}: {baseline.cause}")
+        return [(row, baseline) for row in rows if row.record != baseline.record]
+    axis = next((name for name in IDENTITY[:3] if (runs[name] == baseline).any()), None)
+    if axis is None:
+        raise unknown("baseline", baseline, pd.unique(runs[IDENTITY[:3]].to_numpy().ravel()))
+    rest = [name for name in IDENTITY if name != axis]
+    groups = [list(group.itertuples()) for _, group in runs.groupby(rest, sort=False)]
+    return [
+        (row, base)
+        for group in groups
+        for base in group
+        for row in group
+        if getattr(base, axis) == baseline != getattr(row, axis)
+    ]
+
+
+def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -> pd.DataFrame:
+    # One host or thread count on each side is taken to correspond, even if it differs, and is listed as a difference.
+    keys = IDENTITY[:3] + [name for name in IDENTITY[3:] if max(before[name].nunique(), after[name].nunique()) > 1]
+    old, new = ({tuple(getattr(r, k) for k in keys): r for r in side.itertuples()} for side in (before, after))
+    if not old.keys() & new.keys():
+        raise InputError(f"The two sets of results have no {', '.join(keys)} in common.")
+    lines = []
+    for key in old | new:
+        base, row = old.get(key), new.get(key)
+        line = _identity(row or base) | {"baseline": "before", "paired": False, "differences": ""}
+        if base is None or base.status != "ok":
+            if row and row.status == "ok":
+                lines.append(line | {"latency_verdict": "new", "ap_verdict": "new"})
+        elif row is None or row.status != "ok":
+            lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], row.status if row else "missing"))
+        else:
+            line |= contrast(row, base, end_to_end, may_pair=False)
+            if pd.notna(base.ap) and pd.isna(row.ap):
+                line["ap_verdict"] = "missing"
+            changes = [line["differences"], "the model file" * (row.artifact_sha256 != base.artifact_sha256)]
+            changes += _changed({name: (getattr(base, name), getattr(row, name)) for name in ("threads", "data")})
+            lines.append(line | {"differences": "; ".join(filter(None, changes))})
+    return pd.DataFrame(lines, columns=COLUMNS)
+
+
+def _differences(before: Host, after: Host) -> list[str]:
+    old, new = (
+        {"host": host.name, "CPU": host.cpu.name, "CPU features": " ".join(host.cpu.features)}
+        | host.model_dump(include={"cores", "memory_gb", "system"})
+        | host.versions
+        for host in (before, after)
+    )
+    return _changed({name: (old.get(name), new.get(name)) for name in old | new})
+
+
+def _changed(values: dict[str, tuple[Any, Any]]) -> list[str]:
+    return [f"{name} {old or 'none'} -> {new or 'none'}" for name, (old, new) in values.items() if old != new]

@@ -1,0 +1,158 @@
+"""Where a row's time goes, beside ONNX Runtime's on the same model."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.comparison import TOO_CLOSE, contrast
+from workbench.analysis.operators import group_shares, operator_table
+from workbench.analysis.wording import figure
+from workbench.artifact import locate
+from workbench.errors import InputError
+from workbench.frame import folder_of, load, record_of
+from workbench.records import Record
+from workbench.runtimes.protocol import OUTSIDE
+
+BASELINE = "onnxruntime"
+SAME_BUT_FOR_RUNTIME = ["model", "precision", "threads", "host"]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    summary: str
+    operators: pd.DataFrame  # milliseconds as profiled
+    providers: pd.DataFrame
+    groups: pd.DataFrame  # a column for each runtime: its measured latency, divided as its profile is
+    baseline_operators: pd.DataFrame | None
+    partitions: int | None
+    arena_bytes: int | None
+
+    def plot(self, ax: Any = None) -> Any:
+        from workbench.reporting.detail_plots import plot_groups
+
+        return plot_groups(self.groups, ax)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.summary, self.groups.round(1).to_string(), self.providers.round(2).to_string()])
+
+    def _repr_html_(self) -> str:
+        tables = [self.groups.round(1), self.providers.round(2), self.operators.head(12).round(2)]
+        body = "".join(table.to_html() for table in tables)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.summary)}</p>{body}</div>'
+
+
+def explain(row: Any) -> Explanation:
+    """Time by operator, provider and group. A row whose sweep did not profile it is profiled now."""
+    if row.status != "ok":
+        raise InputError(f"{row.model} on {row.runtime} is {row.status}, so it has no profile: {row.cause}")
+    record = _profiled(row)
+    if not record.profile or not record.artifact:
+        raise InputError(f"{row.runtime} does not report the time of its operators.")
+    operators = operator_table(record)
+    groups = {row.runtime: group_shares(record) * row.latency_ms}
+    sentences = [
+        f"{row.model} on {row.runtime} takes {figure(row.latency_ms)} ms, most of it in {_top(groups[row.runtime])}."
+    ]
+    delegates, arena = record.artifact.delegates, record.artifact.arena_bytes
+    if delegates is not None:
+        sentences.append(
+            f"It has {len(delegates)} delegate partition{'s' * (len(delegates) != 1)}, spends {_outside(record):.0%} "
+            f"of its time outside them, and plans an arena of {figure((arena or 0) / 1e6)} MB."
+        )
+    baseline_operators = None
+    if base := next((base for own, base in _pairs(load(folder_of(row))) if own.record == row.record), None):
+        base_record = _profiled(base)
+        baseline_operators = operator_table(base_record)
+        groups[BASELINE] = group_shares(base_record) * base.latency_ms
+        sentences.append(_gap_sentence([(row, base)], [(record, base_record)]))
+    elif row.runtime != BASELINE:
+        sentences.append(f"Add {BASELINE} to the sweep's runtimes to see its profile beside this one.")
+    return Explanation(
+        summary=" ".join(sentences),
+        operators=operators,
+        providers=operators.groupby("provider")[["calls", "ms", "share"]].sum(),
+        groups=pd.DataFrame(groups).rename_axis(columns="ms"),
+        baseline_operators=baseline_operators,
+        partitions=None if delegates is None else len(delegates),
+        arena_bytes=arena,
+    )
+
+
+def gap_sentences(runs: pd.DataFrame) -> list[str]:
+    """One sentence for each ExecuTorch lowering in float: how it stands to ONNX Runtime, and why."""
+    by_runtime: dict[str, list[tuple[Any, Any]]] = {}
+    for row, base in _pairs(runs[runs.precision != "int8"]):
+        if row.runtime.startswith("executorch") and row.threads == runs.threads.max():
+            by_runtime.setdefault(row.runtime, []).append((row, base))
+    return [
+        _gap_sentence(pairs, [(record_of(row), record_of(base)) for row, base in pairs])
+        for pairs in by_runtime.values()
+    ]
+
+
+def _pairs(runs: pd.DataFrame) -> list[tuple[Any, Any]]:
+    groups = [
+        list(group.itertuples()) for _, group in runs[runs.status == "ok"].groupby(SAME_BUT_FOR_RUNTIME, sort=False)
+    ]
+    return [
+        (row, base) for group in groups for base in group for row in group if base.runtime == BASELINE != row.runtime
+    ]
+
+
+def _gap_sentence(pairs: list[tuple[Any, Any]], records: list[tuple[Record, Record]]) -> str:
+    contrasts = pd.DataFrame([contrast(row, base) for row, base in pairs])
+    span = " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in contrasts.latency_ratio.agg(["min", "max"])))
+    opening = f"{pairs[0][0].runtime} takes {span} times as long as {BASELINE}"
+    if (contrasts.latency_verdict == TOO_CLOSE).all():
+        return f"{opening}, which is too close to call."
+    if not all(own.profile and base.profile for own, base in records):
+        return f"{opening}."
+    # In units of the baseline's latency, so that every model weighs the same.
+    excess = sum(
+        group_shares(own) * ratio - group_shares(base)
+        for (own, base), ratio in zip(records, contrasts.latency_ratio, strict=True)
+    ) / len(records)
+    if any(_rewrites_convolutions(own) for own, _ in records):
+        excess["convolution and matmul"] = excess.pop("convolution") + excess.pop("matmul")
+    group = excess.idxmax() if excess.sum() > 0 else excess.idxmin()
+    effect = "loses most in {}, which adds" if excess.sum() > 0 else "gains most in {}, which saves"
+    cause = f"{opening}: it {effect.format(group)} {abs(excess[group]):.0%} of {BASELINE}'s time"
+    if not pairs[0][0].runtime.startswith("executorch"):
+        return f"{cause}."
+    return f"{cause}, and {sum(_outside(own) for own, _ in records) / len(records):.0%} of its own is spent {OUTSIDE}."
+
+
+def _rewrites_convolutions(record: Record) -> bool:
+    """Then part of its convolution shows up as matmul, and only their sum can be compared."""
+    passes = record.artifact.manifest.export.get("passes", {}) if record.artifact else {}
+    return any(fired and ("conv" in name or "winograd" in name) for name, fired in passes.items())
+
+
+def _top(groups: pd.Series) -> str:
+    """The fewest groups that make up over half."""
+    ranked = groups.sort_values(ascending=False)
+    return " and ".join(ranked.index[: int((ranked.cumsum() <= ranked.sum() / 2).sum()) + 1])
+
+
+def _outside(record: Record) -> float:
+    operators = operator_table(record)
+    return float(operators.share[operators.provider == OUTSIDE].sum())
+
+
+def _profiled(row: Any) -> Record:
+    record = record_of(row)
+    if record.profile is not None or record.artifact is None:
+        return record
+    from workbench.measure.machines import ThisMachine, profile_alone
+    from workbench.runner import STAGE_SECONDS, first_shot
+
+    machine = ThisMachine()
+    if machine.hosts[0] != record.host:
+        raise InputError("This row was not profiled, and was timed on another host or with other versions.")
+    try:
+        arguments = ([locate(record.artifact)], record.runtime, record.threads, first_shot(), STAGE_SECONDS)
+        return record.model_copy(update={"profile": machine.call(record.host, profile_alone, *arguments)})
+    finally:
+        machine.close()

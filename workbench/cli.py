@@ -1,0 +1,195 @@
+"""The `workbench` command. Each subcommand imports what it needs, so that errors and help come at once."""
+
+import errno
+import json
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from workbench.errors import InputError, UnavailableError, unknown
+from workbench.settings import ReportOptions, Settings, as_list, read_preset
+from workbench.storage import cache_dir, cache_in_use
+from workbench.validation import validated
+
+CACHE_PARTS = ["artifacts", "detections", "datasets", "modules", "signatures", "host"]
+KEPT = "Finished rows are kept, and the same command resumes."
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            message, code = f"Error: {error}", 2
+        except KeyboardInterrupt:
+            message, code = f"Interrupted. {KEPT}", 130
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            message, code = f"Error: {error}. " + f"The disk is full: see `workbench cache`. {KEPT}" * full, 1
+        click.echo(message, err=True)
+        ctx.exit(code)
+
+
+def _flags(names: Iterable[str]) -> Callable[[Any], Any]:
+    """A flag for each of these settings. Values stay text, which the settings read as they do a notebook's."""
+
+    def decorate(command: Any) -> Any:
+        for name in reversed(list(names)):
+            field, flag = Settings.model_fields[name], name.replace("_", "-")
+            if field.annotation is bool:
+                command = click.option(f"--{flag}/--no-{flag}", default=None, help=field.description)(command)
+            else:
+                repeatable = isinstance(field.default, list)
+                command = click.option(f"--{flag}", multiple=repeatable, help=field.description)(command)
+        return command
+
+    return decorate
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: [item for text in value for item in as_list(text)] if isinstance(value, tuple) else value
+        for name, value in flags.items()
+        if value not in (None, ())
+    }
+
+
+def _settings(preset: Path | None, flags: dict[str, Any]) -> Settings:
+    from_file = {"out": f"results/{preset.stem}"} | read_preset(preset) if preset else {}
+    return validated(Settings, from_file | _given(flags))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="detector-workbench")
+def main() -> None:
+    """Which object detector to ship on a CPU, on which runtime, and how sure that answer is."""
+
+
+@main.command()
+@click.argument("preset", type=_path, required=False)
+@_flags(sorted(Settings.model_fields, key=lambda name: name in ReportOptions.model_fields))
+@click.option("--dry-run", is_flag=True, help="List the rows, what is cached and what will be downloaded, and stop.")
+def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
+    """Measure, and write a report. Flags override the YAML file PRESET. Exits with 1 if a row failed."""
+    settings = _settings(preset, flags)
+    if dry_run:
+        from workbench import preview
+
+        rows, downloads = preview.dry_run(settings)
+        click.echo(rows.to_markdown(index=False, tablefmt="simple"))
+        click.echo("\n" + "\n".join(downloads or ["Nothing will be downloaded."]))
+        return
+    from workbench.runner import run_sweep
+
+    runs = run_sweep(settings)
+    from workbench.reporting.panels import panels_of
+
+    for panel in panels_of(runs, settings):
+        click.echo("\n".join(filter(None, [panel.title, *panel.advice.sentences])))
+    _render([settings.folder])
+    if failed := int((runs.status == "failed").sum()):
+        raise click.ClickException(f"{failed} of {len(runs)} rows failed. The report gives their causes.")
+
+
+@main.command()
+@click.argument("folders", type=_path, nargs=-1, required=True)
+@click.option("--out", help="Where to write. The default is the folder itself or, for several, results/merged.")
+@_flags(ReportOptions.model_fields)
+def report(folders: tuple[Path, ...], **flags: Any) -> None:
+    """Render the report again from the records in FOLDERS, measuring nothing."""
+    _render(folders, **_given(flags))
+
+
+def _render(folders: Iterable[Path], **options: Any) -> None:
+    from workbench.reporting import rendering
+
+    click.echo(f"Report: {rendering.report(*folders, **options)}")
+
+
+@main.command()
+@click.argument("before", type=_path)
+@click.argument("after", type=_path)
+@click.option("--fail-on-regression", is_flag=True, help="Exit with 1 if a row is slower, worse, failed or missing.")
+@click.option("--tolerance", type=click.FloatRange(0), default=5, show_default=True, help="Slowdown to allow, in %.")
+@_flags(["end_to_end"])
+def compare(before: Path, after: Path, fail_on_regression: bool, tolerance: float, end_to_end: bool | None) -> None:
+    """Compare the results in the folder AFTER with those in BEFORE."""
+    from workbench.analysis import comparison
+    from workbench.reporting.tables import comparison_text
+
+    rows = comparison.compare(before, after, end_to_end=bool(end_to_end))
+    click.echo(comparison_text(rows))
+    if fail_on_regression and len(regressed := comparison.regressions(rows, tolerance / 100)):
+        names = ", ".join(f"{row.model} on {row.runtime}" for row in regressed.itertuples())
+        raise click.ClickException(f"Regression in {names}.")
+
+
+@main.command()
+@click.argument("data")
+@click.argument("predictions", type=_path)
+@_flags(["images", "seed"])
+def score(data: str, predictions: Path, **flags: Any) -> None:
+    """Print the 12 COCO metrics of the results file PREDICTIONS on DATA, as one JSON object."""
+    from workbench.coco import scores
+    from workbench.coco.dataset import open_dataset
+
+    subset = validated(Settings, flags)
+    dataset = open_dataset(data, subset.images, seed=subset.seed, photos=False)
+    metrics = scores.evaluate(dataset, scores.read_predictions(predictions, dataset)).metrics
+    click.echo(" ".join([f"Scored on {dataset.description}.", *dataset.notes]), err=True)
+    click.echo(json.dumps(metrics))
+
+
+@main.command()
+@click.argument("preset", type=_path, required=False)
+@_flags(["models", "runtimes", "precisions", "calibration", "untrained", "convolution", "time_limit"])
+@click.option("--out", "folder", type=_path, required=True, help="Folder for the files and their manifests.")
+def export(preset: Path | None, folder: Path, **flags: Any) -> None:
+    """Export without measuring. On another machine, `workbench run --models FOLDER` runs the files."""
+    from workbench.shipping import export_to
+
+    exported = export_to(_settings(preset, flags), folder)
+    for variant, path in exported:
+        click.echo(f"{variant.model} on {variant.runtime.name}, {variant.precision}: {path or variant.error}")
+    if any(variant.error and not isinstance(variant.error, UnavailableError) for variant, _ in exported):
+        sys.exit(1)
+
+
+@main.command()
+@click.argument("folder", type=_path)
+def init(folder: Path) -> None:
+    """Copy the notebooks and presets into FOLDER. Files that are already there are left as they are."""
+    from workbench.notebook import NOTEBOOKS
+
+    for source in sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("params/*.yaml")]):
+        target = folder / source.relative_to(NOTEBOOKS)
+        click.echo(f"{'kept' if target.exists() else 'wrote'} {target}")
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+
+
+@main.command()
+@click.argument("parts", nargs=-1)
+@click.option("--clear", is_flag=True, help="Remove the named PARTS, or all. Results folders are not touched.")
+def cache(parts: tuple[str, ...], clear: bool) -> None:
+    """Show or clear what is stored: artifacts, detections, datasets, modules, signatures, host."""
+    for part in set(parts) - set(CACHE_PARTS):
+        raise unknown("part of the cache", part, CACHE_PARTS)
+    click.echo(cache_dir())
+    with cache_in_use(alone=clear):
+        for part in parts or CACHE_PARTS:
+            sizes = [file.stat().st_size for file in (cache_dir() / part).rglob("*") if file.is_file()]
+            if clear and (cache_dir() / part).exists():
+                shutil.rmtree(cache_dir() / part)
+            click.echo(f"  {part:<11}{sum(sizes) / 1e6:>10,.1f} MB in {len(sizes):,} files{', removed' * clear}")

@@ -1,0 +1,1 @@
+"""Measuring, in child processes: both runtimes can abort, and their thread pools are process-wide."""

@@ -1,0 +1,171 @@
+"""Measure on the workers of a Dask cluster. They share no files, and only start and watch our own child processes."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import distributed
+import numpy as np
+
+from workbench.artifact import ArtifactFile
+from workbench.errors import InputError
+from workbench.measure import jobs
+from workbench.measure.host import Host, describe_host, using_host
+from workbench.measure.machines import Result
+from workbench.measure.worker import StandingWorker, Worker, WorkerError
+from workbench.storage import cache_dir, replacing, source_key
+
+WAIT_SECONDS = 15
+# Each shard starts a process, which takes seconds; a lost shard is done again.
+MAX_SHARD = 100
+
+
+class Cluster:
+    def __init__(self, address: str) -> None:
+        try:
+            self._client = distributed.Client(address, timeout=WAIT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot reach a Dask scheduler at {address}: {error}") from None
+        try:
+            self._client.wait_for_workers(1, timeout=WAIT_SECONDS)
+            self.hosts = sorted({host.name: host for host in self._workers().values()}.values(), key=lambda h: h.name)
+            if any(host not in self.hosts for host in self._workers().values()):
+                raise InputError(
+                    "Workers on one host differ in cores or versions. Name them apart with WORKBENCH_HOST."
+                )
+        except TimeoutError:
+            self.close()
+            raise InputError(f"The Dask scheduler at {address} has no workers.") from None
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._client.close()
+
+    def call(
+        self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
+    ) -> Result:
+        workers = self._supply([host], artifacts)
+        arguments = (function, artifacts, *(_portable(a) if isinstance(a, jobs.Shot) else a for a in rest))
+        [(_, result)] = self._run(_call_here, iter([arguments]), workers)
+        return result
+
+    def detect(
+        self, hosts: Sequence[Host], artifact: ArtifactFile, runtime: str, shots: Sequence[jobs.Shot], time_limit: float
+    ) -> Iterator[tuple[int, np.ndarray, float]]:
+        workers = self._supply(hosts, [artifact])
+        slots = sum(self._client.nthreads(workers).values()) or 1
+        size = math.ceil(len(shots) / (slots * math.ceil(len(shots) / (slots * MAX_SHARD))))
+        shards = (
+            (artifact, runtime, list(map(_portable, shots[start : start + size])), time_limit)
+            for start in range(0, len(shots), size)
+        )
+        for shard, found in self._run(_detect_here, shards, workers):
+            for offset, (detections, seconds) in enumerate(found):
+                yield shard * size + offset, detections, seconds
+
+    def _workers(self) -> dict[str, Host]:
+        workers = {}
+        for address, answer in self._client.run(_introduce, on_error="return").items():
+            if isinstance(answer, OSError):  # it died just now
+                continue
+            if isinstance(answer, Exception) or answer[1] != _code_key():
+                raise InputError(f"The worker at {address} needs the same detector-workbench as this machine.")
+            workers[address] = answer[0]
+        return workers
+
+    def _supply(self, hosts: Sequence[Host], artifacts: Sequence[ArtifactFile]) -> list[str]:
+        """Send the files to those workers of the hosts that lack them. Returns the workers that then have all."""
+        workers = [address for address, host in self._workers().items() if host in hosts]
+        for artifact in artifacts:
+            for address in list(workers):  # one at a time, because neighbours may share a cache
+                try:
+                    if not self._client.run(_has, artifact, workers=[address])[address]:
+                        contents = [file.read_bytes() for file in artifact.files()]
+                        self._client.run(_receive, artifact, contents, workers=[address])
+                except OSError:
+                    if address in self._client.nthreads():
+                        raise
+                    workers.remove(address)
+        return workers
+
+    def _run(self, function: Callable, tasks: Iterator[tuple], workers: list[str]) -> Iterator[tuple[int, Any]]:
+        """Results by position. Dask moves a dead worker's tasks to the others, but waits for ever if there are none."""
+        running: dict[Any, int] = {}
+        numbered = enumerate(tasks)
+        try:
+            while True:
+                if not (slots := sum(n for address, n in self._client.nthreads().items() if address in workers)):
+                    raise WorkerError("Every Dask worker that could do this is gone.")
+                while len(running) < slots and (task := next(numbered, None)):
+                    with warnings.catch_warnings(action="ignore"):  # that the photos make a large task
+                        future = self._client.submit(_unpack, _Task(function, task[1]), workers=workers, pure=False)
+                    running[future] = task[0]
+                if not running:
+                    return
+                time.sleep(0.05)
+                for future in [future for future in running if future.done()]:
+                    if future.cancelled():
+                        raise WorkerError("The connection to the Dask scheduler was lost.")
+                    yield running.pop(future), future.result()
+        finally:
+            with contextlib.suppress(Exception):
+                self._client.cancel(list(running))
+
+
+class _Task:
+    """Opaque to Dask, which would otherwise search the arguments for tasks of its own and rebuild their tuples."""
+
+    def __init__(self, function: Callable, arguments: tuple) -> None:
+        self.function, self.arguments = function, arguments
+
+
+def _unpack(task: _Task) -> Any:
+    return task.function(*task.arguments)
+
+
+def _portable(shot: jobs.Shot) -> jobs.Shot:
+    return shot._replace(source=shot.content())
+
+
+def _code_key() -> str:
+    return source_key("measure", "runtimes", "processing")
+
+
+def _introduce() -> tuple[Host, str]:
+    return describe_host(), _code_key()
+
+
+def _here(artifact: ArtifactFile) -> ArtifactFile:
+    folder = cache_dir() / "artifacts" / "received" / artifact.sha256
+    return artifact.model_copy(update={"path": folder / f"model{Path(artifact.path).suffix}"})
+
+
+def _has(artifact: ArtifactFile) -> bool:
+    with contextlib.suppress(InputError):
+        _here(artifact).verify()
+        return True
+    return False
+
+
+def _receive(artifact: ArtifactFile, contents: list[bytes]) -> None:
+    for file, content in zip(_here(artifact).files(), contents, strict=True):
+        with replacing(file) as scratch:
+            scratch.write_bytes(content)
+    _here(artifact).verify()
+
+
+def _call_here(function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any) -> Result:
+    with contextlib.closing(StandingWorker()) as helper:
+        return function(helper, list(map(_here, artifacts)), *rest)
+
+
+def _detect_here(artifact: ArtifactFile, runtime: str, shots: list[jobs.Shot], time_limit: float) -> list[Any]:
+    """On one thread, as Dask expects of a task: it runs one for each thread of the worker."""
+    with using_host(alone=False), Worker(time_limit) as worker:
+        return list(worker.stream(jobs.detect, _here(artifact), runtime, 1, shots))

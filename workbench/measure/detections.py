@@ -1,0 +1,60 @@
+"""Detections in the cache, photo by photo, so that an interrupted or a larger run does only the new ones."""
+
+import contextlib
+import json
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from workbench.coco.dataset import Photo
+from workbench.storage import cache_dir
+
+CHECKPOINT_SECONDS = 1
+
+
+class DetectionStore:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._saved_at = time.monotonic()
+
+    def get(self, photo: Photo) -> np.ndarray | None:
+        row = self._database.execute("SELECT boxes FROM photos WHERE photo = ?", [_name(photo)]).fetchone()
+        return np.frombuffer(row[0], "<f4").reshape(-1, 6) if row else None
+
+    def put(self, photo: Photo, detections: np.ndarray) -> None:
+        self._database.execute("REPLACE INTO photos VALUES (?, ?)", [_name(photo), detections.astype("<f4").tobytes()])
+        if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+            self._database.commit()
+            self._saved_at = time.monotonic()
+
+
+def _name(photo: Photo) -> str:
+    return json.dumps([str(photo.id), photo.sha256])
+
+
+@contextlib.contextmanager
+def open_store(key: str) -> Iterator[DetectionStore]:
+    """Waits while another sweep has the same store open, and then finds that sweep's work in it."""
+    path = cache_dir() / "detections" / f"{key}.sqlite"
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not _is_whole(path):
+            path.unlink()
+        try:
+            with contextlib.closing(sqlite3.connect(path)) as database:
+                database.execute("CREATE TABLE IF NOT EXISTS photos (photo TEXT PRIMARY KEY, boxes BLOB)")
+                try:
+                    yield DetectionStore(database)
+                finally:
+                    database.commit()
+        except sqlite3.OperationalError as error:
+            raise OSError(f"Cannot store detections in {path.parent}: {error}") from None
+
+
+def _is_whole(path: Path) -> bool:
+    with contextlib.suppress(sqlite3.DatabaseError), contextlib.closing(sqlite3.connect(path)) as database:
+        return database.execute("PRAGMA quick_check").fetchone() == ("ok",)
+    return False

@@ -1,0 +1,118 @@
+"""Work for a child process that may import torch: everything around the timed call."""
+
+import hashlib
+import statistics
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.artifact import ArtifactFile
+from workbench.coco.photos import ExifPolicy, read_photo
+from workbench.errors import InputError
+from workbench.manifest import Processing
+from workbench.measure.stopwatch import wait_until_idle
+from workbench.records import OperatorTotal
+from workbench.runtimes import RUNTIMES
+
+PHOTOS_AHEAD = 4
+PROFILED_CALLS = 5
+PROFILE_SECONDS = 10
+
+
+class Shot(NamedTuple):
+    """A photo as a child gets it: a path on this machine, or the bytes for another."""
+
+    source: Path | bytes
+    sha256: str
+    exif: ExifPolicy
+
+    def content(self) -> bytes:
+        return self.source.read_bytes() if isinstance(self.source, Path) else self.source
+
+    def pixels(self) -> np.ndarray:
+        if hashlib.sha256(content := self.content()).hexdigest() != self.sha256:
+            raise InputError("A photo changed while the sweep was running. Run it again.")
+        return read_photo(content, self.exif)
+
+
+def prepare(shot: Shot, processing: Processing) -> list[np.ndarray]:
+    from workbench.processing.inputs import preprocess
+
+    inputs = preprocess(shot.pixels(), processing)
+    wait_until_idle()
+    return inputs
+
+
+def time_processing(shot: Shot, processing: Processing, outputs: list[np.ndarray], threads: int) -> dict[str, float]:
+    import torch
+
+    from workbench.processing.decoders import postprocess
+    from workbench.processing.inputs import preprocess
+
+    photo, matrix = shot.pixels(), torch.ones(384, 384)
+    torch.set_num_threads(threads)
+    return {
+        "preprocess_ms": _median_ms(lambda: preprocess(photo, processing)),
+        "postprocess_ms": _median_ms(lambda: postprocess(outputs, photo.shape[:2], processing)),
+        "yardstick_ms": _median_ms(lambda: matrix @ matrix),
+    }
+
+
+def _median_ms(function: Callable[[], Any]) -> float:
+    samples = []
+    for _ in range(8):
+        started = time.perf_counter()
+        function()
+        samples.append((time.perf_counter() - started) * 1000)
+    return statistics.median(samples[1:])
+
+
+def profile(artifact: ArtifactFile, runtime: str, threads: int, shot: Shot) -> list[OperatorTotal]:
+    """Each operator's time in a call, as the median of a few calls after the first."""
+    session = RUNTIMES[runtime].session_class()(artifact, threads, profiled=True)
+    session.bind(prepare(shot, artifact.manifest))
+    deadline = time.monotonic() + PROFILE_SECONDS
+    for call in range(PROFILED_CALLS + 1):
+        if call < 2 or time.monotonic() < deadline:
+            session.rewind()
+            session.execute()
+    calls = session.operator_times()[1:]
+    times: dict[tuple[str, str], list[list[float]]] = defaultdict(lambda: [[] for _ in calls])
+    for index, operators in enumerate(calls):
+        for operator, provider, ms in operators:
+            times[operator, provider][index].append(ms)
+    return [
+        OperatorTotal(operator=operator, provider=provider, calls=len(ms[0]), ms=statistics.median(map(sum, ms)))
+        for (operator, provider), ms in times.items()
+    ]
+
+
+def detect(
+    artifact: ArtifactFile, runtime: str, threads: int, shots: Sequence[Shot]
+) -> Iterator[tuple[np.ndarray, float]]:
+    """For each photo in order, its detections and the seconds that inference took."""
+    import torch
+
+    from workbench.processing.decoders import postprocess
+    from workbench.processing.inputs import preprocess
+
+    def decode(shot: Shot) -> tuple[tuple[int, int], list[np.ndarray]]:
+        photo = shot.pixels()
+        return photo.shape[:2], preprocess(photo, artifact.manifest)
+
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as decoder:
+        ahead = deque(decoder.submit(decode, shot) for shot in shots[:PHOTOS_AHEAD])
+        session = RUNTIMES[runtime].session_class()(artifact, threads)
+        for index in range(PHOTOS_AHEAD, len(shots) + PHOTOS_AHEAD):
+            size, inputs = ahead.popleft().result()
+            ahead.extend(decoder.submit(decode, shot) for shot in shots[index : index + 1])
+            session.bind(inputs)
+            started = time.perf_counter()
+            session.execute()
+            seconds = time.perf_counter() - started
+            yield postprocess(session.outputs(), size, artifact.manifest), seconds

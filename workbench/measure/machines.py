@@ -1,0 +1,62 @@
+"""Where measuring happens. This machine is here; many machines are in cluster.py."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from workbench.artifact import ArtifactFile
+from workbench.measure import jobs
+from workbench.measure.host import Host, describe_host, using_host
+from workbench.measure.worker import StandingWorker
+
+Result = TypeVar("Result")
+
+
+class Machines(Protocol):
+    hosts: list[Host]
+
+    def call(
+        self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
+    ) -> Result:
+        """`function(helper, artifacts, *rest)` on that host, with the artifacts' files there."""
+
+    def detect(
+        self, hosts: Sequence[Host], artifact: ArtifactFile, runtime: str, shots: Sequence[jobs.Shot], time_limit: float
+    ) -> Iterator[tuple[int, np.ndarray, float]]:
+        """Each photo's position, detections and inference seconds, in any order, from any of those hosts."""
+
+    def close(self) -> None: ...
+
+
+class ThisMachine:
+    def __init__(self) -> None:
+        self.hosts = [describe_host()]
+        self._helper = StandingWorker()
+
+    def call(
+        self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
+    ) -> Result:
+        return function(self._helper, artifacts, *rest)
+
+    def detect(
+        self, hosts: Sequence[Host], artifact: ArtifactFile, runtime: str, shots: Sequence[jobs.Shot], time_limit: float
+    ) -> Iterator[tuple[int, np.ndarray, float]]:
+        with using_host(alone=False):
+            found = self._helper.get(time_limit).stream(jobs.detect, artifact, runtime, hosts[0].cores, shots)
+            try:
+                for position, (detections, seconds) in enumerate(found):
+                    yield position, detections, seconds
+            except GeneratorExit:  # the child is still in the middle of the photos
+                self._helper.close()
+                raise
+
+    def close(self) -> None:
+        self._helper.close()
+
+
+def profile_alone(
+    helper: StandingWorker, artifacts: Sequence[ArtifactFile], runtime: str, threads: int, shot: jobs.Shot, limit: float
+) -> Any:
+    with using_host(alone=True):
+        return helper.get(limit).call(jobs.profile, artifacts[0], runtime, threads, shot)

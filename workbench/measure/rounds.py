@@ -1,0 +1,133 @@
+"""One generation of timing: a fresh process for each configuration, taking turns in shuffled rounds."""
+
+import contextlib
+import os
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import psutil
+
+from workbench.artifact import ArtifactFile
+from workbench.errors import InputError, UnavailableError
+from workbench.measure import jobs
+from workbench.measure.disturbance import Counters, on_battery, read_counters
+from workbench.measure.host import using_host
+from workbench.measure.stopwatch import Stopwatch
+from workbench.measure.worker import StandingWorker, Worker, WorkerError
+from workbench.records import ProcessRun
+
+ROUNDS = 5
+TURN_MS = 150
+MAX_CALLS_IN_TURN = 30
+MAX_PROCESSES = 32
+
+
+class Entrant(NamedTuple):
+    runtime: str
+    threads: int
+    seconds_used: float = 0  # of the time limit, in earlier generations
+    calls: int | None = None  # in a turn; fixed by the first generation, so that all rounds weigh the same
+
+
+@dataclass
+class Generation:
+    """Results by the entrant's position."""
+
+    runs: dict[int, ProcessRun] = field(default_factory=dict)
+    errors: dict[int, Exception] = field(default_factory=dict)
+    seconds_used: dict[int, float] = field(default_factory=dict)
+    spans: list[Counters] = field(default_factory=list)
+    battery: bool = False
+    seconds: float = 0
+
+
+def time_generation(
+    helper: StandingWorker,
+    artifacts: Sequence[ArtifactFile],
+    entrants: Sequence[Entrant],
+    shot: jobs.Shot,
+    time_limit: float,
+) -> Generation:
+    generation = Generation()
+    with using_host(alone=True):
+        started = time.monotonic()
+        for batch in _batches(artifacts):
+            with contextlib.ExitStack() as stack:
+                workers = {index: stack.enter_context(Worker(time_limit)) for index in batch}
+                _Batch(generation, workers, artifacts, entrants).run(helper, shot)
+        generation.seconds, generation.battery = time.monotonic() - started, on_battery()
+    return generation
+
+
+def _batches(artifacts: Sequence[ArtifactFile]) -> Iterator[list[int]]:
+    """As many neighbours as fit in memory together. Usually that is all of them."""
+    room, batch, needed = psutil.virtual_memory().available * 0.7, list[int](), 0.0
+    for index, artifact in enumerate(artifacts):
+        estimate = 2e8 + 3 * artifact.size_bytes
+        if batch and (needed + estimate > room or len(batch) == MAX_PROCESSES):
+            yield batch
+            batch, needed = [], 0
+        batch.append(index)
+        needed += estimate
+    yield batch
+
+
+@dataclass
+class _Batch:
+    generation: Generation
+    workers: dict[int, Worker]  # those that are still well
+    artifacts: Sequence[ArtifactFile]
+    entrants: Sequence[Entrant]
+
+    def run(self, helper: StandingWorker, shot: jobs.Shot) -> None:
+        inputs, facts, calls = {}, dict[int, dict[str, Any]](), {}
+        for index, worker in list(self.workers.items()):
+            with self._guarding(index):
+                inputs[index] = helper.get(600).call(jobs.prepare, shot, self.artifacts[index].manifest)
+                worker.hold(Stopwatch, self.entrants[index].runtime)
+                worker.seconds_used = self.entrants[index].seconds_used
+        for index, worker in self._shuffled():
+            with self._guarding(index):
+                entrant = self.entrants[index]
+                facts[index] = worker.call("load", self.artifacts[index], entrant.threads, inputs[index])
+                if (threads := facts[index]["threads"]) != entrant.threads:
+                    raise UnavailableError(f"{entrant.runtime} runs {threads} threads here, not {entrant.threads}.")
+                fitting = round(TURN_MS / facts[index].pop("warm_ms"))
+                calls[index] = entrant.calls or min(max(fitting, 1), MAX_CALLS_IN_TURN)
+                facts[index]["rounds"] = []
+
+        before, well = self._counters(), len(self.workers)
+        for _ in range(ROUNDS):
+            for index, worker in self._shuffled():
+                with self._guarding(index):
+                    facts[index]["rounds"].append(worker.call("turn", calls[index]))
+        after = self._counters()
+        if before and after and len(self.workers) == well:  # a process that died takes its CPU time with it
+            self.generation.spans.append(Counters(*(end - start for start, end in zip(before, after, strict=True))))
+
+        for index, worker in list(self.workers.items()):
+            with self._guarding(index):
+                outputs, peak_mb, import_mb = worker.call("finish")
+                manifest, threads = self.artifacts[index].manifest, self.entrants[index].threads
+                facts[index] |= helper.get(600).call(jobs.time_processing, shot, manifest, outputs, threads)
+                run = ProcessRun(**facts[index], peak_memory_mb=peak_mb, import_memory_mb=import_mb)
+                self.generation.runs[index], self.generation.seconds_used[index] = run, worker.seconds_used
+
+    def _shuffled(self) -> list[tuple[int, Worker]]:
+        return random.SystemRandom().sample(list(self.workers.items()), len(self.workers))
+
+    def _counters(self) -> Counters | None:
+        with contextlib.suppress(psutil.Error):
+            return read_counters([os.getpid(), *(worker.pid for worker in self.workers.values())])
+        return None
+
+    @contextlib.contextmanager
+    def _guarding(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except (WorkerError, InputError, UnavailableError) as error:
+            self.generation.errors[index] = error
+            self.workers.pop(index).kill()

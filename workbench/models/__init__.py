@@ -1,0 +1,1 @@
+"""Where detectors come from: the catalogue, the model hub, checkpoints, modules and exported files."""

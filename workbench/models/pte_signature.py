@@ -1,0 +1,85 @@
+"""The methods of a `.pte`, and whether each can be run again and again on fixed buffers."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
+from executorch.exir import schema
+from executorch.exir._serialize._program import deserialize_pte_binary
+from flatbuffers import number_types, table
+
+from workbench.artifact import TensorSpec
+from workbench.models.signature import Signature
+
+_DTYPES = {"BYTE": "uint8", "CHAR": "int8", "SHORT": "int16", "INT": "int32", "LONG": "int64"}
+_DTYPES |= {"HALF": "float16", "FLOAT": "float32", "DOUBLE": "float64"}
+
+
+def read_methods(path: Path) -> list[Signature]:
+    program = deserialize_pte_binary(path.read_bytes()).program
+    return [_signature(plan, program) for plan in program.execution_plan if plan.inputs]
+
+
+def _signature(plan: Any, program: Any) -> Signature:
+    names = {index: f"output{position}" for position, index in enumerate(plan.outputs)}
+    names |= {index: f"input{position}" for position, index in enumerate(plan.inputs)}
+
+    def spec(index: int) -> TensorSpec:
+        tensor = plan.values[index].val
+        kind = tensor.scalar_type.name if isinstance(tensor, schema.Tensor) else type(tensor).__name__
+        return TensorSpec(name=names[index], shape=getattr(tensor, "sizes", ()), dtype=_DTYPES.get(kind, kind.lower()))
+
+    return Signature(
+        method=plan.name,
+        inputs=list(map(spec, plan.inputs)),
+        outputs=list(map(spec, plan.outputs)),
+        precision=_precision(plan, program),
+        delegates=[delegate.id for delegate in plan.delegates],
+        arena_bytes=sum(plan.non_const_buffer_sizes),
+        refusal=_refusal(plan, names),
+    )
+
+
+def _refusal(plan: Any, names: dict[int, str]) -> str | None:
+    for index, name in names.items():
+        tensor = plan.values[index].val
+        if not isinstance(tensor, schema.Tensor):
+            return f"{name} is not a tensor"
+        # The runtime would take a contiguous buffer for this without a word.
+        if (order := [axis for axis in tensor.dim_order if tensor.sizes[axis] > 1]) != sorted(order):
+            return f"{name} is not contiguous: its dimensions lie in the order {list(tensor.dim_order)}"
+        if tensor.shape_dynamism == schema.TensorShapeDynamism.DYNAMIC_UNBOUND or (
+            tensor.shape_dynamism != schema.TensorShapeDynamism.STATIC and index in plan.inputs
+        ):
+            return f"{name} has a dynamic shape"
+    for instruction in plan.chains[0].instructions:
+        call = instruction.instr_args
+        # Export turns every mutation of an input or a buffer into one of these at the end.
+        if isinstance(call, schema.KernelCall) and plan.operators[call.op_index].name == "aten::copy_":
+            details = plan.values[call.args[0]].val.extra_tensor_info
+            state = (details and details.fully_qualified_name) or f"the state in its value {call.args[0]}"
+            return f"it mutates {names[call.args[0]] if call.args[0] in plan.inputs else state}"
+    return None
+
+
+def _precision(plan: Any, program: Any) -> Literal["fp32", "fp16", "int8"]:
+    blobs = [
+        program.backend_delegate_data[delegate.processed.index].data
+        for delegate in plan.delegates
+        if delegate.id == "XnnpackBackend"
+    ]
+    if any("quantize" in operator.name for operator in plan.operators) or any(map(_holds_quantised_values, blobs)):
+        return "int8"
+    tensors = [value.val for value in plan.values if isinstance(value.val, schema.Tensor)]
+    # A half input that is widened at once does not make the computation half.
+    return "fp16" if sum(tensor.scalar_type.name == "HALF" for tensor in tensors) > len(plan.inputs) else "fp32"
+
+
+def _holds_quantised_values(blob: bytes) -> bool:
+    """Reads XNNGraph.xvalues[].xvalue_union_type, because ExecuTorch ships a writer for this format and no reader."""
+    xvalues_field, union_type_field, quantised_value = 8, 4, 2
+    start = XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH]).flatbuffer_offset
+    graph = table.Table(blob, table.Table(blob, 0).Indirect(start))
+    field = graph.Offset(xvalues_field)
+    values = (table.Table(blob, graph.Indirect(graph.Vector(field) + 4 * i)) for i in range(graph.VectorLen(field)))
+    return any(value.GetSlot(union_type_field, 0, number_types.Uint8Flags) == quantised_value for value in values)

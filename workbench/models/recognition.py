@@ -1,0 +1,82 @@
+"""The manifest of a file that came without one, from its metadata and signature."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from workbench.coco.classes import COCO_CLASSES
+from workbench.errors import InputError
+from workbench.models.catalogue import RFDETR_PROCESSING
+from workbench.models.signature import Signature
+from workbench.validation import parse_yaml, read_yaml
+
+RFDETR_QUERIES = 300
+ULTRALYTICS_BAKED_SCORE = 0.25  # what `nms=True` bakes in unless `conf` is given
+# Validation keeps everything above 0.001, and AP barely moves up to here.
+HARMLESS_SCORE = 0.01
+
+
+def recognise(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]]:
+    """The manifest fields that can be told, and warnings about them."""
+    metadata: dict[str, Any] = dict(signature.metadata)
+    if signature.method and (beside := path.with_name("metadata.yaml")).is_file():
+        metadata = read_yaml(beside)
+    if "ultralytics" in f"{metadata.get('author')} {metadata.get('description')}".lower():
+        return _ultralytics(path, signature, metadata)
+    return _rfdetr(path, signature)
+
+
+def threshold_warning(score: float | None) -> list[str]:
+    if score is None or score <= HARMLESS_SCORE:
+        return []
+    return [f"A confidence threshold of {score:.2g} is baked into the file, which lowers its AP. Export with 0.001."]
+
+
+def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    def entry(name: str) -> Any:
+        value = metadata.get(name)  # ONNX metadata holds Python's own spelling of each value, which YAML can read
+        return parse_yaml(value, f"The {name} of {path}") if isinstance(value, str) else value
+
+    if (task := metadata.get("task", "detect")) != "detect":
+        raise InputError(f"{path} is an Ultralytics {task} model, and the workbench measures box detectors.")
+    classes, arguments = entry("names") or {}, entry("args") or {}
+    with_nms = str(arguments.get("nms")).lower() == "true"
+    family = re.search(r"YOLOv?\d+", str(metadata.get("description")), re.IGNORECASE)
+    fields = {
+        "resize": "letterbox",
+        "antialias": False,
+        "clip": True,
+        "classes": classes,
+        "family": family[0] if family else "YOLO",
+        "licence": str(metadata.get("license", "AGPL-3.0")).partition(" License")[0],
+    }
+    if size := entry("imgsz"):
+        fields["size"] = size
+    # The shape decides, because YOLO26 is exported in either layout whatever its `end2end` says.
+    shape = signature.outputs[0].shape
+    if len(shape) == 3 and "rt-detr" not in str(metadata.get("description")).lower():
+        raw, listed = shape[1] == 4 + len(classes), shape[2] == 6
+        if raw == listed and (raw or None in shape[1:]):
+            listed = with_nms or str(metadata.get("end2end")).lower() == "true"
+            raw = not listed
+        if raw or listed:
+            fields["decoder"] = "yolo-raw" if raw else "yolo-end-to-end"
+    confidence = str(arguments.get("conf"))
+    baked = float(confidence) if confidence[0].isdigit() else signature.min_score or ULTRALYTICS_BAKED_SCORE
+    return fields, threshold_warning(baked if with_nms else None)
+
+
+def _rfdetr(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]]:
+    if len(signature.inputs) != 1 or [len(output.shape) for output in signature.outputs] != [3, 3]:
+        return {}, []
+    boxes, logits = signature.outputs
+    names = [tensor.name for tensor in (*signature.inputs, boxes, logits)]
+    named = names == ["input", "dets", "labels"] or re.match(r"rf-?detr|inference_model", path.name, re.IGNORECASE)
+    # A .pte has no names. Boxes before logits, of 300 queries, is not how transformers or RT-DETR export.
+    shaped = signature.method and boxes.shape[1] == logits.shape[1] == RFDETR_QUERIES
+    if boxes.shape[2] not in (4, None) or not (named or shaped):
+        return {}, []
+    fields = RFDETR_PROCESSING | {"family": "RF-DETR", "outputs": (0, 1)}
+    if logits.shape[2] == max(COCO_CLASSES) + 1:
+        fields["classes"] = COCO_CLASSES
+    return fields, [] if named else ["Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest."]

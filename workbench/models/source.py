@@ -1,0 +1,105 @@
+"""A model that the workbench exports itself, described without loading it."""
+
+import importlib.util
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import InputError, UnavailableError
+from workbench.models.catalogue import CATALOGUE, TRANSFORMERS_FAMILIES
+from workbench.models.spec import HUB_PREFIX, Spec, size_label, split_method
+from workbench.storage import file_sha256, key_of
+
+PLUS_LICENCE = "whose licence needs a Roboflow plan. If you hold one: `pip install rfdetr[plus]`."
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    loader: str  # the module in this folder that builds it
+    reference: str  # a class of the rfdetr package, a repository of the hub, or an absolute path
+    size: tuple[int, int] | None  # None leaves it to the model's own settings
+    sizes: tuple[tuple[int, int] | None, ...]  # of all the methods that share one .pte
+    trained: bool = True
+    labels: dict[str, Any] = field(default_factory=dict)  # manifest fields that the loader cannot know
+    needs: str | None = None
+
+    @property
+    def on_hub(self) -> bool:
+        return self.loader == "transformers" and not Path(self.reference).is_absolute()
+
+    def unavailable(self) -> UnavailableError | None:
+        if self.needs and not importlib.util.find_spec(self.needs):
+            return UnavailableError(f"This model comes from the {self.needs} package, {PLUS_LICENCE}")
+        return None
+
+
+def sources_of(spec: Spec, trained: bool) -> list[Source]:
+    """One source for each size in the spec."""
+    what, default_size, needs, labels = spec.parts[0], None, None, {}
+    if entry := CATALOGUE.get(what):
+        loader, reference, stem, needs = entry.loader, entry.reference, what, entry.needs
+        default_size, labels = (entry.size, entry.size), {"family": entry.family, "licence": entry.licence}
+    elif what.startswith(HUB_PREFIX):
+        loader, reference, stem = "transformers", what.removeprefix(HUB_PREFIX), what.rpartition("/")[2]
+    else:
+        path = split_method(what)[0].absolute()
+        loader, reference, stem = "transformers" if path.is_dir() else "rfdetr", str(path), path.resolve().name
+    sizes = spec.sizes or (default_size,)
+    sources = []
+    for size in sizes:
+        # A name that the user gave stays as it is, unless it must tell several sizes apart.
+        sized = len(sizes) > 1 if spec.name else bool(spec.sizes) or loader == "transformers"
+        name = (spec.name or stem) + (f"@{size_label(size)}" if size and sized else "")
+        sources.append(Source(name, loader, reference, size, sizes, trained, labels, needs))
+    return sources
+
+
+def weights_path(source: Source, *, download: bool = True) -> Path | None:
+    """The model's file or folder. None if the rfdetr package keeps it or, without `download`, if it is not here yet."""
+    if source.on_hub:
+        return _hub_folder(source, download)
+    return Path(source.reference) if Path(source.reference).is_absolute() else None
+
+
+def weights_key(source: Source, path: Path | None) -> str:
+    """Changes whenever the weights or their settings do."""
+    if path is None:  # the package's version, which is in every recipe, fixes its checksums
+        return key_of(source.reference, source.trained)
+    if source.loader == "module":  # its pickle differs each time, so it is named by its graph and weights
+        return key_of(path.stem, source.trained)
+    suffixes = (".json", ".safetensors", ".bin") if source.trained else (".json",)
+    files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.suffix in suffixes)
+    return key_of([file_sha256(file) for file in files], source.trained)
+
+
+def transformers_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {folder / 'config.json'}: {error}") from None
+    if config.get("model_type") not in TRANSFORMERS_FAMILIES:
+        raise InputError(
+            f"{folder} holds a {config.get('model_type')!r} model, and these load: {', '.join(TRANSFORMERS_FAMILIES)}. "
+            "Any other can be given as workbench.Model(name, module, manifest)."
+        )
+    return config
+
+
+def _hub_folder(source: Source, download: bool) -> Path | None:
+    from huggingface_hub import errors, snapshot_download
+
+    for weights in (["*.safetensors"], ["pytorch_model*.bin"]) if source.trained else ([],):
+        patterns = ["*.json", "README.md", *weights]
+        try:
+            folder = Path(snapshot_download(source.reference, allow_patterns=patterns, local_files_only=not download))
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if not download:
+                return None
+            raise ConnectionError(f"Cannot download {source.reference}: {str(error).splitlines()[0]}") from None
+        if all(any(folder.glob(pattern)) for pattern in weights):
+            return folder
+    if download:
+        raise InputError(f"{source.reference} has no PyTorch weights.")
+    return None

@@ -1,0 +1,89 @@
+"""How a model is named on a command line: `[NAME=]WHAT[@SIZE[+SIZE]]`."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from workbench.errors import InputError, unknown
+from workbench.manifest import MAX_SIDE
+from workbench.models.catalogue import CATALOGUE
+
+HUB_PREFIX = "hf:"
+PROGRAM_SUFFIXES = (".onnx", ".pte")
+CHECKPOINT_SUFFIXES = (".pth", ".ckpt")
+_SIZE = r"\d+(?:[x×]\d+)?"
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str | None
+    parts: tuple[str, ...]  # one name or path, or several exported files
+    sizes: tuple[tuple[int, int], ...]
+
+    @property
+    def is_path(self) -> bool:
+        return self.parts[0] not in CATALOGUE and not self.parts[0].startswith(HUB_PREFIX)
+
+    def __str__(self) -> str:
+        sizes = "+".join(map(size_label, self.sizes))
+        return f"{self.name + '=' if self.name else ''}{'+'.join(self.parts)}{'@' + sizes if sizes else ''}"
+
+
+def size_label(size: tuple[int, int]) -> str:
+    return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
+
+
+def split_method(part: str) -> tuple[Path, str | None]:
+    """`model.pte#name` picks one method of a program."""
+    match = re.fullmatch(r"(.*\.pte)#([^/]+)", part, re.IGNORECASE)
+    path, method = match.groups() if match else (part, None)
+    return Path(os.path.expanduser(path)), method  # noqa: PTH111 - Path's own raises for an unknown ~user
+
+
+def rebase(path: str, base: Path) -> str:
+    """A path written in a file in the folder `base`, as seen from the working directory."""
+    if path and not os.path.lexists(base / path):
+        path = path.replace("\\", "/")  # as typed on Windows
+    return path if path.startswith("~") else os.path.normpath(base / path)
+
+
+def parse_spec(text: str, base: Path = Path()) -> Spec:
+    """Paths may hold `=`, `+` and `@` too, so the first reading under which everything exists is taken."""
+    readings = []
+    for name, rest in [(None, text)] + [(text[: m.start()], text[m.end() :]) for m in re.finditer("(?<=.)=", text)]:
+        readings.append(Spec(name, _split_files(rest), ()))
+        if match := re.fullmatch(rf"(.+)@({_SIZE}(?:\+{_SIZE})*)", rest, re.IGNORECASE):
+            sizes = dict.fromkeys(_size(size, text) for size in match[2].split("+"))
+            readings.append(Spec(name, _split_files(match[1]), tuple(sizes)))
+    for spec in readings:
+        parts = [_resolve(part, base) for part in spec.parts]
+        if all(parts):
+            return replace(spec, name=spec.name and spec.name.strip(), parts=tuple(map(str, parts)))
+    missing = next(part for part in readings[-1].parts if not _resolve(part, base))
+    if re.search(r"[/\\]|\.\w+$", missing) and not missing.startswith(HUB_PREFIX):
+        raise InputError(f"There is no model file {rebase(missing, base)}. (A model on the hub is hf:ORG/NAME@SIZE.)")
+    if "@" in missing or missing.startswith(HUB_PREFIX):
+        raise InputError(f"Cannot read the model {text!r}. Write NAME@480, NAME@HEIGHTxWIDTH or hf:ORG/NAME@480.")
+    raise unknown("model", missing, CATALOGUE)
+
+
+def _split_files(text: str) -> tuple[str, ...]:
+    marked = re.sub(r"(\.onnx|\.pte(?:#\w+)?)\s*\+\s*", "\\1\0", text.strip(), flags=re.IGNORECASE)
+    return tuple(marked.split("\0"))
+
+
+def _resolve(part: str, base: Path) -> str | None:
+    if part.lower() in CATALOGUE:
+        return part.lower()
+    if re.fullmatch(rf"{HUB_PREFIX}[\w.-]+/[\w.-]+", part):
+        return part
+    path = rebase(part, base)
+    return path if part and os.path.lexists(split_method(path)[0]) else None
+
+
+def _size(size: str, text: str) -> tuple[int, int]:
+    sides = [int(side) for side in re.findall(r"\d+", size)]
+    if not all(1 <= side <= MAX_SIDE for side in sides):
+        raise InputError(f"The size in {text!r} must be between 1 and {MAX_SIDE} pixels.")
+    return sides[0], sides[-1]

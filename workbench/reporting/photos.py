@@ -1,0 +1,86 @@
+"""Detections drawn on photos."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from workbench.analysis.wording import row_label
+from workbench.artifact import locate
+from workbench.coco.photos import ExifPolicy, read_photo
+from workbench.errors import InputError
+from workbench.frame import folder_of, record_of
+from workbench.gallery import Gallery, read_gallery
+from workbench.measure import jobs
+from workbench.measure.host import usable_cores, using_host
+from workbench.measure.worker import Worker
+from workbench.processing.agreement import count_pairs, overlaps
+from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
+from workbench.storage import file_sha256
+
+CONFIDENT = 0.5
+
+
+def show(
+    row: Any, photo: str | Path, ax: Axes | None = None, *, min_score: float = CONFIDENT, exif: ExifPolicy = "apply"
+) -> Axes:
+    """Run the row's own file, under its runtime, on a photo, and draw what it finds."""
+    record, path = record_of(row), Path(photo).expanduser().absolute()
+    if record.status != "ok" or record.artifact is None:
+        raise InputError(f"{row.model} on {row.runtime} is {row.status}: {row.cause}")
+    pixels, manifest = read_photo(path, exif), record.artifact.manifest
+    shots = [jobs.Shot(path, file_sha256(path), exif)]
+    with using_host(alone=False), Worker() as worker:
+        [(found, _)] = worker.stream(jobs.detect, locate(record.artifact), record.runtime, usable_cores(), shots)
+    found = found[found[:, 4] >= min_score]
+    if manifest.classes:  # the other slots are padding or background
+        found = found[np.isin(found[:, 5], list(manifest.classes))]
+    title = f"{row.model} on {row.runtime}" + ", untrained weights" * (not manifest.trained)
+    return draw(new_axes(ax), pixels, found, manifest.classes, title)
+
+
+def draw(ax: Axes, pixels: np.ndarray, found: np.ndarray, classes: Mapping[int, str], title: str) -> Axes:
+    ax.imshow(pixels)
+    ax.set_axis_off()
+    ax.set_title(plain(title, 60), fontsize=10)
+    for x, y, width, height, score, slot in found[::-1]:
+        colour = PALETTE[int(slot) % len(PALETTE)]
+        ax.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.6))
+        name = plain(f"{classes.get(int(slot), int(slot))} {score:.2f}")
+        backing = {"facecolor": "white", "edgecolor": colour, "pad": 1, "alpha": 0.85}
+        ax.text(max(x, 0), max(y, 0), name, fontsize=7, va="top", bbox=backing, clip_on=True)
+    return ax
+
+
+def gallery_of(row: Any) -> Gallery | None:
+    accuracy = record_of(row).accuracy
+    return read_gallery(folder_of(row), accuracy.key) if accuracy else None
+
+
+def disagreements(first: Gallery, second: Gallery) -> list[int]:
+    """Positions of the photos on which one has a confident detection that the other lacks, the worst first."""
+    counts = []
+    for one, other in zip(first.exhibits, second.exhibits, strict=True):
+        ours, theirs = one.confident(CONFIDENT), other.confident(CONFIDENT)
+        counts.append(len(ours) + len(theirs) - 2 * count_pairs(overlaps(ours, theirs) >= 0.5))
+    return sorted((position for position, count in enumerate(counts) if count), key=lambda position: -counts[position])
+
+
+def photo_figure(rows: pd.DataFrame, galleries: list[Gallery], position: int, min_score: float = CONFIDENT) -> Figure:
+    """One scored photo as each row saw it, with the true boxes dashed in white."""
+    pixels = read_photo(galleries[0].exhibits[position].path, galleries[0].exif)
+    height = min(WIDTH / len(rows) * pixels.shape[0] / pixels.shape[1], 5) + 0.4
+    figure = Figure((WIDTH, height), layout="constrained")
+    for ax, row, gallery in zip(
+        figure.subplots(1, len(rows), squeeze=False)[0], rows.itertuples(), galleries, strict=True
+    ):
+        exhibit = gallery.exhibits[position]
+        for x, y, width, height, _ in exhibit.truth:
+            ax.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor="white", linestyle="--", linewidth=0.9))
+        draw(ax, pixels, exhibit.confident(min_score), dict(enumerate(gallery.classes)), row_label(row, rows))
+    return figure

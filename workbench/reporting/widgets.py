@@ -1,0 +1,92 @@
+"""Controls for exploring results in JupyterLab. Reports hold none."""
+
+import html
+import math
+
+import ipywidgets
+import pandas as pd
+from matplotlib.figure import Figure
+
+from workbench.analysis.recommendation import recommend
+from workbench.analysis.wording import row_label
+from workbench.errors import InputError
+from workbench.gallery import LOWEST_SCORE
+from workbench.reporting.main_plot import plot, plot_height
+from workbench.reporting.photos import CONFIDENT, gallery_of, photo_figure
+from workbench.reporting.style import WIDTH, image_bytes
+
+SCREEN_DPI = 100
+
+
+def explorer(runs: pd.DataFrame) -> ipywidgets.Tab:
+    """Move the latency budget, filter the rows, and step through the scored photos."""
+    runs = runs[runs.status == "ok"].reset_index(drop=True)
+    if runs.empty:
+        raise InputError("No row was measured, so there is nothing to explore.")
+    return ipywidgets.Tab([_budget_tab(runs), _photo_tab(runs)], titles=["Budget", "Photos"])
+
+
+def _budget_tab(runs: pd.DataFrame) -> ipywidgets.VBox:
+    low, high = math.log10(runs.latency_ms.min() / 1.5), math.log10(runs.end_to_end_ms.max() * 1.5)
+    budget = ipywidgets.FloatLogSlider(
+        10**high, min=low, max=high, step=0.005, description="Budget, ms", readout_format=".3r", continuous_update=False
+    )
+    end_to_end = ipywidgets.Checkbox(description="End to end")
+    filters = {
+        name: ipywidgets.SelectMultiple(options=values, value=values, description=name.capitalize(), rows=4)
+        for name in ("model", "runtime", "precision", "threads", "host", "data")
+        if len(values := runs[name].unique().tolist()) > 1
+    }
+    verdict, picture = ipywidgets.HTML(), _picture()
+
+    def update(_: object = None) -> None:
+        kept = runs
+        for name, choice in filters.items():
+            kept = kept[kept[name].isin(choice.value)]
+        limits = {"max_latency_ms": float(f"{budget.value:.3g}"), "end_to_end": end_to_end.value}
+        figure = Figure((WIDTH, plot_height(runs)), layout="constrained")
+        try:
+            advice = recommend(kept, **limits)
+            plot(kept, figure.subplots(), highlight=advice.best, **limits)
+            verdict.value = advice._repr_html_()
+        except InputError as error:
+            verdict.value = html.escape(str(error))
+        picture.value = image_bytes(figure, dpi=SCREEN_DPI)
+
+    for control in (budget, end_to_end, *filters.values()):
+        control.observe(update, "value")
+    update()
+    return ipywidgets.VBox([_line([budget, end_to_end]), _line(list(filters.values())), picture, verdict])
+
+
+def _photo_tab(runs: pd.DataFrame) -> ipywidgets.Widget:
+    galleries = {row.Index: gallery for row in runs.itertuples() if (gallery := gallery_of(row))}
+    if not galleries:
+        return ipywidgets.Label("These rows have no scored photos on this machine.")
+    options = [(row_label(runs.loc[index], runs), index) for index in galleries]
+    left = ipywidgets.Dropdown(options=options, description="Left")
+    right = ipywidgets.Dropdown(options=options, value=options[-1][1], description="Right")
+    count = min(len(gallery.exhibits) for gallery in galleries.values())
+    position = ipywidgets.IntSlider(1, min=1, max=count, description="Photo", continuous_update=False)
+    score = ipywidgets.FloatSlider(
+        CONFIDENT, min=LOWEST_SCORE, max=1, step=0.05, description="Min. score", continuous_update=False
+    )
+    picture = _picture()
+
+    def update(_: object = None) -> None:
+        chosen = [left.value, right.value]
+        figure = photo_figure(runs.loc[chosen], [galleries[index] for index in chosen], position.value - 1, score.value)
+        picture.value = image_bytes(figure, dpi=SCREEN_DPI)
+
+    for control in (left, right, position, score):
+        control.observe(update, "value")
+    update()
+    return ipywidgets.VBox([_line([left, right]), _line([position, score]), picture])
+
+
+def _picture() -> ipywidgets.Image:
+    return ipywidgets.Image(layout={"width": f"{WIDTH * SCREEN_DPI:.0f}px", "max_width": "100%"})
+
+
+def _line(controls: list[ipywidgets.Widget]) -> ipywidgets.HBox:
+    return ipywidgets.HBox(controls, layout={"flex_flow": "row wrap"})

@@ -1,0 +1,89 @@
+"""ExecuTorch's runtime, with whichever backends its build registers."""
+
+import importlib
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.artifact import ArtifactFile, TensorSpec
+from workbench.errors import UnavailableError
+from workbench.runtimes.protocol import OUTSIDE, OperatorTime, Session
+
+# From 1.6 on this keeps torch out of the process, and so out of the measured memory.
+os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
+
+from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime
+
+TAKES_NUMPY = hasattr(portable_lib, "ExecuTorchResult")
+SCALAR_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]))
+SCALAR_TYPES[11] = "bool"
+BUILD_HINTS = {"CpuBackend": " It needs ExecuTorch built from source with EXECUTORCH_BUILD_NATIVE_CPU=ON."}
+
+
+class ExecuTorchSession(Session):
+    def __init__(self, artifact: ArtifactFile, threads: int, *, profiled: bool = False) -> None:
+        runtime = Runtime.get()
+        for backend in set(artifact.delegates or []) - set(runtime.backend_registry.registered_backend_names):
+            raise UnavailableError(f"This ExecuTorch build does not register {backend}.{BUILD_HINTS.get(backend, '')}")
+        for library in artifact.manifest.export.get("kernel_libraries", []):
+            # Manifests travel with model files, so they may not name arbitrary code to import.
+            if not library.startswith("executorch."):
+                raise UnavailableError(f"The kernel library {library!r} is not part of ExecuTorch.")
+            importlib.import_module(library)
+        # XNNPACK takes the pool when the method loads, so it is sized first.
+        if portable_lib._threadpool_get_thread_count() != threads:
+            portable_lib._unsafe_reset_threadpool(threads)
+        self.threads = portable_lib._threadpool_get_thread_count()
+        self._program = runtime.load_program(artifact.path, enable_etdump=profiled)  # the method borrows its memory
+        method = self._program.load_method(artifact.method or "forward")
+        self._method = method._method  # unlike its wrapper, this separates setting inputs from executing
+        tensors = [method.metadata.input_tensor_meta(index) for index in range(method.metadata.num_inputs())]
+        self.inputs = [
+            TensorSpec(name=f"input{index}", shape=tensor.sizes(), dtype=SCALAR_TYPES[tensor.dtype()])
+            for index, tensor in enumerate(tensors)
+        ]
+        self._inputs_in_arena = any(tensor.is_memory_planned() for tensor in tensors)
+        self._delegate = "+".join(sorted({name.removesuffix("Backend").upper() for name in artifact.delegates or []}))
+
+    def _write_inputs(self, arrays: list[np.ndarray]) -> None:
+        # Kept, because the runtime holds only pointers to inputs outside the arena.
+        self._buffers: list[Any] = arrays if TAKES_NUMPY else list(map(sys.modules["torch"].from_numpy, arrays))
+        self._method.set_inputs(self._buffers)
+
+    def rewind(self) -> None:
+        if self._inputs_in_arena:  # where activations may have overwritten them
+            self._method.set_inputs(self._buffers)
+
+    def execute(self) -> None:
+        self._method.execute()
+
+    def outputs(self) -> list[np.ndarray]:
+        return [np.asarray(output).copy() for output in self._method.get_outputs()]
+
+    def operator_times(self) -> list[list[OperatorTime]]:
+        from executorch.devtools import Inspector
+
+        with tempfile.TemporaryDirectory() as folder:
+            dump = Path(folder) / "etdump"
+            self._program.write_etdump_result_to_file(str(dump), str(dump.with_suffix(".bin")))
+            blocks = Inspector(etdump_path=str(dump)).event_blocks
+        series = []
+        for event in (event for block in blocks if block.name == "Execute" for event in block.events):
+            # The other events are wrappers around these two kinds.
+            if event.is_delegated_op:
+                operator, provider = re.sub(r" #\d+$", "", event.name), self._delegate
+            elif event.name.startswith("native_call_"):
+                operator, provider = event.name.removeprefix("native_call_"), OUTSIDE
+            else:
+                continue
+            series.append([OperatorTime(operator, provider, ms) for ms in event.perf_data.raw])
+        return [list(call) for call in zip(*series, strict=False)]
+
+
+SESSION = ExecuTorchSession

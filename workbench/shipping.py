@@ -1,0 +1,36 @@
+"""A sweep's exports alone, with their manifests, in a folder to carry to another machine."""
+
+import re
+import shutil
+from pathlib import Path
+
+from workbench.errors import UnavailableError
+from workbench.manifest import manifest_path
+from workbench.measure.host import describe_host
+from workbench.plan import Variant, check_calibration, find_weights, make_plan
+from workbench.runner import export_missing
+from workbench.settings import Settings
+from workbench.storage import replacing
+
+
+def export_to(settings: Settings, folder: Path) -> list[tuple[Variant, Path | None]]:
+    """Each variant with its file, or with None and its own `error`. `workbench run --models FOLDER` runs them."""
+    plan = make_plan(settings, [describe_host()])
+    for variant in plan.variants:
+        if variant.runtime.recipe == "module":
+            variant.error = UnavailableError("Eager PyTorch has no file to ship.")
+    folder.mkdir(parents=True, exist_ok=True)
+    find_weights(plan, None, check_calibration(plan, None), download=True)
+    export_missing(plan)
+    copies: dict[str, Path] = {}
+    for variant in plan.variants:
+        if (artifact := variant.artifact) is None:
+            continue
+        stem = re.sub(r"[^\w.-]+", "-", f"{variant.model}-{variant.precision}-{artifact.sha256[:8]}").strip("-.")
+        path = copies.setdefault(artifact.sha256, folder / f"{stem}{artifact.path.suffix}")
+        for source, target in zip(artifact.files(), artifact.model_copy(update={"path": path}).files(), strict=True):
+            with replacing(target) as scratch:
+                shutil.copyfile(source, scratch)
+        method = artifact.method if artifact.method != "forward" else None
+        artifact.manifest.model_copy(update={"name": variant.model}).save(manifest_path(path, method))
+    return [(variant, copies[variant.artifact.sha256] if variant.artifact else None) for variant in plan.variants]
