@@ -16,12 +16,12 @@ from workbench.export.onnx_int8 import quantize
 class Detector(nn.Module):
     """A stem, a residual block, a projection to tokens, a perceptron and two heads."""
 
-    def __init__(self):
+    def __init__(self, hidden=48):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU())
         self.block = nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1))
         self.project = nn.Conv2d(16, 24, 1)
-        self.mix = nn.Sequential(nn.Linear(24, 48), nn.ReLU(), nn.Linear(48, 24), nn.LayerNorm(24))
+        self.mix = nn.Sequential(nn.Linear(24, hidden), nn.ReLU(), nn.Linear(hidden, 24), nn.LayerNorm(24))
         self.boxes = nn.Sequential(nn.Linear(24, 12), nn.ReLU(), nn.Linear(12, 4), nn.Sigmoid())
         self.classes = nn.Linear(24, 5)
 
@@ -107,6 +107,12 @@ def test_the_same_bytes_each_time(detector):
 def test_the_runtime_is_left_no_convolution_to_quantise_itself(tmp_path):
     notes, operators = quantized(Enclosed, tmp_path)
     assert operators["QLinearConv"] == notes["static_convolutions"] == 3
+
+
+def test_linear_layers_stay_in_float_where_convolutions_are_most_of_the_work(tmp_path):
+    notes, operators = quantized(lambda: Detector(hidden=16), tmp_path)
+    assert operators["QLinearConv"] == 2
+    assert operators["DynamicQuantizeMatMul"] == notes["dynamic_linears"] == 0
 
 
 def test_a_model_that_is_all_head_is_quantised_whole(tmp_path):

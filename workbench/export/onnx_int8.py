@@ -1,5 +1,6 @@
 """An int8 ONNX file from a float32 one: convolutions on calibrated ranges, linear layers on ranges found as it runs."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,9 @@ def quantize(source: Path, target: Path, calibration: Sequence[np.ndarray]) -> d
     convolutions = {name for name, operator in chosen.items() if operator == "Conv"}
     linears = sorted(chosen.keys() - convolutions)
     convolutions |= _enclosed(model.graph, convolutions) & layers.keys()
+    # Both kinds add error. Where convolutions are most of the work, int8 linear layers save little time.
+    if _products(model.graph, convolutions) > 2 * _products(model.graph, set(linears)):
+        linears = []
 
     if linears:
         # The quantiser first turns each Gemm into a MatMul, under a longer name.
@@ -66,6 +70,18 @@ def _layers(graph: onnx.GraphProto) -> dict[str, str]:
         for node in graph.node
         if node.op_type in weight_rank and ranks.get(node.input[1]) == weight_rank[node.op_type]
     }
+
+
+def _products(graph: onnx.GraphProto, layers: set[str]) -> int:
+    """Multiplications that these layers make in one call. A layer whose shape the file does not fix counts as none."""
+    weights = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in [*graph.value_info, *graph.output]}
+    total = 0
+    for node in graph.node:
+        if node.name in layers and (shape := [axis.dim_value for axis in shapes.get(node.output[0], [])]):
+            positions = shape[2:] if node.op_type == "Conv" else shape[:-1]
+            total += weights[node.input[1]] * math.prod(positions)
+    return total
 
 
 def _heads(graph: onnx.GraphProto, layers: dict[str, str]) -> set[str]:
