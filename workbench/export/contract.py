@@ -1,7 +1,7 @@
 """What a graph must be like to run again and again on buffers that were written once."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -30,3 +30,11 @@ def check(program: ExportedProgram) -> None:
                 f"The size of output {position} ({result.arg.name!r}) depends on the data. "
                 "Return a fixed number of rows, and filter them afterwards."
             )
+
+
+def check_lowered(program: ExportedProgram) -> None:
+    """Raise InputError for an output that is still strided. Lowering makes most views contiguous copies."""
+    for position, node in enumerate(program.graph.output_node().args[0]):  # type: ignore[arg-type]
+        value = node.meta.get("val") if isinstance(node, fx.Node) else None
+        if isinstance(value, Tensor) and not value.is_contiguous():
+            raise InputError(f"Output {position} ({node}) is not contiguous. Return `.contiguous()` of it.")

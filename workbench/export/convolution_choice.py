@@ -1,11 +1,55 @@
-"""Which form of convolution is fastest on this CPU."""
+"""Which form of convolution is fastest on this CPU. Importing this module does not import torch."""
 
 import math
+import time
+from collections.abc import Mapping
 
 # The fewest channels at which each choice turns a 3x3 convolution into Winograd's matrix products.
 WINOGRAD_FROM = {"direct": math.inf, "winograd": 128, "winograd-all": 32}
 CHOICES = tuple(WINOGRAD_FROM)
 
+STAGES = ((64, 120), (128, 60), (256, 30))  # channels and side of a ResNet's feature maps at 480 px
+ROUNDS = 30
+MARGIN = 0.95  # Winograd makes the file larger, so it has to win by more than noise.
+
 
 def measure(threads: int) -> str:
-    return CHOICES[0]
+    """The choice to export with on this host. Resets ExecuTorch's thread pool, so call it in a process of its own."""
+    return fastest(timings(threads))
+
+
+def fastest(seconds: Mapping[str, float]) -> str:
+    best = CHOICES[0]
+    for choice in CHOICES[1:]:
+        if seconds[choice] < MARGIN * seconds[best]:
+            best = choice
+    return best
+
+
+def timings(threads: int) -> dict[str, float]:
+    """The best time of one convolution from each stage, in seconds, under each choice in turn."""
+    import torch
+    from executorch.extension.pybindings import portable_lib
+    from executorch.runtime import Runtime
+
+    from workbench.export.pte import lower
+
+    class Stages(torch.nn.ModuleList):
+        def forward(self, *maps: torch.Tensor) -> list[torch.Tensor]:
+            # Channels come last, as they do between the layers of a delegate.
+            return [layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) for layer, x in zip(self, maps, strict=True)]
+
+    module = Stages(torch.nn.Conv2d(channels, channels, 3, padding=1) for channels, _ in STAGES).eval()
+    maps = tuple(torch.randn(1, side, side, channels) for channels, side in STAGES)
+    buffers = {choice: lower({"forward": (module, maps)}, "tuned", convolution=choice).buffer for choice in CHOICES}
+    portable_lib._unsafe_reset_threadpool(threads)
+    programs = {choice: Runtime.get().load_program(buffer) for choice, buffer in buffers.items()}
+    methods = {choice: program.load_method("forward")._method for choice, program in programs.items()}
+    seconds = dict.fromkeys(CHOICES, math.inf)
+    for _ in range(ROUNDS):
+        for choice, method in methods.items():
+            method.set_inputs(maps)
+            start = time.perf_counter()
+            method.execute()
+            seconds[choice] = min(seconds[choice], time.perf_counter() - start)
+    return seconds

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from executorch.backends.transforms.addmm_mm_to_linear import AddmmToLinearTransform
-from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS, ViewCopyConfig
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from workbench.errors import InputError, UnavailableError, unknown
-from workbench.export import contract, passes
+from workbench.export import contract, passes, pte_int8
 from workbench.export.convolution_choice import CHOICES
 from workbench.export.passes.graph import Graph
 from workbench.export.passes.strided import anchor_strided_views
@@ -23,6 +23,9 @@ from workbench.export.xnnpack import regions
 Recipe = Literal["tuned", "stock", "portable", "cpu"]
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
 PASSES = (*passes.NAMES, "delegate_regions")
+COPIES = {
+    f"{name}.default" for name in ("view_copy", "unsqueeze_copy", "clone", "_clone_dim_order", "_to_dim_order_copy")
+}
 
 
 class Lowered(NamedTuple):
@@ -51,11 +54,15 @@ def lower(
         raise unknown("pass", name, PASSES)
     if calibration is not None and (recipe != "tuned" or "delegate_regions" in skip):
         raise InputError("int8 needs the tuned recipe, with its pass delegate_regions.")
+    if calibration is not None:
+        convolution = "direct"  # Winograd's transforms need more range than int8 has.
     with torch.no_grad():
         if recipe == "tuned":
             edge, fired = _tuned(methods, convolution, calibration, skip)
         else:
             edge, fired = _untuned(methods, recipe), Counter()
+        for name in methods:
+            contract.check_lowered(edge.exported_program(name))
         # Inputs live outside the arena, which would otherwise reuse their memory during a run.
         config = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
         buffer = edge.to_executorch(config).buffer
@@ -99,12 +106,14 @@ def _tuned(
     for name, (module, inputs) in methods.items():
         graph = Graph(capture(module, inputs))
         fired.update(passes.tune(graph, convolution, skip))
+        if calibration is not None:
+            fired.update(pte_int8.quantize(graph, inputs, calibration))
         if "delegate_regions" not in skip:
             delegates[name] = regions.extract(graph)
             fired["delegate_regions"] += len(delegates[name])
         programs[name] = torch.export.export(graph.module(), inputs, strict=False)
-    # ExecuTorch's partitioner takes what is left, except reshapes: those between regions are free where they are.
-    configs = [config for config in ALL_PARTITIONER_CONFIGS if config is not ViewCopyConfig or not delegates]
+    # ExecuTorch's partitioner takes what is left, except for plain copies, which do not repay a delegate of their own.
+    configs = [config for config in ALL_PARTITIONER_CONFIGS if config.target_name not in COPIES or not delegates]
     unchecked = EdgeCompileConfig(_check_ir_validity=False)
     edge = to_edge_transform_and_lower(
         programs, [AddmmToLinearTransform()], [XnnpackPartitioner(configs)], compile_config=unchecked

@@ -18,6 +18,7 @@ STEPS = (
     fold_constants,
     remove_copies,
     restate_operators,
+    fold_constants,
     expand_layer_norm,
     fold_affine,
     plain_attention,

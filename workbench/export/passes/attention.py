@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from workbench.export.passes.affine import rescaled
 from workbench.export.passes.graph import Graph, arguments, aten, is_float, shape
 
-CACHED_SCORES = 2**20
+CACHED_SCORES = 2**20  # Heads are taken in groups whose scores stay in the cache between the three steps.
 
 
 def plain_attention(graph: Graph) -> int:
@@ -41,7 +41,9 @@ def _attend(graph: Graph, query: fx.Node, key: fx.Node, value: fx.Node, bias: Te
     count, columns = math.prod(batch), shape(key)[-2]
     query, key, value = (graph.reshape(each, [count, *shape(each)[-2:]]) for each in (query, key, value))
     bias = bias.reshape([1] * (len(batch) + 2 - bias.ndim) + list(bias.shape))
-    bias = bias.expand(*batch, -1, -1).reshape(count, *bias.shape[-2:]) if any(n > 1 for n in bias.shape[:-2]) else bias.reshape(1, *bias.shape[-2:])
+    if math.prod(bias.shape[:-2]) > 1:
+        bias = bias.expand(*batch, -1, -1)
+    bias = bias.reshape(-1, *bias.shape[-2:])
     step = max(1, CACHED_SCORES // (rows * columns))
     parts = []
     for start in range(0, count, step):

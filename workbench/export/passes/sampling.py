@@ -56,6 +56,7 @@ def _grid_sample(graph: Graph, node: fx.Node) -> fx.Node | None:
     for offset in (0, 1, stride, stride + 1):
         index = graph.call(aten.add.Tensor, corner, torch.arange(batch).float()[:, None] * area + offset)
         index = graph.call(aten._to_copy.default, graph.reshape(index, [-1]), dtype=torch.int64)
+        index = graph.call(aten.clamp.default, index, 0, batch * area - 1)  # NaN casts to any integer
         neighbours.append(graph.call(aten.index_select.default, table, 0, index))
 
     def blend(start: fx.Node, end: fx.Node, fraction: fx.Node) -> fx.Node:

@@ -38,9 +38,16 @@ def _synonym(graph: Graph, node: fx.Node) -> fx.Node | None:
             return graph.call(aten.mul.Tensor, mean, float(shape(source)[dim]))
         case aten.pad.default, [source, widths, "constant", filling]:
             return graph.call(aten.constant_pad_nd.default, source, widths, filling or 0.0)
+        case aten.linear.default, [source, weight, None] if len(shape(weight)) == 1:
+            # ExecuTorch's partitioner would take this form, and the delegate would fail as it runs.
+            return graph.reshape(graph.call(node.target, source, graph.reshape(weight, [1, -1])), shape(node))
+        case aten.matmul.default, [source, weight] if len(shape(weight)) == 2 and graph.value(weight) is not None:
+            return graph.call(aten.linear.default, source, graph.permute(weight, [1, 0]))
         case aten.select.int, [source, dim, index]:
             return _select(graph, source, dim, index, shape(node))
-        case aten.slice.Tensor, [source, dim, start, _, step] if step > 1 and shape(source)[dim] == step * shape(node)[dim]:
+        case aten.slice.Tensor, [source, dim, start, _, step] if (
+            step > 1 and shape(source)[dim] == step * shape(node)[dim]
+        ):
             size, dim = shape(source), dim % len(shape(node))
             first = range(size[dim])[start:].start
             size[dim : dim + 1] = [size[dim] // step, step]

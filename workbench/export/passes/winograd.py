@@ -1,6 +1,6 @@
-"""3x3 convolution by Winograd's minimal filtering (Lavin and Gray, 2016), as matrix products."""
+"""3x3 convolution by Winograd's minimal filtering F(4x4, 3x3) (Lavin and Gray, 2016), as matrix products."""
 
-import math, os
+import math
 
 import torch
 from torch import Tensor, fx
@@ -8,61 +8,71 @@ from torch import Tensor, fx
 from workbench.export.passes.affine import weights
 from workbench.export.passes.graph import Graph, arguments, aten, pair, shape
 
-# For each side of an output tile: the transforms of the input, of the filter and of the output.
-TRANSFORMS = {
-    2: (
-        [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
-        [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-        [[1, 1, 1, 0], [0, 1, -1, -1]],
-    ),
-    4: (
-        [[4,0,-5,0,1,0],[0,-4,-4,1,1,0],[0,4,-4,-1,1,0],[0,-2,-1,2,1,0],[0,2,-1,-2,1,0],[0,4,0,-5,0,1]],
-        [[1/4,0,0],[-1/6,-1/6,-1/6],[-1/6,1/6,-1/6],[1/24,1/12,1/6],[1/24,-1/12,1/6],[0,0,1]],
-        [[1,1,1,1,1,0],[0,1,-1,2,-2,0],[0,1,1,4,4,0],[0,1,-1,8,-8,1]],
-    ),
-}
-MODE=[4,0]
+TILE, SPAN = 4, 6  # Each 4x4 tile of the output comes from a 6x6 patch of the input.
+MIN_TILES = 16  # With fewer, reading four times the weights costs more than the products save.
+INPUT = (
+    (4, 0, -5, 0, 1, 0),
+    (0, -4, -4, 1, 1, 0),
+    (0, 4, -4, -1, 1, 0),
+    (0, -2, -1, 2, 1, 0),
+    (0, 2, -1, -2, 1, 0),
+    (0, 4, 0, -5, 0, 1),
+)
+FILTER = (
+    (1 / 4, 0, 0),
+    (-1 / 6, -1 / 6, -1 / 6),
+    (-1 / 6, 1 / 6, -1 / 6),
+    (1 / 24, 1 / 12, 1 / 6),
+    (1 / 24, -1 / 12, 1 / 6),
+    (0, 0, 1),
+)
+OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
+
 
 def winograd(graph: Graph, min_channels: float) -> int:
+    """A quarter of the multiplications, for more copies and four times the weights."""
     fired = 0
     for node in graph.find(aten.conv2d.default):
         source, _, _, stride, padding, dilation, groups = arguments(node)
         if not (found := weights(graph, node)) or len(shape(node)) != 4:
             continue
         weight, bias = found
-        plain = pair(stride) == pair(padding) == pair(dilation) == [1, 1] and groups == 1
-        if plain and weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= min_channels:
-            graph.replace(node, _convolve(graph, source, weight, bias, MODE[0]))
-            fired += 1
+        batch, _, height, width = shape(node)
+        rows, columns = math.ceil(height / TILE), math.ceil(width / TILE)
+        plain = weight.shape[2:] == (3, 3) and pair(stride) == pair(padding) == pair(dilation) == [1, 1] and groups == 1
+        if not plain or min(weight.shape[:2]) < min_channels or batch * rows * columns < MIN_TILES:
+            continue
+        tiles = _convolve(graph, _patches(graph, source, rows, columns), weight)
+        tiles = graph.permute(graph.reshape(tiles, [TILE, TILE, batch, rows, columns, -1]), [2, 3, 0, 4, 1, 5])
+        image = graph.reshape(tiles, [batch, rows * TILE, columns * TILE, -1])
+        image = graph.narrow(graph.narrow(image, 1, 0, height), 2, 0, width)
+        image = graph.call(aten.add.Tensor, image, bias) if bias.any() else image
+        graph.replace(node, graph.permute(image, [0, 3, 1, 2]))
+        fired += 1
     return fired
 
 
-def _convolve(graph: Graph, source: fx.Node, weight: Tensor, bias: Tensor, tile: int) -> fx.Node:
-    batch, channels, height, width = shape(source)
-    rows, columns, span = math.ceil(height / tile), math.ceil(width / tile), tile + 2
-    of_input, of_filter, of_output = (torch.tensor(matrix, dtype=torch.float32) for matrix in TRANSFORMS[tile])
-    x = graph.permute(source, [0, 2, 3, 1])
-    if MODE[1]:
-        def band(n, e):
-            m = torch.zeros(span, n, n*tile+2)
-            for i in range(n): m[:, i, i*tile:i*tile+span] = of_input
-            return m.reshape(1, span*n, -1)[..., 1:e+1]
-        x = graph.call(aten.matmul.default, band(rows, height), graph.reshape(x, [batch, height, -1]))
-        x = graph.call(aten.matmul.default, band(columns, width), graph.reshape(x, [-1, width, channels]))
-        x = graph.permute(graph.reshape(x, [batch, span, rows, span, columns, channels]), [1,3,0,2,4,5])
-    else:
-        margins = [0, 0, 1, (columns + 1) * tile - width - 1, 1, (rows + 1) * tile - height - 1]
-        x = graph.call(aten.constant_pad_nd.default, x, margins, 0.0)
-        x = graph.reshape(x, [batch, rows + 1, tile, columns + 1, tile, channels])
-        for axis, count in ((1, rows), (3, columns)):
-            overlap = graph.narrow(graph.narrow(x, axis + 1, 0, 2), axis, 1, count)
-            x = graph.cat([graph.narrow(x, axis, 0, count), overlap], axis + 1)
-        x = graph.reshape(graph.permute(x, [2, 4, 0, 1, 3, 5]), [1, span**2, -1])
-        x = graph.call(aten.matmul.default, torch.kron(of_input, of_input)[None], x)
-    filters = (torch.kron(of_filter, of_filter) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).unflatten(1, (channels, -1))
-    x = graph.call(aten.matmul.default, graph.reshape(x, [span**2, -1, channels]), filters)
-    x = graph.call(aten.matmul.default, torch.kron(of_output, of_output)[None], graph.reshape(x, [1, span**2, -1]))
-    x = graph.permute(graph.reshape(x, [tile, tile, batch, rows, columns, -1]), [2, 3, 0, 4, 1, 5])
-    x = graph.reshape(x, [batch, rows * tile, columns * tile, -1])
-    x = graph.narrow(graph.narrow(x, 1, 0, height), 2, 0, width)
-    return graph.permute(graph.call(aten.add.Tensor, x, bias) if bias.any() else x, [0, 3, 1, 2])
+def _patches(graph: Graph, image: fx.Node, rows: int, columns: int) -> fx.Node:
+    """The overlapping patches of an NCHW image, as (1, place in the patch, patch and channel)."""
+    batch, channels, height, width = shape(image)
+    margins = [0, 0, 1, (columns + 1) * TILE - width - 1, 1, (rows + 1) * TILE - height - 1]
+    x = graph.call(aten.constant_pad_nd.default, graph.permute(image, [0, 2, 3, 1]), margins, 0.0)
+    x = graph.reshape(x, [batch, rows + 1, TILE, columns + 1, TILE, channels])
+    for axis, count in ((1, rows), (3, columns)):
+        overlap = graph.narrow(graph.narrow(x, axis + 1, 0, SPAN - TILE), axis, 1, count)
+        x = graph.cat([graph.narrow(x, axis, 0, count), overlap], axis + 1)
+    return graph.reshape(graph.permute(x, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1])
+
+
+def _convolve(graph: Graph, patches: fx.Node, weight: Tensor) -> fx.Node:
+    """The output tiles, as (1, place in the tile, tile and channel)."""
+    outputs, inputs, _, _ = weight.shape
+    filters = (_on_both_axes(FILTER) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).reshape(-1, inputs, outputs)
+    x = graph.call(aten.bmm.default, _on_both_axes(INPUT), patches)
+    x = graph.call(aten.bmm.default, graph.reshape(x, [SPAN**2, -1, inputs]), filters)
+    return graph.call(aten.bmm.default, _on_both_axes(OUTPUT), graph.reshape(x, [1, SPAN**2, -1]))
+
+
+def _on_both_axes(transform: tuple[tuple[float, ...], ...]) -> Tensor:
+    matrix = torch.tensor(transform, dtype=torch.float32)
+    return torch.kron(matrix, matrix)[None]

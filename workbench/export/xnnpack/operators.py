@@ -124,7 +124,9 @@ def _operands(subgraph: Subgraph, source: fx.Node, weight: fx.Node, bias: fx.Nod
     if scales is not None:
         # One range for each row of a linear layer's input, and for each image of a convolution's.
         ranges = schema.PerTokenDynamicQuant(num_nonbatch_dims=matrix.ndim - 1)
-        value = subgraph.emit(schema.XNNConvert, subgraph.value(size_in(source, order), "qdint8", ranges), input_id=value)
+        value = subgraph.emit(
+            schema.XNNConvert, subgraph.value(size_in(source, order), "qdint8", ranges), input_id=value
+        )
     offsets = subgraph.graph.value(bias)
     return {
         "input1_id": value,

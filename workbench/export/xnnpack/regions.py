@@ -60,7 +60,9 @@ def extract(graph: Graph) -> list[LoweredBackendModule]:
             write(subgraph, node)
         blob, shapes = subgraph.serialize(results), json.dumps([shape(node) for node in results])
         with graph.fx.inserting_before(end):
-            call = graph.call(torch.ops.workbench.region.default, list(subgraph.inputs.values()), len(delegates), shapes)
+            call = graph.call(
+                torch.ops.workbench.region.default, list(subgraph.inputs.values()), len(delegates), shapes
+            )
             for position, node in enumerate(results):
                 result = graph.fx.call_function(operator.getitem, (call, position))
                 result.meta["val"] = node.meta["val"]
