@@ -61,8 +61,9 @@ def compare(records, threads, rounds):
     for record, samples in zip(records, seconds, strict=True):
         ratios = [own / tuned for own, tuned in zip(samples[1:], seconds[0][1:], strict=True)]  # the first warms up
         low, middle, high = statistics.quantiles(ratios)
+        ms = 1000 * statistics.median(samples[1:])
         print(
-            f"| {record['name']} | {1000 * statistics.median(samples[1:]):.1f} | {middle:.3f} | {low:.3f} to {high:.3f} "
+            f"| {record['name']} | {ms:.1f} | {middle:.3f} | {low:.3f} to {high:.3f} "
             f"| {record['seconds']:.0f} | {record['path'].stat().st_size / 1e6:.0f} |"
         )
 

@@ -28,7 +28,7 @@ def rewrite(step, function, size, *layers):
     torch.manual_seed(0)
     module = Call(function, *layers).eval()
     with torch.no_grad():
-        graph = Graph(pte.capture(module, (torch.randn(size),)))
+        graph = Graph(pte.capture(module, (torch.randn(size),)).functional)
         if step is not passes.fold_constants:
             passes.fold_constants(graph)
         fired, x = step(graph), torch.randn(size)
@@ -81,6 +81,8 @@ def test_copies_that_change_something_stay(function):
         (lambda x: x.sum(-2), "sum"),
         (lambda x: F.pad(x, (1, 2), value=3), "pad"),
         (lambda x: x @ torch.arange(8.0).view(4, 2), "matmul"),
+        (lambda x: F.interpolate(x[None], scale_factor=(2, 3)), "upsample_nearest2d"),
+        (lambda x: F.avg_pool2d(x[None], (3, 2), ceil_mode=True), "avg_pool2d"),
         (lambda x: x[:, -1], "select"),
         (lambda x: x[..., 1::2], None),
         (lambda x: torch.stack([x, -x] * 3, -2), "stack"),
@@ -95,7 +97,15 @@ def test_operators_are_restated(function, gone):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x**3, lambda x: x.long().sum(0), lambda x: x[:, ::2], lambda x: F.pad(x, (1, 1), "reflect")]
+    "function",
+    [
+        lambda x: x**3,
+        lambda x: x.long().sum(0),
+        lambda x: x[:, ::2],
+        lambda x: F.pad(x, (1, 1), "reflect"),
+        lambda x: F.interpolate(x[None], scale_factor=2.2),
+        lambda x: F.avg_pool2d(x[None], 2, ceil_mode=True),
+    ],
 )
 def test_operators_without_a_synonym_stay(function):
     assert rewrite(passes.restate_operators, function, (2, 3, 4))[0] == 0

@@ -73,14 +73,18 @@ def plan(lowered):
     return getattr(parsed, "program", parsed).execution_plan[0]
 
 
-def test_tuned_fires_every_pass_and_leaves_only_gathers_outside():
+def outside(lowered):
+    """The kernels that run outside any delegate. A view runs none."""
+    return {operator.name.partition("::")[2] for operator in plan(lowered).operators} - {"et_view"}
+
+
+def test_tuned_leaves_only_gathers_outside_the_delegates():
     lowered = check(Detector(), (torch.randn(1, 3, 32, 32),), convolution="winograd-all")
     notes = json.loads(json.dumps(lowered.notes))
     assert (notes["convolution"], notes["kernel_libraries"]) == ("winograd-all", [])
-    assert [name for name, fired in notes["passes"].items() if not fired] in ([], ["fold_constants"])
+    assert all(fired for name, fired in notes["passes"].items() if name != "fold_constants")
     assert len(plan(lowered).delegates) == 2
-    outside = {operator.name for operator in plan(lowered).operators}
-    assert outside <= {"aten::index_select", "dim_order_ops::_to_dim_order_copy", "executorch_prim::et_view"}
+    assert outside(lowered) == {"index_select", "clamp", "_to_dim_order_copy"}
 
 
 def test_the_passes_also_suit_executorchs_partitioner():
@@ -131,20 +135,26 @@ def test_every_delegated_operator_in_any_layout(order):
             *(x.softmax(1), x.softmax(-1), x[:, 1:-1], x[..., -2:], F.pad(x, (1, 0, 2, 3), value=2.0)),
             *(torch.cat([x, positive, x], dim) for dim in (1, -1)),
             *(x @ x.mT, x.mT @ x, x @ torch.arange(8.0).view(1, 1, 4, 2), positive.flatten(1), x.transpose(1, 2)),
+            F.scaled_dot_product_attention(x, x, positive, attn_mask=torch.ones(5, 5).tril().bool()),
+            *(
+                F.interpolate(positive, scale_factor=2),
+                F.avg_pool2d(positive, (5, 2)),
+                F.max_pool2d(x, 2, 1, ceil_mode=True),
+            ),
             *(F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2), grouped(x), depthwise(x), linear(x), linear(x).relu()),
         ]
 
     layers = nn.Conv2d(4, 6, (3, 1), (1, 2), (2, 0), (2, 1), 2), nn.Conv2d(4, 4, 3, groups=4), nn.Linear(4, 5, False)
     size = [(2, 4, 5, 4)[order.index(axis)] for axis in range(4)]
     lowered = check(Call(function, *layers), (torch.randn(size), torch.randn(4)))
-    assert (len(plan(lowered).delegates), plan(lowered).operators) == (1, [])
+    assert (len(plan(lowered).delegates), outside(lowered)) == (1, set())
 
 
 def test_what_regions_cannot_take_still_runs():
     def function(x, ids, embedding, up):
         y = x.sin()
         return [
-            *(F.avg_pool2d(y, 2) + 1, up(y), F.interpolate(y, scale_factor=2.0, mode="bilinear") * 2),
+            *(F.avg_pool2d(y, 2, 1) + 1, up(y), F.interpolate(y, scale_factor=2.0, mode="bilinear") * 2),
             *(torch.add(x, y, alpha=2), y.sum() * x, y.mean((2, 3)), y[0, 0] @ y[0, 1], F.linear(y, y[0, 0])),
             F.linear(y, torch.arange(4.0)),
             *(embedding(ids + 1).relu(), ids * 0.5, y.contiguous(memory_format=torch.channels_last).cos().flatten()),
@@ -239,6 +249,12 @@ def test_int8_is_small_and_close_and_keeps_stem_and_head_in_float():
     counts = [lowered.notes["passes"][name] for name in ("int8_layers", "float_layers", "calibration_images")]
     assert counts == [3, 2, 2]
     assert len(lowered.buffer) < 0.35 * sum(parameter.nbytes for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("options", [{"groups": 8}, {"groups": 2, "stride": 2}])
+def test_a_model_of_one_narrow_layer_is_still_quantised(options):
+    module, x = Call(lambda x, layer: [layer(x)], nn.Conv2d(8, 8, 3, **options)), torch.randn(2, 8, 6, 6)
+    assert check(module, (x,), tolerance=0.05, calibration=[x]).notes["passes"]["int8_layers"] == 1
 
 
 def test_calibration_cancels_the_mean_error_of_rounding():

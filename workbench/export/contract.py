@@ -34,7 +34,7 @@ def check(program: ExportedProgram) -> None:
 
 def check_lowered(program: ExportedProgram) -> None:
     """Raise InputError for an output that is still strided. Lowering makes most views contiguous copies."""
-    for position, node in enumerate(program.graph.output_node().args[0]):  # type: ignore[arg-type]
+    for position, node in enumerate(program.graph.output_node().args[0]):
         value = node.meta.get("val") if isinstance(node, fx.Node) else None
         if isinstance(value, Tensor) and not value.is_contiguous():
             raise InputError(f"Output {position} ({node}) is not contiguous. Return `.contiguous()` of it.")

@@ -66,23 +66,28 @@ def lower(
         # Inputs live outside the arena, which would otherwise reuse their memory during a run.
         config = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
         buffer = edge.to_executorch(config).buffer
-    notes = {"passes": dict(fired), "convolution": convolution if recipe == "tuned" else None, "kernel_libraries": []}
-    return Lowered(buffer, notes)
+    chosen = convolution if recipe == "tuned" else None
+    return Lowered(buffer, {"passes": dict(fired), "convolution": chosen, "kernel_libraries": []})
 
 
-def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> ExportedProgram:
-    """The module's graph without in-place operators, once it is known to keep the contract."""
+class Captured(NamedTuple):
+    traced: ExportedProgram
+    functional: ExportedProgram  # the same without in-place operators
+
+
+def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Captured:
+    """The module's graph, once it is known to keep the contract."""
     program = torch.export.export(module, inputs, strict=False)
     anchor_strided_views(program)
-    program = program.run_decompositions({})  # also the first thing that ExecuTorch does to a program
-    contract.check(program)
-    return program
+    functional = program.run_decompositions({})
+    contract.check(functional)
+    return Captured(program, functional)
 
 
 def _untuned(methods: Methods, recipe: Recipe) -> EdgeProgramManager:
     partitioners = [XnnpackPartitioner()] if recipe == "stock" else [_cpu_partitioner()] if recipe == "cpu" else []
     return to_edge_transform_and_lower(
-        {name: capture(*method) for name, method in methods.items()},
+        {name: capture(*method).traced for name, method in methods.items()},
         transform_passes=None if recipe == "cpu" else [AddmmToLinearTransform()],
         partitioner=partitioners,
         # The check rejects the linear operator wherever no partitioner vouches for it.
@@ -104,7 +109,7 @@ def _tuned(
     fired: Counter[str] = Counter()
     programs, delegates = {}, {}
     for name, (module, inputs) in methods.items():
-        graph = Graph(capture(module, inputs))
+        graph = Graph(capture(module, inputs).functional)
         fired.update(passes.tune(graph, convolution, skip))
         if calibration is not None:
             fired.update(pte_int8.quantize(graph, inputs, calibration))

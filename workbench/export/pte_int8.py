@@ -31,7 +31,7 @@ def quantize(graph: Graph, example: tuple[Tensor, ...], calibration: Sequence[Te
     """
     _pointwise_as_linear(graph)
     layers = [node for node in graph.find(*LAYERS) if weights(graph, node) and is_supported(graph, node)]
-    wide = [node for node in layers if min(shape(node.args[1])[:2]) >= MIN_CHANNELS]
+    wide = [node for node in layers if min(shape(arguments(node)[1])[:2]) >= MIN_CHANNELS]
     heads = _heads(graph)
     # A model that is all head is quantised whole: a file called int8 must not be plain float.
     chosen = {node.name for node in [node for node in wide if node not in heads] or wide or layers}

@@ -1,7 +1,7 @@
 """Graph rewrites that make a model faster under XNNPACK. Each returns how many times it fired."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from workbench.export.convolution_choice import WINOGRAD_FROM
 from workbench.export.passes.affine import fold_affine
@@ -14,7 +14,7 @@ from workbench.export.passes.sampling import gather_rows
 from workbench.export.passes.synonyms import restate_operators
 from workbench.export.passes.winograd import winograd
 
-STEPS = (
+STEPS: tuple[Callable[..., int], ...] = (
     fold_constants,
     remove_copies,
     restate_operators,

@@ -16,7 +16,7 @@ def plain_attention(graph: Graph) -> int:
     fired = 0
     for node in graph.find(aten.scaled_dot_product_attention.default):
         query, key, value, mask, dropout, causal, scale, _ = arguments(node)
-        *batch, rows, depth = shape(query)
+        *batch, _, depth = shape(query)
         if dropout or causal or not is_float(node) or not batch == shape(key)[:-2] == shape(value)[:-2]:
             continue
         bias = torch.zeros(()) if mask is None else _additive(graph.value(mask))

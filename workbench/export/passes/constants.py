@@ -1,6 +1,7 @@
 """Compute at export time whatever does not depend on the input's values."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,7 +23,7 @@ def fold_constants(graph: Graph) -> int:
     fired = 0
     for node in graph.find():
         index = None
-        call = node
+        call: Any = node
         if node.target is operator.getitem:
             call, index = node.args
         if not isinstance(node.meta["val"], Tensor) or not _is_repeatable(call):

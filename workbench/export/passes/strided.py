@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from workbench.errors import InputError
 from workbench.export.passes.graph import arguments, aten
 
 
@@ -24,7 +25,7 @@ def anchor_strided_views(program: ExportedProgram) -> None:
         whole = owner.meta["val"]
         order = sorted(range(whole.ndim), key=lambda dim: -whole.stride(dim))
         if not whole.permute(order).is_contiguous() or whole.storage_offset():
-            raise ValueError(f"as_strided reads {owner.name!r}, which is not dense in memory.")
+            raise InputError(f"as_strided reads {owner.name!r}, which is not dense in memory.")
         with program.graph.inserting_before(node):
             anchor = program.graph.call_function(aten.permute.default, (owner, order))
         anchor.meta = {**node.meta, "val": whole.permute(order)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from workbench.export.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, shape
+from workbench.export.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, pair, shape
 
 SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default}
 
@@ -43,6 +43,10 @@ def _synonym(graph: Graph, node: fx.Node) -> fx.Node | None:
             return graph.reshape(graph.call(node.target, source, graph.reshape(weight, [1, -1])), shape(node))
         case aten.matmul.default, [source, weight] if len(shape(weight)) == 2 and graph.value(weight) is not None:
             return graph.call(aten.linear.default, source, graph.permute(weight, [1, 0]))
+        case aten.upsample_nearest2d.vec, [source, _, factors] if all(factor % 1 == 0 for factor in factors or ()):
+            return _enlarged(graph, source, shape(node))
+        case aten.avg_pool2d.default, [source, kernel, stride, padding, _, _, None] if not any(padding):
+            return _block_means(graph, source, pair(kernel)) if pair(stride or kernel) == pair(kernel) else None
         case aten.select.int, [source, dim, index]:
             return _select(graph, source, dim, index, shape(node))
         case aten.slice.Tensor, [source, dim, start, _, step] if (
@@ -74,6 +78,24 @@ def _part(graph: Graph, node: fx.Node) -> fx.Node | None:
         start = sum(part.shape[dim] for part in whole.meta["val"][:position])
         return graph.narrow(source, dim, start, shape(node)[dim])
     return None
+
+
+def _enlarged(graph: Graph, image: fx.Node, size: list[int]) -> fx.Node | None:
+    batch, channels, height, width = shape(image)
+    if size[2] % height or size[3] % width:
+        return None
+    pixels = graph.reshape(graph.permute(image, [0, 2, 3, 1]), [batch * height, 1, width, 1, channels])
+    blocks = graph.call(aten.mul.Tensor, pixels, torch.ones(size[2] // height, 1, size[3] // width, 1))
+    return graph.permute(graph.reshape(blocks, [batch, *size[2:], channels]), [0, 3, 1, 2])
+
+
+def _block_means(graph: Graph, image: fx.Node, block: list[int]) -> fx.Node | None:
+    *_, height, width = size = shape(image)
+    if len(size) != 4 or height % block[0] or width % block[1]:
+        return None
+    blocks = [size[0], height // block[0], block[0], width // block[1], block[1], size[1]]
+    means = graph.call(aten.mean.dim, graph.reshape(graph.permute(image, [0, 2, 3, 1]), blocks), [2])
+    return graph.permute(graph.call(aten.mean.dim, means, [3]), [0, 3, 1, 2])
 
 
 def _select(graph: Graph, source: fx.Node, dim: int, index: int, size: list[int]) -> fx.Node:

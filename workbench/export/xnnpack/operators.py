@@ -13,7 +13,7 @@ from workbench.export.passes.graph import Graph, arguments, aten, is_float, is_s
 from workbench.export.xnnpack.subgraph import Subgraph, natural, size_in
 
 NHWC = (0, 2, 3, 1)
-UNARY = {
+UNARY: dict[Any, Any] = {
     aten.abs.default: schema.XNNAbs,
     aten.cos.default: schema.XNNCos,
     aten.exp.default: schema.XNNExp,
@@ -29,7 +29,7 @@ UNARY = {
     aten.square.default: schema.XNNSquare,
     aten.tanh.default: schema.XNNTanh,
 }
-BINARY = {
+BINARY: dict[Any, Any] = {
     aten.add.Tensor: schema.XNNAdd,
     aten.div.Tensor: schema.XNNDiv,
     aten.maximum.default: schema.XNNMaximum,
@@ -62,7 +62,8 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
         case aten.max_pool2d.default:
             kernel, stride, _, dilation, ceil_mode = rest
             covers = all(step <= k and k > 1 for step, k in zip(pair(stride or kernel), pair(kernel), strict=True))
-            return len(shape(node)) == 4 and covers and pair(dilation) == [1, 1] and not ceil_mode
+            rounds_up = ceil_mode and pair(stride or kernel) != [1, 1]
+            return len(shape(node)) == 4 and covers and pair(dilation) == [1, 1] and not rounds_up
         case aten.matmul.default | aten.bmm.default:
             return len(shape(source)) == len(shape(rest[0])) >= 3
         case aten.add.Tensor | aten.sub.Tensor:

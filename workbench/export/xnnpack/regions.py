@@ -31,7 +31,7 @@ def _blank_results(inputs: list[Tensor], index: int, shapes: str) -> list[Tensor
 
 @dataclass
 class _Signature:
-    """Stands for a delegate's source program, which ExecuTorch reads only to learn the number and shapes of its results."""
+    """Stands for a delegate's source program, which ExecuTorch reads only for the number and shapes of its results."""
 
     shapes: str
 
