@@ -18,3 +18,31 @@ def shared():
     if not (folder / "coco").is_dir():
         pytest.skip("needs the COCO subset and reference scores in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def blobs_data(tmp_path_factory):
+    from tests.tiny import write_dataset
+
+    return str(write_dataset(tmp_path_factory.mktemp("data") / "café photos"))
+
+
+@pytest.fixture(scope="session")
+def blobs_onnx(tmp_path_factory):
+    from tests.tiny import blobs_file
+
+    return blobs_file(tmp_path_factory.mktemp("models") / "blobs.onnx")
+
+
+@pytest.fixture(scope="session")
+def blobs_pte(blobs_onnx):
+    from tests.tiny import blobs_file
+
+    return blobs_file(blobs_onnx.with_suffix(".pte"))
+
+
+@pytest.fixture(scope="session")
+def photo_path(cache):
+    from workbench.coco.dataset import open_dataset
+
+    return open_dataset("sample", 1).photos[0].path

@@ -29,13 +29,13 @@ class _Commands(click.Group):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             return super().invoke(ctx)
-        except InputError as error:
+        except (InputError, UnavailableError) as error:
             message, code = f"Error: {error}", 2
         except KeyboardInterrupt:
             message, code = f"Interrupted. {KEPT}", 130
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            message, code = f"Error: {error}. " + f"The disk is full: see `workbench cache`. {KEPT}" * full, 1
+            message, code = f"Error: {error}. " + "The disk is full: see `workbench cache`. " * full + KEPT, 1
         click.echo(message, err=True)
         ctx.exit(code)
 

@@ -142,13 +142,18 @@ def _warnings(record: Record, everyone: Sequence[Record]) -> list[str]:
     parts = (record.artifact, record.timing, record.accuracy) if record.status == "ok" else ()
     found = record.warnings + [warning for part in parts if part for warning in part.warnings]
     kin = [other for other in everyone if other.model == record.model and other.status == "ok"]
-    if record.model_key and any(
-        other.model_key not in (None, record.model_key) and other.measured_at > record.measured_at for other in kin
-    ):
+    if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in kin):
         found.append("Later rows of this name come from other weights.")
     if record.precision == "int8" and record.status == "ok":
         found += _int8_warnings(record, kin)
     return found
+
+
+def _other_weights(one: Record, other: Record) -> bool:
+    if one.model_key or other.model_key:
+        return None not in (one.model_key, other.model_key) and one.model_key != other.model_key
+    same_kind = (one.runtime, one.precision, one.host.name) == (other.runtime, other.precision, other.host.name)
+    return bool(same_kind and one.artifact and other.artifact and one.artifact.sha256 != other.artifact.sha256)
 
 
 def _int8_warnings(record: Record, kin: Sequence[Record]) -> list[str]:

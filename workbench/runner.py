@@ -19,7 +19,7 @@ from workbench.export.pool import export_all
 from workbench.folder import ResultsFolder
 from workbench.frame import frame_of, load, write_csv
 from workbench.gallery import gallery_path
-from workbench.measure.accuracy import AccuracyPass, match_model
+from workbench.measure.accuracy import AccuracyPass, match_model, peers
 from workbench.measure.host import Host
 from workbench.measure.jobs import Shot
 from workbench.measure.machines import Machines, ThisMachine, profile_alone
@@ -235,14 +235,9 @@ class _Sweep:
         manifest, record = row.artifact.manifest, row.record
         if not (self.dataset and manifest.trained):
             return None
-        # Hosts share the photos if they run the same software and, for int8, the same kernels.
-        peers = [
-            host
-            for host in self.plan.hosts
-            if host.versions == record.host.versions and (manifest.precision != "int8" or host.cpu == record.host.cpu)
-        ]
+        hosts = peers(record.host, self.plan.hosts, manifest.precision)
         classes = match_model(manifest.classes, self.dataset, self.settings.class_map)
-        job = AccuracyPass(row.artifact, record.runtime, peers, self.dataset, classes)
+        job = AccuracyPass(row.artifact, record.runtime, hosts, self.dataset, classes)
         if gallery_path(self.folder.path, job.key).exists():
             self.scored |= {old.accuracy.key: old.accuracy for old in self.folder.earlier(record) if old.accuracy}
         if job.key not in self.scored:

@@ -183,7 +183,7 @@ def read_preset(path: Path, ignore: Collection[str] = ()) -> dict[str, Any]:
     # A seed is checked later, because the `images` that it needs may come from the command line.
     own = {name: value for name, value in fields.items() if name not in ("seed", *ignore)}
     preset = validated(Settings, own, str(path))
-    given = {name: getattr(preset, name) for name in preset.model_fields_set}
+    given = {name: getattr(preset, name) for name in preset.model_fields_set & own.keys()}
     for name in given.keys() & {"data", "calibration", "out"}:
         if name == "out" or given[name] not in NAMED_DATASETS:
             given[name] = rebase(given[name], path.parent)

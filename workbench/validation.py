@@ -51,11 +51,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(name): value for name, value in fields.items()}
 
 
-def validated(kind: type[Checked], fields: dict[str, Any], source: str = "") -> Checked:
-    prefix = f"{source}: " if source else ""
+def check_names(kind: type[BaseModel], fields: dict[str, Any], source: str = "") -> None:
     for name in fields:
         if name not in kind.model_fields:
-            raise InputError(f"{prefix}{unknown('parameter', name, kind.model_fields)}")
+            raise InputError(f"{source}{': ' * bool(source)}{unknown('parameter', name, kind.model_fields)}")
+
+
+def validated(kind: type[Checked], fields: dict[str, Any], source: str = "") -> Checked:
+    check_names(kind, fields, source)
+    prefix = f"{source}: " if source else ""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -75,7 +75,7 @@ def doubts(processes: Sequence[ProcessRun]) -> list[str]:
     warnings = []
     early, late = (np.median(half) for half in np.array_split(np.median(samples(processes), axis=2).ravel(), 2))
     if abs(np.log(late / early)) > np.log1p(DRIFT):
-        warnings.append(f"Latency drifted by {late / early - 1:+.0%} between the first and second half of the timing.")
-    if (error := median(processes).relative_error) > WIDE:
-        warnings.append(f"Latency is known only to within {error:.0%}. Raise time_budget, or quieten the machine.")
+        warnings.append(f"Latency drifted by over {DRIFT:.0%} between the first and the second half of the timing.")
+    if median(processes).relative_error > WIDE:
+        warnings.append(f"Latency is not known to within {WIDE:.0%}. Raise time_budget, or quieten the machine.")
     return warnings

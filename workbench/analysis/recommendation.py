@@ -110,7 +110,10 @@ class _Judge:
         leaders = fitting if self.by_speed else fitting[fitting.ap >= fitting.ap.max() - AP_TIE]
         best = fitting.loc[leaders[self.latency].idxmin()]
         rivals = self._rivals(best, fitting.drop(index=best.name))
-        sentences = [*self._choice(best, len(fitting)), *self._certainty(rivals, len(fitting))]
+        sentences = [*self._choice(best, len(fitting)), *self._doubts(rivals)]
+        if rivals.empty and len(fitting) > 1:
+            merit = "slower" if self.by_speed else "less accurate or, at the same AP, slower"
+            sentences.append(f"The other rows{' within the limits' * bool(self.limits)} are all measurably {merit}.")
         return Recommendation(best, rivals, None, sentences + self._caveats(best, misses))
 
     def _rivals(self, best: pd.Series, others: pd.DataFrame) -> pd.DataFrame:
@@ -143,10 +146,7 @@ class _Judge:
             return f"{speed}."
         return f"{speed}, and its AP is {row.ap:.1f} ({row.ap_low:.1f} to {row.ap_high:.1f}) on {row.data}."
 
-    def _certainty(self, rivals: pd.DataFrame, fitting: int) -> list[str]:
-        if rivals.empty:
-            merit = "slower" if self.by_speed else "less accurate or, at the same AP, slower"
-            return [f"The choice is clear: every other such row is measurably {merit}."] * (fitting > 1)
+    def _doubts(self, rivals: pd.DataFrame) -> list[str]:
         sentences = []
         if len(in_speed := rivals[rivals.more_images.isna()]):
             names = listing(f"{self._name(row)}" for _, row in in_speed.iterrows())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar, get_args
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from workbench.coco import download, sample
 from workbench.coco.annotations import CLASS, CROWD, read_annotations

@@ -14,7 +14,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from filelock import FileLock
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from workbench.coco.formats import read_json
 from workbench.coco.photos import is_readable

@@ -38,6 +38,13 @@ def has_class(classes: Mapping[int, str], name: str) -> bool:
     return False
 
 
+def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:
+    """The hosts that may share a row's photos: those with the same software and, for int8, the same kernels."""
+    return [
+        other for other in hosts if other.versions == host.versions and (precision != "int8" or other.cpu == host.cpu)
+    ]
+
+
 @dataclass
 class AccuracyPass:
     artifact: ArtifactFile

@@ -14,7 +14,7 @@ from workbench.models.recognition import recognise, threshold_warning
 from workbench.models.signature import Signature, read_signatures
 from workbench.processing.decoders import chosen_outputs
 from workbench.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
-from workbench.validation import read_yaml
+from workbench.validation import check_names, read_yaml
 
 NO_DELEGATE = "This .pte has no delegate, so it runs on plain kernels, many times slower than with XNNPACK."
 QUESTIONS = {
@@ -87,6 +87,7 @@ def _manifest(
 ) -> tuple[Manifest, list[str]]:
     """What the user wrote, over what the file's shape shows, over what its maker is known to do."""
     written = read_yaml(manifest_file) if manifest_file.is_file() else {}
+    check_names(Manifest, written, str(manifest_file))
     written = {name: value for name, value in written.items() if value is not None}
     # A manifest that names a decoder describes the model by itself.
     recognised, warnings = ({}, []) if "decoder" in written else recognise(path, signature)

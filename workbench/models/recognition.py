@@ -1,5 +1,6 @@
 """The manifest of a file that came without one, from its metadata and signature."""
 
+import ast
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from workbench.coco.classes import COCO_CLASSES
 from workbench.errors import InputError
 from workbench.models.catalogue import RFDETR_PROCESSING
 from workbench.models.signature import Signature
-from workbench.validation import parse_yaml, read_yaml
+from workbench.validation import read_yaml
 
 RFDETR_QUERIES = 300
 ULTRALYTICS_BAKED_SCORE = 0.25  # what `nms=True` bakes in unless `conf` is given
@@ -34,8 +35,11 @@ def threshold_warning(score: float | None) -> list[str]:
 
 def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     def entry(name: str) -> Any:
-        value = metadata.get(name)  # ONNX metadata holds Python's own spelling of each value, which YAML can read
-        return parse_yaml(value, f"The {name} of {path}") if isinstance(value, str) else value
+        value = metadata.get(name)
+        try:  # ONNX metadata holds each value as Python spells it
+            return ast.literal_eval(value) if isinstance(value, str) else value
+        except (ValueError, SyntaxError):
+            raise InputError(f"Cannot read the {name} in the metadata of {path}. Give it a manifest.") from None
 
     if (task := metadata.get("task", "detect")) != "detect":
         raise InputError(f"{path} is an Ultralytics {task} model, and the workbench measures box detectors.")

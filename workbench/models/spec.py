@@ -36,7 +36,7 @@ def size_label(size: tuple[int, int]) -> str:
 
 def split_method(part: str) -> tuple[Path, str | None]:
     """`model.pte#name` picks one method of a program."""
-    match = re.fullmatch(r"(.*\.pte)#([^/]+)", part, re.IGNORECASE)
+    match = re.fullmatch(r"(.*\.pte)#(\w+)", part, re.IGNORECASE)
     path, method = match.groups() if match else (part, None)
     return Path(os.path.expanduser(path)), method  # noqa: PTH111 - Path's own raises for an unknown ~user
 

@@ -88,7 +88,7 @@ class Report:
             "with a warning": (panel.measured.warnings != "").sum(),
         }
         if trouble := listing(f"{count} {what}" for what, count in counts.items() if count):
-            notes.append(f"Of the {len(panel.runs)} rows, see below for {trouble}.")
+            notes.append(f"Rows with more to know, as listed below: {trouble}.")
         yield _tag("p", " ".join(notes), "note")
 
     @_section("", by_panel=False)
@@ -96,7 +96,10 @@ class Report:
         if figure := self._main_figure():
             caption = "Bars are 95% intervals."
             if self.runs.ap.notna().any():
-                caption += " Rows share their photos, so a difference in AP is surer than overlapping bars suggest."
+                caption += (
+                    " AP on few photos runs high, so its bar lies mostly below it. Rows share their photos, so a "
+                )
+                caption += "difference between two is much surer than their bars suggest."
             yield _figure(figure, caption)
 
     @_section("Runtimes side by side")
@@ -174,7 +177,11 @@ class Report:
         if len(galleries) < 2:
             yield _tag("p", "The photos or their detections are not on this machine.", "note")
             return
-        for position in photos.disagreements(*galleries)[: self.options.photos]:
+        if not (positions := photos.disagreements(*galleries)):
+            yield _tag(
+                "p", f"None: {listing(row_label(row, pair) for row in pair.itertuples())} find the same objects."
+            )
+        for position in positions[: self.options.photos]:
             caption = (
                 f"{galleries[0].exhibits[position].path.name}: scores of {photos.CONFIDENT} and up; truth is dashed."
             )

@@ -78,7 +78,7 @@ def styled(cells: pd.DataFrame, text_columns: int = 1) -> Styler:
     left = ", ".join(f"{cell}.col{index}" for index in range(text_columns) for cell in ("td", "th"))
     alignment = [
         {"selector": "td, th", "props": "text-align: right"},
-        {"selector": left, "props": "text-align: left; white-space: pre-line"},
+        {"selector": left, "props": "text-align: left"},
     ]
     if cells.columns.nlevels > 1:
         alignment.append({"selector": "th.level0", "props": "text-align: center"})

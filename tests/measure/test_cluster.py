@@ -1,0 +1,50 @@
+"""A real scheduler and two workers on loopback, each with a cache and a host name of its own."""
+
+import threading
+
+import pytest
+
+import workbench as wb
+from tests.tiny import QUICK, write_dataset
+from workbench.measure.accuracy import AccuracyPass
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    pytest.importorskip("distributed")
+    from tests.loopback import dask_cluster
+
+    with dask_cluster(tmp_path, ["left", "right"]) as running:
+        yield running
+
+
+def test_each_host_times_every_row_and_a_killed_worker_costs_no_accuracy(cluster, blobs_onnx, tmp_path, monkeypatch):
+    data = write_dataset(tmp_path / "data", count=30)
+    detections, killed = AccuracyPass.detections, []
+
+    def with_a_kill(self, *arguments):
+        threading.Thread(target=lambda: killed.append(cluster.kill_when_busy(0)), daemon=True).start()
+        return detections(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AccuracyPass, "detections", with_a_kill)
+        runs = wb.sweep(blobs_onnx, data=data, cluster=cluster.address, out=tmp_path / "out", **QUICK)
+    assert killed == [True]
+    assert runs[["host", "status"]].to_numpy().tolist() == [["left", "ok"], ["right", "ok"]]
+    assert runs.latency_ms.nunique() == 2
+    for name in ("left", "right"):
+        assert [path.parent.name for path in (tmp_path / name).rglob("*.onnx")] == [runs.artifact_sha256[0]]
+
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "alone"))
+    alone = wb.sweep(blobs_onnx, data=data, out=tmp_path / "local", **QUICK)
+    assert runs.ap.tolist() == pytest.approx([alone.ap[0]] * 2)
+
+
+def test_int8_accuracy_is_not_pooled_across_kinds_of_cpu():
+    from tests.invented import host
+    from workbench.measure.accuracy import peers
+
+    plain, twin, upgraded = host("a"), host("b"), host("c", onnxruntime="2.0")
+    vnni = host("d").model_copy(update={"cpu": plain.cpu.model_copy(update={"features": ["avxvnni"]})})
+    assert peers(plain, [plain, twin, upgraded, vnni], "fp32") == [plain, twin, vnni]
+    assert peers(plain, [plain, twin, upgraded, vnni], "int8") == [plain, twin]

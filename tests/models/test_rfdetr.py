@@ -1,0 +1,68 @@
+"""Our processing against rfdetr's own predict(), on the same perturbed weights."""
+
+import argparse
+import os
+
+import numpy as np
+import pytest
+import rfdetr
+import torch
+from PIL import Image
+from skimage import data
+
+from workbench.errors import InputError
+from workbench.models.loading import load_module, perturb
+from workbench.models.source import sources_of
+from workbench.models.spec import parse_spec
+from workbench.processing.agreement import share_reproduced
+from workbench.processing.decoders import postprocess
+from workbench.processing.inputs import preprocess
+
+
+def checkpoint(path, favourite, **arguments):
+    torch.manual_seed(0)
+    detector = rfdetr.RFDETRNano(pretrain_weights=None, device="cpu", num_classes=arguments["num_classes"])
+    perturb(detector.model.model)
+    with torch.no_grad():
+        detector.model.model.class_embed.bias[favourite] += 1.5
+    weights = detector.model.model.state_dict()
+    torch.save({"model": weights, "model_name": "RFDETRNano", "args": argparse.Namespace(**arguments)}, path)
+    return detector
+
+
+def load(path):
+    [source] = sources_of(parse_spec(str(path)), trained=True)
+    return load_module(source, path, None)
+
+
+def test_detections_equal_the_vendors_on_real_photos(tmp_path):
+    vendor = checkpoint(tmp_path / "coco.pth", favourite=90, num_classes=90)
+    module, manifest = load(tmp_path / "coco.pth")
+    for photo in (data.chelsea(), data.coffee()):
+        theirs = vendor.predict(Image.fromarray(photo), threshold=0)
+        sizes = theirs.xyxy[:, 2:] - theirs.xyxy[:, :2]
+        expected = np.column_stack([theirs.xyxy[:, :2], sizes, theirs.confidence, theirs.class_id])
+        outputs = module(torch.from_numpy(preprocess(photo, manifest)[0]))
+        found = postprocess([output.numpy() for output in outputs], photo.shape[:2], manifest)
+        assert len(found) == len(expected) == 300
+        assert share_reproduced(expected, found, best=300) >= 0.99
+        assert 90 in found[:, 5]
+        names = dict(zip(theirs.class_id, theirs.data["class_name"], strict=True))
+        assert names == {slot: manifest.classes.get(slot, "") for slot in names}
+
+
+def test_a_fine_tuned_checkpoint_brings_its_class_names(tmp_path):
+    checkpoint(tmp_path / "best.pth", favourite=0, num_classes=3, class_names=["nut", "bolt", "washer"])
+    _, manifest = load(tmp_path / "best.pth")
+    assert (manifest.classes, manifest.trained, manifest.size) == ({0: "nut", 1: "bolt", 2: "washer"}, True, (384, 384))
+
+
+def test_code_in_a_checkpoint_is_not_run(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"model": {}, "args": Payload()}, tmp_path / "nano.pth")
+    with pytest.raises(InputError, match="no pickled code is run"):
+        load(tmp_path / "nano.pth")
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workbench.errors import InputError
+from workbench.manifest import Processing
+from workbench.processing.agreement import share_reproduced
+from workbench.processing.decoders import postprocess
+from workbench.processing.inputs import preprocess
+
+sides = st.integers(40, 200)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.tuples(sides, sides), st.tuples(sides, sides), st.sampled_from(["stretch", "letterbox"]), st.booleans())
+def test_a_box_found_in_the_input_maps_back_onto_the_photo(photo_size, size, resize, antialias):
+    photo = np.zeros((*photo_size, 3), np.uint8)
+    photo[10:30, 5:35] = 255
+    processing = Processing(size=size, resize=resize, antialias=antialias, decoder="yolo-end-to-end")
+    ys, xs = np.nonzero(preprocess(photo, processing)[0][0, 0] > 0.5)
+    seen = np.array([[[xs.min(), ys.min(), xs.max() + 1, ys.max() + 1, 0.9, 2]]])
+    pixel = max(1, *np.divide(photo_size, size))
+    np.testing.assert_allclose(postprocess([seen], photo_size, processing), [[5, 10, 30, 20, 0.9, 2]], atol=pixel)
+
+
+def test_a_letterbox_is_centred_and_grey():
+    processing = Processing(
+        size=(8, 8), resize="letterbox", scale=1, layout="nhwc", channels="bgr", decoder="yolo-raw",
+        extra_inputs=["pixel-mask", "width-height"],
+    )  # fmt: skip
+    image, mask, size = preprocess(np.full((3, 8, 3), (1, 2, 3), np.uint8), processing)
+    assert image[0, :, 0, 0].tolist() == [114, 114, 3, 3, 3, 114, 114, 114]
+    assert mask[0, :, 0].tolist() == [0, 0, 1, 1, 1, 0, 0, 0]
+    assert size.tolist() == [[8, 8]]
+
+
+def test_raw_yolo_suppresses_within_a_class_only():
+    anchors = [[50, 50, 20, 20, 0.9, 0.3], [51, 50, 20, 20, 0.8, 0], [10, 10, 4, 4, 0.002, 0.0005]]
+    found = postprocess([np.array(anchors).T[None]], (100, 100), Processing(size=100, decoder="yolo-raw"))
+    np.testing.assert_allclose(
+        found, [[40, 40, 20, 20, 0.9, 0], [40, 40, 20, 20, 0.3, 1], [8, 8, 4, 4, 0.002, 0]], 1e-5
+    )
+
+
+@pytest.mark.parametrize(("decoder", "shape"), [("yolo-raw", (1, 6, 9)), ("yolo-end-to-end", (1, 0, 6))])
+def test_finding_nothing_is_no_error(decoder, shape):
+    assert postprocess([np.zeros(shape)], (9, 9), Processing(size=9, decoder=decoder)).shape == (0, 6)
+
+
+@pytest.mark.parametrize(
+    ("box_format", "box"),
+    [("cxcywh", [0.3, 0.6, 0.4, 0.4]), ("xywh", [0.1, 0.4, 0.4, 0.4]), ("yxyx", [0.4, 0.1, 0.8, 0.5])],
+)
+def test_box_formats(box_format, box):
+    processing = Processing(
+        size=(32, 64), decoder="boxes-scores-labels", outputs=[2, 1, 0], box_format=box_format, box_units="fraction"
+    )
+    found = postprocess([np.array([7]), np.array([0.5]), np.array([box])], (100, 200), processing)
+    np.testing.assert_allclose(found, [[20, 40, 80, 40, 0.5, 7]], 1e-5)
+
+
+def test_outputs_that_do_not_suit_the_decoder_are_refused():
+    with pytest.raises(InputError, match="sigmoid decoder reads"):
+        postprocess([np.zeros((1, 5, 9)), np.zeros((1, 5, 4))], (9, 9), Processing(size=9, decoder="sigmoid"))
+    with pytest.raises(ValueError, match="NaN"):
+        postprocess([np.zeros((1, 5, 4)), np.full((1, 5, 9), np.nan)], (9, 9), Processing(size=9, decoder="sigmoid"))
+
+
+def test_agreement_ignores_order_and_notices_a_shift():
+    boxes = np.array([[0, 0, 10, 10, 0.9, 1], [20, 0, 10, 10, 0.9, 1]])
+    assert share_reproduced(boxes, boxes[::-1]) == 1
+    assert share_reproduced(boxes, boxes + np.array([[2, 0, 0, 0, 0, 0], [0] * 6])) == 0.5
+    assert share_reproduced(boxes, boxes[:0]) == 0

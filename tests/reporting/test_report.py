@@ -1,0 +1,124 @@
+import html
+import itertools
+import os
+import re
+import shutil
+import subprocess
+
+import matplotlib.pyplot as plt
+import nbformat
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.invented import accuracy, host, record, saved
+from workbench.reporting.main_plot import pareto_front
+
+HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x_$", "_a|b"]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("count", [1, 2, 40])
+def test_labels_overlap_neither_each_other_nor_the_frame(tmp_path, count, trained):
+    random = np.random.default_rng(0)
+    rows = [
+        record(
+            f"detector-{i}@640", random.uniform(80, 140), random.normal(40, 2) if trained else None, family=f"{i % 5}"
+        )
+        for i in range(count)
+    ]
+    ax = wb.plot(wb.load(saved(tmp_path, *rows)), max_latency_ms=20)
+    ax.figure.canvas.draw()
+    boxes = [text.get_window_extent() for text in ax.texts if text.get_text()]
+    assert len(boxes) == count
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+    assert all(ax.bbox.contains(*corner) for box in boxes for corner in box.corners())
+    assert (ax.get_xscale(), ax.get_yscale()) == (("log", "linear") if trained else ("linear", "log"))
+    assert ("untrained" in ax.get_title("left")) != trained
+
+
+def test_the_pareto_front(tmp_path):
+    rows = [record("a", 10, 30), record("b", 20, 25), record("c", 30, 40), record("c", 40, 40, "executorch")]
+    assert pareto_front(wb.load(saved(tmp_path, *rows))).index.tolist() == [0, 2]
+
+
+@pytest.fixture(scope="module")
+def merged(tmp_path_factory):
+    """Two hosts, with names that would be markup, formulas or mathematics if they were not kept as text."""
+    root = tmp_path_factory.mktemp("report")
+    desk = [
+        record(
+            name,
+            50 * (1 + i) / threads,
+            30 + i,
+            runtime,
+            threads=threads,
+            accuracy=accuracy(30 + i, name, classes=HOSTILE),
+        )
+        for i, name in enumerate(HOSTILE)
+        for runtime in ("onnxruntime", "executorch")
+        for threads in (1, 2)
+    ]
+    desk.append(record("broken", 1, status="failed", stage="export", cause="<img src=x onerror=alert(1)>"))
+    lap = [
+        record("rfdetr-nano", ms, None, rt, host=host("<b>lap")) for rt, ms in (("onnxruntime", 10), ("executorch", 12))
+    ]
+    return wb.report(saved(root / "a", *desk), saved(root / "b", *lap), out=root / "{both}", max_latency_ms=60)
+
+
+def test_the_report_opens_with_a_verdict_for_each_host(merged):
+    page = merged.read_text()
+    headings = re.findall(r"<h2[^>]*>([^<]+)", page)
+    assert headings[0] == "Verdict"
+    assert {"Thread scaling", "Beside the published table", "AP by object size and by class"} <= set(headings)
+    assert not {"Where the time goes", "Photos on which two rows disagree"} & set(headings)
+    for words in ("Ship =1+1 on", "weights are untrained", "someone else", "MIT", "workbench run", "onnxruntime 1.0"):
+        assert words in html.unescape(page)
+
+
+def test_the_report_is_one_file_without_code_scripts_or_paths(merged):
+    page = merged.read_text()
+    assert not re.search(r"<script|<link|<b>|<img src=x|(src|href)=\"(?!data:)|import workbench", page)
+    assert html.escape(HOSTILE[0]) in page
+    notebook = merged.with_suffix(".ipynb").read_text()
+    nbformat.validate(nbformat.reads(notebook, 4))
+    assert "widget" not in notebook
+    assert str(merged.parents[1]) not in page + notebook
+
+
+def test_the_table_and_the_plot_are_also_files(merged):
+    assert r"\<script\>" in (table := merged.with_name("table.md").read_text())
+    assert r"\_a\|b" in table
+    assert merged.with_name("plot.png").read_bytes().startswith(b"\x89PNG")
+    assert "x_" in merged.with_name("plot.svg").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_a_browser_without_a_network_shows_every_figure(merged, tmp_path):
+    # The report forbids scripts, so a page around it does the measuring.
+    (tmp_path / "probe.html").write_text(
+        f"<iframe width=1100 src='{merged.as_uri()}' onload='const page = this.contentDocument; document.body.innerText ="
+        " JSON.stringify([page.images.length, [...page.images].filter(image => image.naturalWidth).length,"
+        " page.documentElement.scrollWidth <= 1100, page.scripts.length])'></iframe>"
+    )
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --allow-file-access-from-files --dump-dom"
+    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = [
+        "chromium",
+        *flags.split(),
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={tmp_path}/profile",
+    ]
+    dom = subprocess.run(
+        [*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    figures = merged.read_text().count("<img ")
+    assert figures >= 5
+    assert f"[{figures},{figures},true,0]" in dom
