@@ -13,20 +13,17 @@ import click
 
 from workbench.errors import InputError, UnavailableError, unknown
 from workbench.settings import ReportOptions, Settings, as_list, read_preset
-from workbench.storage import cache_dir, cache_in_use
+from workbench.storage import cache_dir, cache_in_use, home_expanded
 from workbench.validation import validated
 
 CACHE_PARTS = ["artifacts", "detections", "datasets", "modules", "signatures", "host"]
 KEPT = "Finished rows are kept, and the same command resumes."
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
         try:
             return super().invoke(ctx)
         except (InputError, UnavailableError) as error:
@@ -65,8 +62,10 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(preset: Path | None, flags: dict[str, Any]) -> Settings:
-    from_file = {"out": f"results/{preset.stem}"} | read_preset(preset) if preset else {}
-    return validated(Settings, from_file | _given(flags))
+    settings = validated(Settings, (read_preset(preset) if preset else {}) | _given(flags))
+    if preset and not settings.out:
+        settings.out = f"results/{preset.stem}{'-untrained' * settings.untrained}"
+    return settings
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -76,7 +75,7 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("preset", type=_path, required=False)
+@click.argument("preset", type=home_expanded, required=False)
 @_flags(sorted(Settings.model_fields, key=lambda name: name in ReportOptions.model_fields))
 @click.option("--dry-run", is_flag=True, help="List the rows, what is cached and what will be downloaded, and stop.")
 def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
@@ -92,9 +91,12 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     from workbench.runner import run_sweep
 
     runs = run_sweep(settings)
+    from workbench.frame import load
     from workbench.reporting.panels import panels_of
 
-    for panel in panels_of(runs, settings):
+    if earlier := len(everything := load(settings.folder)) - len(runs):
+        click.echo(f"{settings.folder} also holds {earlier} row(s) of earlier sweeps, which the report includes.")
+    for panel in panels_of(everything, settings):
         click.echo("\n".join(filter(None, [panel.title, *panel.advice.sentences])))
     _render([settings.folder])
     if failed := int((runs.status == "failed").sum()):
@@ -102,7 +104,7 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
 
 
 @main.command()
-@click.argument("folders", type=_path, nargs=-1, required=True)
+@click.argument("folders", type=home_expanded, nargs=-1, required=True)
 @click.option("--out", help="Where to write. The default is the folder itself or, for several, results/merged.")
 @_flags(ReportOptions.model_fields)
 def report(folders: tuple[Path, ...], **flags: Any) -> None:
@@ -117,8 +119,8 @@ def _render(folders: Iterable[Path], **options: Any) -> None:
 
 
 @main.command()
-@click.argument("before", type=_path)
-@click.argument("after", type=_path)
+@click.argument("before", type=home_expanded)
+@click.argument("after", type=home_expanded)
 @click.option("--fail-on-regression", is_flag=True, help="Exit with 1 if a row is slower, worse, failed or missing.")
 @click.option("--tolerance", type=click.FloatRange(0), default=5, show_default=True, help="Slowdown to allow, in %.")
 @_flags(["end_to_end"])
@@ -136,7 +138,7 @@ def compare(before: Path, after: Path, fail_on_regression: bool, tolerance: floa
 
 @main.command()
 @click.argument("data")
-@click.argument("predictions", type=_path)
+@click.argument("predictions", type=home_expanded)
 @_flags(["images", "seed"])
 def score(data: str, predictions: Path, **flags: Any) -> None:
     """Print the 12 COCO metrics of the results file PREDICTIONS on DATA, as one JSON object."""
@@ -151,9 +153,9 @@ def score(data: str, predictions: Path, **flags: Any) -> None:
 
 
 @main.command()
-@click.argument("preset", type=_path, required=False)
+@click.argument("preset", type=home_expanded, required=False)
 @_flags(["models", "runtimes", "precisions", "calibration", "untrained", "convolution", "time_limit"])
-@click.option("--out", "folder", type=_path, required=True, help="Folder for the files and their manifests.")
+@click.option("--out", "folder", type=home_expanded, required=True, help="Folder for the files and their manifests.")
 def export(preset: Path | None, folder: Path, **flags: Any) -> None:
     """Export without measuring. On another machine, `workbench run --models FOLDER` runs the files."""
     from workbench.shipping import export_to
@@ -166,7 +168,7 @@ def export(preset: Path | None, folder: Path, **flags: Any) -> None:
 
 
 @main.command()
-@click.argument("folder", type=_path)
+@click.argument("folder", type=home_expanded)
 def init(folder: Path) -> None:
     """Copy the notebooks and presets into FOLDER. Files that are already there are left as they are."""
     from workbench.notebook import NOTEBOOKS

@@ -14,7 +14,7 @@ from workbench.coco import bootstrap
 from workbench.coco.scores import METRICS
 from workbench.errors import InputError, unknown
 from workbench.records import NewerFormatError, Record, read_record
-from workbench.storage import replacing
+from workbench.storage import home_expanded, replacing
 
 # An int8 row has collapsed when it loses more than both of these to its float twin.
 COLLAPSE_POINTS = 3
@@ -34,7 +34,7 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
     """Every row in one or more results folders, failed rows included. docs/results.md lists the columns."""
     paths = [path for given in folders for path in ([given] if isinstance(given, str | Path) else given)]
     found, damaged = [], []
-    for folder in dict.fromkeys(Path(path).expanduser().resolve() for path in paths):
+    for folder in dict.fromkeys(home_expanded(path).resolve() for path in paths):
         if not (files := sorted((folder / "records").glob("[!.]*.json"))):
             raise InputError(f"{folder} holds no results: there are no files in its `records` folder.")
         records = []
@@ -64,11 +64,27 @@ def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
     return runs
 
 
+def as_runs(given: Any) -> pd.DataFrame:
+    """Rows of `load` or `sweep`, or one of them."""
+    runs = pd.DataFrame([given]) if isinstance(given, pd.Series) else given
+    if missing := [column for column in COLUMNS if column not in getattr(runs, "columns", [])]:
+        raise InputError(
+            f"This needs rows from workbench.load or workbench.sweep, with all columns: {missing[0]}, too."
+        )
+    return runs
+
+
+def as_row(given: Any) -> Any:
+    if isinstance(given, tuple):  # from itertuples
+        return given
+    if len(runs := as_runs(given)) != 1:
+        raise InputError(f"This needs one row, such as runs.iloc[0], and got {len(runs)}.")
+    return runs.iloc[0]
+
+
 def record_of(row: Any) -> Record:
     """The whole record behind a row of `load` or `sweep`."""
-    if not isinstance(path := getattr(row, "record", None), str):
-        raise InputError("This needs a row from workbench.load or workbench.sweep, with its `record` column.")
-    record = _read(Path(path))
+    record = _read(Path(row.record))
     if record.measured_at != row.measured_at:
         raise InputError(f"{row.model} was measured again since this table was loaded. Load it again.")
     return record
@@ -161,7 +177,9 @@ def _int8_warnings(record: Record, kin: Sequence[Record]) -> list[str]:
         return ["The accuracy of int8 is untested."]
     own = record.accuracy.resamples
     floats = [other.accuracy.resamples for other in kin if other.accuracy and other.precision != "int8"]
-    best = max((other.ap or 0 for other in floats if other.dataset_key == own.dataset_key), default=0)
+    best = max((other.ap or 0 for other in floats if other.dataset_key == own.dataset_key), default=None)
+    if best is None:
+        return ["No float row of this model shows how much AP int8 has cost."]
     if own.ap is not None and best - own.ap > max(COLLAPSE_POINTS, COLLAPSE_SHARE * best):
         return [f"AP collapsed in int8: {own.ap:.1f} against {best:.1f} in float."]
     return []

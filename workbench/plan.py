@@ -133,6 +133,8 @@ def _file_variants(
                         if _reads(runtime, artifact, settings.runtimes)
                     ]
         except UnusableModelError as error:
+            if not any(runtime.suffix == path.suffix.lower() for runtime in runtimes):
+                raise
             name, suffix = spec.name or _default_name(spec, files, path), path.suffix.lower()
             variants += [
                 Variant(name, runtime, "fp32", error=error) for runtime in runtimes if runtime.suffix == suffix
@@ -185,7 +187,7 @@ def check_calibration(plan: Plan, dataset: Dataset | None) -> tuple[Photo, ...]:
         return ()
     if not any(map(_is_trained, to_quantise)):
         return tuple(calibration_photos(settings.calibration or "sample", limit=UNTRAINED_CALIBRATION_PHOTOS))
-    if settings.calibration is None and settings.data != "sample":
+    if settings.calibration is None and (dataset is None or settings.data != "sample"):
         raise InputError("int8 needs `calibration`: a folder of photos like the scored ones, but not the same.")
     photos = calibration_photos(settings.calibration or "sample")
     scored = {photo.sha256 for photo in dataset.photos} if dataset else set()

@@ -19,6 +19,7 @@ class ProcessRun(BaseModel):
     """All that one timing process measured. Rows of one session took turns in rounds of the same position."""
 
     rounds: list[list[float]]  # milliseconds for each call
+    batch: int = 0  # rows that do not fit in memory together take turns only within their batch
     threads: int
     load_ms: float
     first_call_ms: float

@@ -20,7 +20,7 @@ from workbench.folder import ResultsFolder
 from workbench.frame import frame_of, load, write_csv
 from workbench.gallery import gallery_path
 from workbench.measure.accuracy import AccuracyPass, match_model, peers
-from workbench.measure.host import Host
+from workbench.measure.host import Host, describe_host
 from workbench.measure.jobs import Shot
 from workbench.measure.machines import Machines, ThisMachine, profile_alone
 from workbench.measure.rounds import Entrant
@@ -148,7 +148,10 @@ class _Sweep:
         return [row.record for row in self.rows]
 
     def _blank_record(self, variant: Variant, host: Host, threads: int, position: int) -> Record:
-        crowded = f"{threads} threads share {host.cores} usable cores."
+        warnings = [f"{threads} threads share {host.cores} usable cores."] * (threads > host.cores)
+        measured_choice = variant.recipe and variant.recipe.convolution and self.settings.convolution == "auto"
+        if measured_choice and host.cpu != describe_host().cpu:
+            warnings.append("The form of convolution was chosen on another kind of CPU. Try each `convolution`.")
         return Record(
             model=variant.model,
             runtime=variant.runtime.name,
@@ -158,7 +161,7 @@ class _Sweep:
             command=self.settings.command(),
             position=position,
             model_key=variant.recipe.weights_key if variant.recipe else None,
-            warnings=[crowded] * (threads > host.cores),
+            warnings=warnings,
         )
 
     def _well(self) -> list[_Row]:
@@ -200,7 +203,7 @@ class _Sweep:
             )
             for row in rows
         )
-        key = key_of(METHOD, host.model_dump(), programs, self.settings.time_budget)
+        key = key_of(METHOD, host.model_dump(), programs, shot.sha256, shot.exif, self.settings.time_budget)
         for row in rows:
             for earlier in self.folder.earlier(row.record):
                 if earlier.timing and earlier.timing.key == key:

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +14,7 @@ from workbench.export.convolution_choice import CHOICES
 from workbench.models.custom import Model
 from workbench.models.spec import parse_spec, rebase
 from workbench.runtimes import RUNTIMES
-from workbench.storage import key_of
+from workbench.storage import home_expanded, key_of
 from workbench.validation import parse_yaml, read_yaml, validated
 
 MAX_ROWS = 1000
@@ -31,11 +31,11 @@ KNOWN_NAMES = {
 
 def as_list(value: Any) -> list[Any]:
     """`[1,2]`, `1,2` and `2` all mean lists: shells and `papermill -p` hand them over as text."""
-    if isinstance(value, str) and not os.path.lexists(os.path.expanduser(value)):  # noqa: PTH111
+    if isinstance(value, str) and not (value and os.path.lexists(home_expanded(value))):
         text = value.strip()
         text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
         value = [item.strip("\"'") for item in map(str.strip, re.findall(r"""\s*(?:"[^"]*"|'[^']*'|[^,]+)""", text))]
-    items = value if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) else [value]
+    items = value if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
     items = [os.fspath(item) if isinstance(item, Path) else item for item in items]
     items = [item.strip() if isinstance(item, str) else item for item in items]
     return [item for item in items if item != ""]
@@ -96,7 +96,7 @@ class ReportOptions(Limits):
 
 class Settings(ReportOptions):
     models: Annotated[list[str | Model], Listed] = Field(
-        QUICKSTART_MODELS, min_length=1, description="Names, hf:ORG/NAME@SIZE, or paths."
+        [*QUICKSTART_MODELS], min_length=1, description="Names, hf:ORG/NAME@SIZE, or paths."
     )
     runtimes: Annotated[list[str], Listed] = Field(
         ["onnxruntime", "executorch"], min_length=1, description=f"From {', '.join(RUNTIMES)}."
@@ -124,11 +124,12 @@ class Settings(ReportOptions):
     @field_validator(*KNOWN_NAMES, mode="before")
     @classmethod
     def _known(cls, value: Any, info: ValidationInfo) -> Any:
-        kind, names = str(info.field_name), [str(name).lower() for name in as_list(value)]
+        kind = str(info.field_name)
+        names = [str(name).lower() for name in (as_list(value) if kind.endswith("s") else [value])]
         for name in names:
             if name not in KNOWN_NAMES[kind]:
                 raise unknown(kind.removesuffix("s"), name, KNOWN_NAMES[kind])
-        return names if kind.endswith("s") else ",".join(names)
+        return names if kind.endswith("s") else names[0]
 
     @model_validator(mode="after")
     def _bounded(self) -> "Settings":
@@ -143,7 +144,7 @@ class Settings(ReportOptions):
     def folder(self) -> Path:
         """Without `out`, a name that the same command finds again and a different sweep does not."""
         if self.out:
-            return Path(self.out).expanduser()
+            return home_expanded(self.out)
         what = (list(map(str, self.models)), self.data, self.untrained)
         quickstart = what == (QUICKSTART_MODELS, "sample", False)
         return Path("results") / ("quickstart" if quickstart else f"sweep-{key_of(what, length=6)}")

@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from workbench.errors import UnavailableError
+from workbench.errors import InputError, UnavailableError
 from workbench.manifest import manifest_path
 from workbench.measure.host import describe_host
 from workbench.plan import Variant, check_calibration, find_weights, make_plan
@@ -23,12 +23,15 @@ def export_to(settings: Settings, folder: Path) -> list[tuple[Variant, Path | No
     find_weights(plan, None, check_calibration(plan, None), download=True)
     export_missing(plan)
     copies: dict[str, Path] = {}
+    sources: dict[Path, str] = {}
     for variant in plan.variants:
         if (artifact := variant.artifact) is None:
             continue
         stem = re.sub(r"[^\w.-]+", "-", f"{variant.model}-{variant.precision}-{artifact.sha256[:8]}").strip("-.")
         path = copies.setdefault(artifact.sha256, folder / f"{stem}{artifact.path.suffix}")
         for source, target in zip(artifact.files(), artifact.model_copy(update={"path": path}).files(), strict=True):
+            if sources.setdefault(target, artifact.sha256) != artifact.sha256:
+                raise InputError(f"Two models keep their weights in a {target.name}. Export them to separate folders.")
             with replacing(target) as scratch:
                 shutil.copyfile(source, scratch)
         method = artifact.method if artifact.method != "forward" else None

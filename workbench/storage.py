@@ -19,9 +19,13 @@ from workbench.errors import InputError
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
+def home_expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for a name such as ~draft
+
+
 def cache_dir() -> Path:
     folder = os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("detector-workbench")
-    return Path(folder).expanduser().absolute()
+    return home_expanded(folder).absolute()
 
 
 @contextmanager
@@ -47,9 +51,9 @@ def key_of(*parts: Any, length: int = 24) -> str:
 
 
 @functools.cache
-def source_key(*folders: str) -> str:
-    """A name for the code in folders of this package, so that nothing made by other code is taken from the cache."""
-    files = sorted(file for folder in folders for file in (Path(__file__).parent / folder).rglob("*.py"))
+def source_key(*patterns: str) -> str:
+    """A name for the matching code of this package, so that nothing made by other code is taken from the cache."""
+    files = sorted(file for pattern in patterns for file in Path(__file__).parent.glob(f"{pattern}.py"))
     return key_of([file.read_text(encoding="utf-8") for file in files])
 
 

@@ -77,8 +77,8 @@ def test_two_folders_are_never_paired_and_their_differences_are_named(tmp_path):
     assert rows.latency_verdict.tolist() == [TOO_CLOSE, "slower", TOO_CLOSE, TOO_CLOSE, "missing"]
     assert rows.ap_verdict[3] == "other data"
     assert rows.differences[0] == "onnxruntime 1.0 -> 2.0"
-    assert regressions(rows, 0.05).model.tolist() == ["slow", "gone"]
-    assert regressions(rows, 0.5).model.tolist() == ["gone"]
+    assert regressions(rows, 0.05).model.tolist() == ["slow", "other", "gone"]
+    assert regressions(rows, 0.5).model.tolist() == ["other", "gone"]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_the_gap_is_put_down_to_the_group_that_causes_it(tmp_path):
     )
     runs = wb.load(folder)
     [sentence] = gap_sentences(runs)
-    assert "loses most in convolution, which adds 40%" in sentence
+    assert "loses most in convolution and matmul (chiefly Convolution and Fully Connected), which adds 35%" in sentence
     assert "10% of its own is spent outside" in sentence
     explanation = wb.explain(runs.iloc[1])
     assert explanation.groups.loc["convolution"].tolist() == pytest.approx([90, 50], rel=0.02)
@@ -163,3 +163,32 @@ def test_the_gap_is_put_down_to_the_group_that_causes_it(tmp_path):
 )
 def test_operator_groups(group, operators):
     assert {group_of(operator) for operator in operators} == {group}
+
+
+@pytest.mark.parametrize("processes", [2, 3, 4])
+def test_luck_between_a_few_processes_is_seldom_called_a_difference(processes):
+    random, called = np.random.default_rng(0), 0
+    for _ in range(100):
+        pair = [timing(100, drift=np.exp(random.normal(0, 0.03, (4, 1))), seed=random.integers(1e9)) for _ in "ab"]
+        ratio = latency.paired_ratio(
+            *(each.model_copy(update={"processes": each.processes[:processes]}) for each in pair)
+        )
+        called += not ratio.low <= 1 <= ratio.high
+    assert called <= 10
+
+
+def test_a_faster_machine_does_not_excuse_a_slower_model(tmp_path):
+    before, after = (
+        saved(tmp_path / "a", record("m", 100)),
+        saved(tmp_path / "b", record("m", 130, clock={"yardstick": 0.7})),
+    )
+    [row] = wb.compare(before, after).itertuples()
+    assert (row.latency_verdict, row.differences) == ("slower", "the machine itself was faster")
+
+
+def test_one_row_is_a_table_and_a_table_without_its_columns_is_refused(runs):
+    assert wb.recommend(runs.iloc[0]).best.model == "small"
+    assert len(wb.compare(runs, baseline=runs.head(1))) == 5
+    for function in (wb.plot, wb.table, wb.compare, wb.recommend, wb.explain):
+        with pytest.raises(wb.InputError, match="with all columns"):
+            function(runs.drop(columns="record"))

@@ -226,3 +226,16 @@ class Mutating(torch.nn.Module):
 def test_a_foreign_program_that_breaks_the_contract_is_refused_by_tensor(tmp_path, module, example, options, message):
     with pytest.raises(UnusableModelError, match=message):
         opened(to_pte(module, tmp_path / "a.pte", example, delegate=False, **options))
+
+
+def test_a_manifest_adds_to_what_the_maker_is_known_to_do(tmp_path):
+    path = ultralytics_onnx(tmp_path / "a.onnx", False)
+    manifest_path(path).write_text("decoder: yolo-raw\nlicence: bought")
+    assert (opened(path).manifest.resize, opened(path).manifest.licence) == ("letterbox", "bought")
+
+
+def test_eighty_names_are_not_laid_over_slots_with_gaps(tmp_path):
+    path = to_onnx(Queries(91), tmp_path / "rfdetr-nano.onnx", torch.rand(1, 3, 32, 32))
+    manifest_path(path).write_text(f"classes: {list(range(80))}")
+    with pytest.raises(InputError, match="scores 91 classes"):
+        opened(path)

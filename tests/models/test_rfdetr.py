@@ -35,6 +35,11 @@ def load(path):
     return load_module(source, path, None)
 
 
+def detect(module, manifest, photo):
+    outputs = module(torch.from_numpy(preprocess(photo, manifest)[0]))
+    return postprocess([output.numpy() for output in outputs], photo.shape[:2], manifest)
+
+
 def test_detections_equal_the_vendors_on_real_photos(tmp_path):
     vendor = checkpoint(tmp_path / "coco.pth", favourite=90, num_classes=90)
     module, manifest = load(tmp_path / "coco.pth")
@@ -42,13 +47,14 @@ def test_detections_equal_the_vendors_on_real_photos(tmp_path):
         theirs = vendor.predict(Image.fromarray(photo), threshold=0)
         sizes = theirs.xyxy[:, 2:] - theirs.xyxy[:, :2]
         expected = np.column_stack([theirs.xyxy[:, :2], sizes, theirs.confidence, theirs.class_id])
-        outputs = module(torch.from_numpy(preprocess(photo, manifest)[0]))
-        found = postprocess([output.numpy() for output in outputs], photo.shape[:2], manifest)
+        found = detect(module, manifest, photo)
         assert len(found) == len(expected) == 300
-        assert share_reproduced(expected, found, best=300) >= 0.99
+        assert share_reproduced(expected, found, best=300) >= 0.97  # near-ties swap a few queries
         assert 90 in found[:, 5]
         names = dict(zip(theirs.class_id, theirs.data["class_name"], strict=True))
         assert names == {slot: manifest.classes.get(slot, "") for slot in names}
+    smoothed = detect(module, manifest.model_copy(update={"antialias": True}), photo)
+    assert share_reproduced(expected, smoothed, best=300) < 0.5  # so even a slightly wrong resize would show
 
 
 def test_a_fine_tuned_checkpoint_brings_its_class_names(tmp_path):

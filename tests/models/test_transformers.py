@@ -20,7 +20,7 @@ from workbench.processing.agreement import share_reproduced
 
 SIDE = 64
 LABELS = {"id2label": dict(enumerate("abcdefghijkl"))}
-DECODER = {"d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 32, "num_queries": 10}
+DECODER = {"d_model": 32, "decoder_layers": 2, "decoder_ffn_dim": 32, "num_queries": 10}
 STAGES = {"out_features": ["stage2", "stage3", "stage4"]}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "layer_type": "basic"}
 HYBRID = DECODER | {"encoder_hidden_dim": 32, "encoder_ffn_dim": 32, "encoder_attention_heads": 2, "num_denoising": 0}
@@ -84,9 +84,9 @@ def test_a_family_gives_its_own_detections_on_both_runtimes(family, tmp_path, ph
 
 
 def test_missing_weights_are_refused_and_not_made_up(tmp_path):
-    save_tiny("yolos", tmp_path)
+    save_tiny("detr", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"decoder_layers": 3}))
     [source] = sources_of(parse_spec(str(tmp_path)), trained=True)
     with pytest.raises(InputError, match=r"lack \d+ tensors"):
         load_module(source, tmp_path, None)

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -10,16 +10,18 @@ from workbench.analysis import latency
 from workbench.analysis.wording import row_label
 from workbench.coco import bootstrap
 from workbench.errors import InputError, unknown
-from workbench.frame import load, record_of
+from workbench.frame import as_row, as_runs, load, record_of
 from workbench.measure.host import Host
+from workbench.storage import home_expanded
 
 TOO_CLOSE = "too close to call"
 AP_TIE = 0.1  # what rounding alone moves between two runtimes
+NOTABLE_SLOWDOWN = 0.05
 IDENTITY = ["model", "runtime", "precision", "threads", "host"]
 COLUMNS = [*IDENTITY, "baseline", "latency_ratio", "ratio_low", "ratio_high", "latency_verdict", "paired"]
 COLUMNS += ["ap_difference", "ap_difference_low", "ap_difference_high", "ap_verdict", "differences"]
 
-Runs = pd.DataFrame | str | Path
+Runs: TypeAlias = pd.DataFrame | str | Path
 
 
 def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_to_end: bool = False) -> pd.DataFrame:
@@ -30,11 +32,12 @@ def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_
     against its namesake in the other; timings from two runs are never treated as paired.
     """
     runs = _as_frame(runs)
-    if isinstance(other, str) and not Path(other).expanduser().is_dir() and runs[IDENTITY[:3]].eq(other).any(axis=None):
+    if isinstance(other, str) and not home_expanded(other).is_dir() and runs[IDENTITY[:3]].eq(other).any(axis=None):
         other, baseline = None, other
     if other is not None:
         return _compare_runs(runs, _as_frame(other), end_to_end)
-    runs = runs[runs.status == "ok"]
+    if (runs := runs[runs.status == "ok"]).empty:
+        raise InputError("No row was measured, so there is nothing to compare.")
     lines = []
     for row, base in _pairs(runs, "onnxruntime" if baseline is None else baseline):
         lines.append(_identity(row) | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end))
@@ -45,11 +48,15 @@ def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = 
     """`row` against `base`: its latency over theirs, and its AP minus theirs."""
     own, theirs = record_of(row), record_of(base)
     assert own.timing is not None and theirs.timing is not None
-    if paired := may_pair and own.timing.session == theirs.timing.session:
+    changes = _differences(theirs.host, own.host)
+    if paired := may_pair and latency.took_turns(own.timing, theirs.timing):
         ratio = latency.paired_ratio(own.timing, theirs.timing, end_to_end)
     else:
         same_machine = (own.host.name, own.threads) == (theirs.host.name, theirs.threads)
-        ratio = latency.unpaired_ratio(own.timing, theirs.timing, end_to_end, same_machine)
+        slowdown = latency.machine_slowdown(own.timing, theirs.timing) if same_machine else 1
+        ratio = latency.unpaired_ratio(own.timing, theirs.timing, end_to_end, slowdown)
+        if abs(slowdown - 1) > NOTABLE_SLOWDOWN:
+            changes.append(f"the machine itself was {'slower' if slowdown > 1 else 'faster'}")
     speed = "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else TOO_CLOSE
 
     difference, low, high, quality = math.nan, math.nan, math.nan, "not measured"
@@ -60,18 +67,19 @@ def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = 
             difference, low, high = bootstrap.difference(own.accuracy.resamples, theirs.accuracy.resamples)
             quality = "better" if low > 0 else "worse" if high < 0 else TOO_CLOSE
             quality = quality if abs(difference) > AP_TIE else TOO_CLOSE
-    values = (*ratio, speed, paired, difference, low, high, quality, "; ".join(_differences(theirs.host, own.host)))
+    values = (*ratio, speed, paired, difference, low, high, quality, "; ".join(changes))
     return dict(zip(COLUMNS[len(IDENTITY) + 1 :], values, strict=True))
 
 
 def regressions(comparison: pd.DataFrame, tolerance: float = 0) -> pd.DataFrame:
-    """The rows that are surely slower by more than `tolerance` (a fraction), surely worse, or no longer measured."""
-    lost = comparison.latency_verdict.isin(["failed", "unavailable", "missing"]) | (comparison.ap_verdict == "missing")
+    """The rows that are surely slower by more than `tolerance` (a fraction), surely worse, or no longer comparable."""
+    lost = comparison.latency_verdict.isin(["failed", "unavailable", "missing"])
+    lost |= comparison.ap_verdict.isin(["missing", "other data"])
     return comparison[lost | (comparison.ratio_low > 1 + tolerance) | (comparison.ap_verdict == "worse")]
 
 
 def _as_frame(runs: Runs) -> pd.DataFrame:
-    return runs if isinstance(runs, pd.DataFrame) else load(runs)
+    return load(runs) if isinstance(runs, str | Path) else as_runs(runs)
 
 
 def _identity(row: Any) -> dict[str, Any]:
@@ -81,7 +89,7 @@ def _identity(row: Any) -> dict[str, Any]:
 def _pairs(runs: pd.DataFrame, baseline: Any) -> list[tuple[Any, Any]]:
     rows = list(runs.itertuples())
     if not isinstance(baseline, str):
-        if baseline.status != "ok":
+        if (baseline := as_row(baseline)).status != "ok":
             raise InputError(f"The baseline row is {baseline.status}: {baseline.cause}")
         return [(row, baseline) for row in rows if row.record != baseline.record]
     axis = next((name for name in IDENTITY[:3] if (runs[name] == baseline).any()), None)
@@ -101,6 +109,8 @@ def _pairs(runs: pd.DataFrame, baseline: Any) -> list[tuple[Any, Any]]:
 def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -> pd.DataFrame:
     # One host or thread count on each side is taken to correspond, even if it differs, and is listed as a difference.
     keys = IDENTITY[:3] + [name for name in IDENTITY[3:] if max(before[name].nunique(), after[name].nunique()) > 1]
+    if before.duplicated(keys).any() or after.duplicated(keys).any():
+        raise InputError("One side holds the same row twice. Compare one results folder with one other.")
     old, new = ({tuple(getattr(r, k) for k in keys): r for r in side.itertuples()} for side in (before, after))
     if not old.keys() & new.keys():
         raise InputError(f"The two sets of results have no {', '.join(keys)} in common.")
@@ -117,7 +127,7 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -
             line |= contrast(row, base, end_to_end, may_pair=False)
             if pd.notna(base.ap) and pd.isna(row.ap):
                 line["ap_verdict"] = "missing"
-            changes = [line["differences"], "the model file" * (row.artifact_sha256 != base.artifact_sha256)]
+            changes = [str(line["differences"]), "the model file" * (row.artifact_sha256 != base.artifact_sha256)]
             changes += _changed({name: (getattr(base, name), getattr(row, name)) for name in ("threads", "data")})
             lines.append(line | {"differences": "; ".join(filter(None, changes))})
     return pd.DataFrame(lines, columns=COLUMNS)

@@ -8,14 +8,15 @@ import pandas as pd
 
 from workbench.analysis.comparison import TOO_CLOSE, contrast
 from workbench.analysis.operators import group_shares, operator_table
-from workbench.analysis.wording import figure
+from workbench.analysis.wording import figure, listing
 from workbench.artifact import locate
 from workbench.errors import InputError
-from workbench.frame import folder_of, load, record_of
+from workbench.frame import as_row, folder_of, load, record_of
 from workbench.records import Record
 from workbench.runtimes.protocol import OUTSIDE
 
 BASELINE = "onnxruntime"
+CONVOLUTIONAL = 0.25  # of the time; XNNPACK runs 1×1 convolutions as matmul
 SAME_BUT_FOR_RUNTIME = ["model", "precision", "threads", "host"]
 
 
@@ -45,7 +46,7 @@ class Explanation:
 
 def explain(row: Any) -> Explanation:
     """Time by operator, provider and group. A row whose sweep did not profile it is profiled now."""
-    if row.status != "ok":
+    if (row := as_row(row)).status != "ok":
         raise InputError(f"{row.model} on {row.runtime} is {row.status}, so it has no profile: {row.cause}")
     record = _profiled(row)
     if not record.profile or not record.artifact:
@@ -110,24 +111,31 @@ def _gap_sentence(pairs: list[tuple[Any, Any]], records: list[tuple[Record, Reco
     if not all(own.profile and base.profile for own, base in records):
         return f"{opening}."
     # In units of the baseline's latency, so that every model weighs the same.
-    excess = sum(
+    excess: pd.Series = sum(
         group_shares(own) * ratio - group_shares(base)
         for (own, base), ratio in zip(records, contrasts.latency_ratio, strict=True)
     ) / len(records)
-    if any(_rewrites_convolutions(own) for own, _ in records):
-        excess["convolution and matmul"] = excess.pop("convolution") + excess.pop("matmul")
-    group = excess.idxmax() if excess.sum() > 0 else excess.idxmin()
-    effect = "loses most in {}, which adds" if excess.sum() > 0 else "gains most in {}, which saves"
-    cause = f"{opening}: it {effect.format(group)} {abs(excess[group]):.0%} of {BASELINE}'s time"
+    # Where one kind of work shows up as another, only their sum can be compared.
+    merged: dict[str, str] = {}
+    if max(group_shares(base)["convolution"] for _, base in records) > CONVOLUTIONAL:
+        merged |= dict.fromkeys(["convolution", "matmul"], "convolution and matmul")
+    if any(
+        own.artifact and own.artifact.manifest.export.get("passes", {}).get("expand_layer_norm") for own, _ in records
+    ):
+        merged |= dict.fromkeys(["normalisation", "elementwise and other"], "normalisation and elementwise work")
+    excess = excess.rename(merged).groupby(level=0).sum()
+    if slower := excess.sum() > 0:
+        operators = pd.concat(operator_table(own) for own, _ in records)
+        operators = operators[operators.group.replace(merged) == excess.idxmax()]
+        names = operators.operator.str.replace(r" \(.*|\..*", "", regex=True)
+        chief = listing(operators.groupby(names.to_numpy()).share.sum().nlargest(2).index)
+        effect = f"loses most in {excess.idxmax()} (chiefly {chief}), which adds"
+    else:
+        effect = f"gains most in {excess.idxmin()}, which saves"
+    cause = f"{opening}: it {effect} {excess.max() if slower else -excess.min():.0%} of {BASELINE}'s time"
     if not pairs[0][0].runtime.startswith("executorch"):
         return f"{cause}."
     return f"{cause}, and {sum(_outside(own) for own, _ in records) / len(records):.0%} of its own is spent {OUTSIDE}."
-
-
-def _rewrites_convolutions(record: Record) -> bool:
-    """Then part of its convolution shows up as matmul, and only their sum can be compared."""
-    passes = record.artifact.manifest.export.get("passes", {}) if record.artifact else {}
-    return any(fired and ("conv" in name or "winograd" in name) for name, fired in passes.items())
 
 
 def _top(groups: pd.Series) -> str:

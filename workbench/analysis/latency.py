@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from workbench.records import ProcessRun, Timing
 
@@ -36,14 +37,15 @@ def _resampled(values: np.ndarray, percent: float, seed: int = 0) -> np.ndarray:
     chosen = random.integers(processes, size=(RESAMPLES, processes, 1))
     drawn = values[chosen, random.integers(rounds, size=(RESAMPLES, processes, rounds))]
     logs = np.log(np.percentile(drawn.reshape(RESAMPLES, -1), percent, axis=1))
-    # Resampling n processes understates their spread by this factor, which matters when n is small.
-    centre = np.log(np.percentile(values, percent))
-    return (logs - centre) * np.sqrt(processes / max(processes - 1, 1))
+    # A few processes understate their own spread, and know it only roughly: Bessel's and Student's corrections.
+    widening = np.sqrt(processes / max(processes - 1, 1)) * stdtrit(processes, 0.975) / 1.96
+    return (logs - np.log(np.percentile(values, percent))) * widening
 
 
-def _estimate(value: float, deviations: np.ndarray, margin: float = 0) -> Estimate:
-    low, high = np.percentile(deviations, [2.5, 97.5])
-    low, high = min(low, -NOISE_FLOOR) - margin, max(high, NOISE_FLOOR) + margin
+def _estimate(value: float, deviations: np.ndarray, shift: float = 0) -> Estimate:
+    """The interval also covers the value with its log moved by `shift`."""
+    margin = max(float(np.percentile(np.abs(deviations), 95)), NOISE_FLOOR)
+    low, high = min(shift, 0) - margin, max(shift, 0) + margin
     return Estimate(float(value), float(value * np.exp(low)), float(value * np.exp(high)))
 
 
@@ -62,13 +64,22 @@ def paired_ratio(timing: Timing, baseline: Timing, end_to_end: bool = False) -> 
     return _estimate(float(np.median(own / base)), _resampled(own / base, 50))
 
 
-def unpaired_ratio(timing: Timing, baseline: Timing, end_to_end: bool, same_machine: bool) -> Estimate:
-    """The ratio of medians. On one machine it is widened by as much as the machine's own speed moved in between."""
+def took_turns(timing: Timing, baseline: Timing) -> bool:
+    batches = [[process.batch for process in each.processes] for each in (timing, baseline)]
+    return timing.session == baseline.session and batches[0] == batches[1]
+
+
+def machine_slowdown(timing: Timing, baseline: Timing) -> float:
+    """How many times as long the same fixed arithmetic took."""
+    own, base = (np.median([process.yardstick_ms for process in each.processes]) for each in (timing, baseline))
+    return float(own / base)
+
+
+def unpaired_ratio(timing: Timing, baseline: Timing, end_to_end: bool, slowdown: float = 1) -> Estimate:
+    """The ratio of medians. Its interval also covers what it would be without the machine's own `slowdown`."""
     own, base = (samples(t.processes, end_to_end) for t in (timing, baseline))
-    yardsticks = [np.median([process.yardstick_ms for process in t.processes]) for t in (timing, baseline)]
-    margin = abs(np.log(yardsticks[0] / yardsticks[1])) if same_machine else 0
     deviations = _resampled(own, 50, seed=1) - _resampled(base, 50, seed=2)
-    return _estimate(float(np.median(own) / np.median(base)), deviations, margin)
+    return _estimate(float(np.median(own) / np.median(base)), deviations, -np.log(slowdown))
 
 
 def doubts(processes: Sequence[ProcessRun]) -> list[str]:

@@ -10,7 +10,7 @@ import pandas as pd
 from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, contrast
 from workbench.analysis.wording import figure, listing, row_label
 from workbench.errors import InputError
-from workbench.frame import dataset_keys
+from workbench.frame import as_runs, dataset_keys
 from workbench.settings import Limits
 from workbench.validation import validated
 
@@ -72,7 +72,7 @@ def recommend(runs: pd.DataFrame, **limits: Any) -> Recommendation:
     latencies include pre- and post-processing.
     """
     chosen = validated(Limits, limits)
-    runs = runs[runs.status == "ok"].reset_index(drop=True)
+    runs = as_runs(runs).query("status == 'ok'").reset_index(drop=True)
     if runs.empty:
         return Recommendation(None, runs, None, ["No row was measured, so there is nothing to recommend."])
     if runs.host.nunique() > 1:

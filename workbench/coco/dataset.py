@@ -15,7 +15,7 @@ from workbench.coco.formats import ImageEntry
 from workbench.coco.layouts import PhotoFinder, find_annotations, find_images, short_name
 from workbench.coco.photos import ExifPolicy, Shape, check_photo
 from workbench.errors import InputError, unknown
-from workbench.storage import file_sha256, key_of
+from workbench.storage import file_sha256, home_expanded, key_of
 
 MAX_LISTED = 100
 
@@ -127,7 +127,7 @@ def calibration_photos(source: str | Path, *, limit: int = 50) -> list[Photo]:
     """The first photos of a plain folder, a COCO folder's train split, an annotation file or "sample"."""
     if source == download.NAME:
         raise InputError(f"{source} is for scoring. Calibrate on other photos, such as a folder of training images.")
-    folder = Path(source).expanduser().absolute()
+    folder = home_expanded(source).absolute()
     if source != sample.NAME and folder.is_dir() and not find_annotations(folder, "train"):
         if not (names := find_images(folder)):
             raise InputError(f"{folder} has no images to calibrate on.")
@@ -145,7 +145,7 @@ def _annotation_file(data: str | Path, split: str) -> Path:
         return sample.sample_annotations("train" if split == "train" else "valid")
     if data == download.NAME:
         return download.fetch_annotations()
-    path = Path(data).expanduser().absolute()
+    path = home_expanded(data).absolute()
     if path.is_file():
         # Only the folder: the file may be a link into a store, far from its images.
         return path.parent.resolve() / path.name

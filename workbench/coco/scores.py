@@ -16,6 +16,7 @@ from workbench.coco.annotations import AREA, CLASS, CROWD
 from workbench.coco.dataset import Dataset
 from workbench.coco.formats import Prediction, check_box_convention, read_json, validated
 from workbench.errors import InputError
+from workbench.storage import home_expanded
 
 METRICS = (
     "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",
@@ -78,7 +79,7 @@ def evaluate(dataset: Dataset, detections: Sequence[np.ndarray]) -> Evaluation:
 
 def read_predictions(path: str | Path, dataset: Dataset) -> list[np.ndarray]:
     """A COCO results file, as `evaluate` takes it."""
-    path = Path(path).expanduser()
+    path = home_expanded(path)
     entries = read_json(path)
     if not isinstance(entries, list):
         raise InputError(f"{path} is not a COCO results file: a list of {{image_id, category_id, bbox, score}}.")

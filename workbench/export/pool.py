@@ -72,7 +72,7 @@ def _build(recipe: Recipe, photo: Path, path: Path) -> list[ArtifactFile]:
 def fastest_convolution(*, measure: bool = True) -> str | None:
     """The form of convolution that suits this CPU, measured once. Without `measure`, None until it has been."""
     host = describe_host()
-    key = key_of(host.cpu.kind, host.cores, host.versions["executorch"], source_key("export"))
+    key = key_of(host.cpu.kind, host.cores, host.versions["executorch"], source_key("export/**/*"))
     path = cache_dir() / "host" / f"convolution-{key}.json"
     if read_checked(RootModel[str], path) is None and measure:
         with using_host(alone=True), Worker(time_limit=600) as worker:

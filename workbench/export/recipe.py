@@ -13,6 +13,8 @@ from workbench.models.source import Source
 from workbench.runtimes import RECIPE_SUFFIXES
 from workbench.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
 
+LOADING_CODE = ("export/build", "models/loading", "models/catalogue", "processing/inputs", "processing/geometry")
+
 
 class _Methods(RootModel[list[Artifact]]):
     pass
@@ -39,8 +41,10 @@ class Recipe:
 
     @property
     def key(self) -> str:
-        libraries = {name: version for name, version in library_versions().items() if name not in ("openvino",)}
-        code = source_key("export", "models", "processing")
+        libraries = {name: version for name, version in library_versions().items() if name != "openvino"}
+        code = source_key(
+            *LOADING_CODE, f"models/{self.source.loader}", "export/onnx*" if self.name == "onnx" else "export/**/*"
+        )
         photos = [photo.sha256 for photo in self.calibration]
         settings = (self.source.labels, self.sizes, self.name, self.precision, self.convolution, photos)
         return key_of(self.weights_key, settings, libraries, code)

@@ -14,7 +14,7 @@ from workbench.coco.classes import ClassMatch, match_classes
 from workbench.coco.dataset import Dataset
 from workbench.gallery import save_gallery
 from workbench.measure.detections import open_store
-from workbench.measure.host import Host, using_host
+from workbench.measure.host import Host, library_versions, using_host
 from workbench.measure.jobs import Shot
 from workbench.measure.machines import Machines
 from workbench.records import Accuracy
@@ -59,12 +59,14 @@ class AccuracyPass:
         libraries = (RUNTIMES[self.runtime].library, "torch", "torchvision", "pillow")
         machines = sorted({(host.cpu.kind, *(host.versions[name] for name in libraries)) for host in self.hosts})
         program = (self.artifact.sha256, self.artifact.method, self.artifact.manifest.processing())
-        return key_of(program, libraries, machines, self.dataset.exif, source_key("processing", "runtimes", "coco"))
+        code = source_key("processing/*", f"runtimes/{libraries[0]}", "coco/photos")
+        return key_of(program, libraries, machines, self.dataset.exif, code)
 
     @property
     def key(self) -> str:
         data = (self.dataset.key, self.dataset.description, self.dataset.notes)
-        return key_of(self.detections_key, data, asdict(self.classes), self.hosts[0].versions["pycocotools"])
+        scoring = (library_versions()["pycocotools"], source_key("coco/scores", "coco/bootstrap"))
+        return key_of(self.detections_key, data, asdict(self.classes), scoring)
 
     def detections(self, machines: Machines, label: str, time_limit: float) -> list[np.ndarray]:
         """For each photo, with the model's own class slots."""

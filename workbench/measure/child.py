@@ -40,7 +40,7 @@ def main() -> None:
         replies.flush()
 
     held = None
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
             function, arguments, hold = pickle.loads(pickle.load(sys.stdin.buffer))
             result = (getattr(held, function) if isinstance(function, str) else function)(*arguments)

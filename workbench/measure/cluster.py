@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,8 @@ from workbench.storage import cache_dir, replacing, source_key
 WAIT_SECONDS = 15
 # Each shard starts a process, which takes seconds; a lost shard is done again.
 MAX_SHARD = 100
+
+_CLIENT_BY_THREAD: dict[int, str] = {}  # on a worker: whose task each thread took last
 
 
 class Cluster:
@@ -45,6 +48,8 @@ class Cluster:
             raise
 
     def close(self) -> None:
+        with contextlib.suppress(Exception):  # Dask lets a cancelled task run on, and the scheduler may be gone
+            self._client.run(_stop, self._client.id, on_error="ignore")
         self._client.close()
 
     def call(
@@ -88,9 +93,9 @@ class Cluster:
                     if not self._client.run(_has, artifact, workers=[address])[address]:
                         contents = [file.read_bytes() for file in artifact.files()]
                         self._client.run(_receive, artifact, contents, workers=[address])
-                except OSError:
+                except (OSError, InputError) as error:
                     if address in self._client.nthreads():
-                        raise
+                        raise WorkerError(f"Cannot send the model to a worker: {error}") from None
                     workers.remove(address)
         return workers
 
@@ -104,7 +109,9 @@ class Cluster:
                     raise WorkerError("Every Dask worker that could do this is gone.")
                 while len(running) < slots and (task := next(numbered, None)):
                     with warnings.catch_warnings(action="ignore"):  # that the photos make a large task
-                        future = self._client.submit(_unpack, _Task(function, task[1]), workers=workers, pure=False)
+                        future = self._client.submit(
+                            _unpack, _Task(self._client.id, function, task[1]), workers=workers, pure=False
+                        )
                     running[future] = task[0]
                 if not running:
                     return
@@ -113,6 +120,8 @@ class Cluster:
                     if future.cancelled():
                         raise WorkerError("The connection to the Dask scheduler was lost.")
                     yield running.pop(future), future.result()
+        except distributed.KilledWorker:
+            raise WorkerError("Every Dask worker that tried this died.") from None
         finally:
             with contextlib.suppress(Exception):
                 self._client.cancel(list(running))
@@ -121,12 +130,19 @@ class Cluster:
 class _Task:
     """Opaque to Dask, which would otherwise search the arguments for tasks of its own and rebuild their tuples."""
 
-    def __init__(self, function: Callable, arguments: tuple) -> None:
-        self.function, self.arguments = function, arguments
+    def __init__(self, client: str, function: Callable, arguments: tuple) -> None:
+        self.client, self.function, self.arguments = client, function, arguments
 
 
 def _unpack(task: _Task) -> Any:
+    _CLIENT_BY_THREAD[threading.get_ident()] = task.client
     return task.function(*task.arguments)
+
+
+def _stop(client: str) -> None:
+    for worker in list(Worker.everyone):
+        if _CLIENT_BY_THREAD.get(worker.owner) == client:
+            worker.kill()
 
 
 def _portable(shot: jobs.Shot) -> jobs.Shot:
@@ -134,7 +150,7 @@ def _portable(shot: jobs.Shot) -> jobs.Shot:
 
 
 def _code_key() -> str:
-    return source_key("measure", "runtimes", "processing")
+    return source_key("**/*")
 
 
 def _introduce() -> tuple[Host, str]:

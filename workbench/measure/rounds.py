@@ -54,12 +54,16 @@ def time_generation(
     generation = Generation()
     with using_host(alone=True):
         started = time.monotonic()
-        for batch in _batches(artifacts):
+        for number, batch in enumerate(_batches(artifacts)):
             with contextlib.ExitStack() as stack:
                 workers = {index: stack.enter_context(Worker(time_limit)) for index in batch}
-                _Batch(generation, workers, artifacts, entrants).run(helper, shot)
+                _Batch(number, generation, workers, artifacts, entrants).run(helper, shot)
         generation.seconds, generation.battery = time.monotonic() - started, on_battery()
     return generation
+
+
+def calls_in_turn(call_ms: float) -> int:
+    return min(max(round(TURN_MS / call_ms), 1), MAX_CALLS_IN_TURN)
 
 
 def _batches(artifacts: Sequence[ArtifactFile]) -> Iterator[list[int]]:
@@ -77,6 +81,7 @@ def _batches(artifacts: Sequence[ArtifactFile]) -> Iterator[list[int]]:
 
 @dataclass
 class _Batch:
+    number: int
     generation: Generation
     workers: dict[int, Worker]  # those that are still well
     artifacts: Sequence[ArtifactFile]
@@ -95,8 +100,8 @@ class _Batch:
                 facts[index] = worker.call("load", self.artifacts[index], entrant.threads, inputs[index])
                 if (threads := facts[index]["threads"]) != entrant.threads:
                     raise UnavailableError(f"{entrant.runtime} runs {threads} threads here, not {entrant.threads}.")
-                fitting = round(TURN_MS / facts[index].pop("warm_ms"))
-                calls[index] = entrant.calls or min(max(fitting, 1), MAX_CALLS_IN_TURN)
+                warm_ms = facts[index].pop("warm_ms")
+                calls[index] = entrant.calls or calls_in_turn(warm_ms)
                 facts[index]["rounds"] = []
 
         before, well = self._counters(), len(self.workers)
@@ -113,7 +118,7 @@ class _Batch:
                 outputs, peak_mb, import_mb = worker.call("finish")
                 manifest, threads = self.artifacts[index].manifest, self.entrants[index].threads
                 facts[index] |= helper.get(600).call(jobs.time_processing, shot, manifest, outputs, threads)
-                run = ProcessRun(**facts[index], peak_memory_mb=peak_mb, import_memory_mb=import_mb)
+                run = ProcessRun(**facts[index], batch=self.number, peak_memory_mb=peak_mb, import_memory_mb=import_mb)
                 self.generation.runs[index], self.generation.seconds_used[index] = run, worker.seconds_used
 
     def _shuffled(self) -> list[tuple[int, Worker]]:

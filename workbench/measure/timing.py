@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from workbench.analysis import latency
 from workbench.artifact import ArtifactFile
-from workbench.measure.disturbance import disturbances
+from workbench.measure.disturbance import Counters, disturbances
 from workbench.measure.host import Host
 from workbench.measure.jobs import Shot
 from workbench.measure.machines import Machines
@@ -35,7 +35,7 @@ def time_side_by_side(
     """A timing, or what went wrong, for each entrant. `time_budget` is in seconds for each."""
     well = dict(enumerate(entrants))
     runs: dict[int, list[ProcessRun]] = {index: [] for index in well}
-    errors, spans, battery, seconds = {}, [], False, 0.0
+    errors, spans, battery, seconds = {}, list[Counters](), False, 0.0
     layout = "{desc}: {percentage:3.0f}% of the time budget|{bar}| {elapsed}{postfix}"
     with tqdm(desc=f"Timing {len(well)} rows", total=1, bar_format=layout) as progress:
         for count in range(1, MAX_GENERATIONS + 1):

@@ -11,8 +11,9 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import psutil
 
@@ -34,7 +35,10 @@ class WorkerError(RuntimeError):
 class Worker:
     """`time_limit` is in seconds, summed over the calls. A loop of our own, because pools cannot kill one call."""
 
+    everyone: ClassVar[weakref.WeakSet["Worker"]] = weakref.WeakSet()
+
     def __init__(self, time_limit: float = math.inf) -> None:
+        self.owner = threading.get_ident()
         self.time_limit = time_limit
         self.seconds_used = 0.0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -48,6 +52,7 @@ class Worker:
             start_new_session=True,  # Ctrl-C reaches only the parent, which then cleans up
         )
         self.pid = self._process.pid
+        Worker.everyone.add(self)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._read_replies, daemon=True).start()
 

@@ -11,7 +11,7 @@ import cloudpickle
 from workbench.errors import InputError
 from workbench.manifest import Manifest, manifest_from
 from workbench.models.source import Source
-from workbench.storage import cache_dir, key_of, replacing
+from workbench.storage import cache_dir, home_expanded, key_of, replacing
 from workbench.validation import read_yaml
 
 
@@ -20,7 +20,7 @@ class Model:
 
     def __init__(self, name: str, module: Any, manifest: Manifest | dict[str, Any] | str | Path) -> None:
         if isinstance(manifest, str | Path):
-            manifest = read_yaml(Path(manifest).expanduser())
+            manifest = read_yaml(home_expanded(manifest))
         self.name, self.module, self.manifest = name, module, manifest_from(dict(manifest), f"The manifest of {name}")
         if self.manifest.extra_inputs:
             raise InputError(f"{name} must take the image alone. Wrap it in a module that supplies its other inputs.")

@@ -1,5 +1,6 @@
 """Files that were exported elsewhere, as artifacts."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from workbench.artifact import ArtifactFile, content_sha256
 from workbench.errors import InputError, UnusableModelError
 from workbench.manifest import Manifest, manifest_from, manifest_path
 from workbench.measure.worker import StandingWorker, WorkerError
-from workbench.models.recognition import recognise, threshold_warning
+from workbench.models.recognition import GUESSED, recognise, threshold_warning
 from workbench.models.signature import Signature, read_signatures
 from workbench.processing.decoders import chosen_outputs
 from workbench.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
@@ -69,7 +70,9 @@ def artifact_of(path: Path, signature: Signature, manifest: Manifest, warnings: 
 def _signatures(path: Path, helper: StandingWorker) -> list[Signature]:
     if not path.is_file():
         raise InputError(f"There is no model file {path}.")
-    stored = cache_dir() / "signatures" / f"{key_of(file_sha256(path), path.suffix, source_key('models'))}.json"
+    stored = (
+        cache_dir() / "signatures" / f"{key_of(file_sha256(path), path.suffix, source_key('models/*signature'))}.json"
+    )
     known = read_checked(_Signatures, stored)
     if known is None or known.root[0].weight_files:  # which may have gone since
         try:
@@ -89,9 +92,13 @@ def _manifest(
     written = read_yaml(manifest_file) if manifest_file.is_file() else {}
     check_names(Manifest, written, str(manifest_file))
     written = {name: value for name, value in written.items() if value is not None}
-    # A manifest that names a decoder describes the model by itself.
-    recognised, warnings = ({}, []) if "decoder" in written else recognise(path, signature)
-    fields = recognised | _from_signature(path, signature) | written | ({"size": size} if size else {})
+    recognised, warnings = recognise(path, signature)
+    # A manifest that names a decoder overrules a mere guess, and a maker that uses another.
+    if "decoder" in written and (
+        GUESSED in warnings or recognised.get("decoder", written["decoder"]) != written["decoder"]
+    ):
+        recognised, warnings = {}, []
+    fields: dict[str, Any] = recognised | _from_signature(path, signature) | written | ({"size": size} if size else {})
     if not trained:
         fields["trained"] = False
 
@@ -104,7 +111,7 @@ def _manifest(
         else:
             missing.append("outputs")
     if missing:
-        known = "" if recognised or written else DEFAULTS_TO_CHECK
+        known = "" if fields.keys() & {"resize", "mean", "std"} else DEFAULTS_TO_CHECK
         known += yaml.safe_dump(written, sort_keys=False, allow_unicode=True) if written else ""
         questions = "".join(f"{name}:  # {QUESTIONS[name]}\n" for name in missing)
         maker = f" It is an export of {recognised['family']}." if recognised else ""
@@ -113,7 +120,7 @@ def _manifest(
             f"Fill this in and save it as {manifest_file}:\n\n{questions}{known}"
         )
     manifest = manifest_from(fields, str(manifest_file if written else path))
-    _check_fit(path, signature, manifest)
+    _check_fit(path, signature, manifest, listed=isinstance(written.get("classes"), list))
     return manifest, warnings
 
 
@@ -141,7 +148,7 @@ def _output_order(signature: Signature, decoder: str | None) -> tuple[int, ...] 
     return (*boxes, *(position for position in others if position not in whole), *whole)
 
 
-def _check_fit(path: Path, signature: Signature, manifest: Manifest) -> None:
+def _check_fit(path: Path, signature: Signature, manifest: Manifest, listed: bool) -> None:
     shape = (1, 3, *manifest.size) if manifest.layout == "nchw" else (1, *manifest.size, 3)
     if any(side not in (wanted, None) for side, wanted in zip(signature.inputs[0].shape, shape, strict=True)):
         raise InputError(f"{path} takes {signature.inputs[0]}, which does not fit the stated shape {shape}.")
@@ -160,6 +167,10 @@ def _check_fit(path: Path, signature: Signature, manifest: Manifest) -> None:
         manifest.decoder, (None, 0)
     )
     named = max(manifest.classes, default=-1) + 1
-    # A raw YOLO grid has no spare slot, so any other width means that it is transposed or has more columns.
-    if width and named and (named > width - unnamed or (manifest.decoder == "yolo-raw" and named != width - unnamed)):
-        raise InputError(f"{path} scores {width - unnamed} classes when read as {manifest.decoder}, not {named}.")
+    # A list may leave out a last, background slot. A raw YOLO grid has none: any other width means another layout.
+    spare = 0 if manifest.decoder == "yolo-raw" else 1 if listed else math.inf
+    if width and named and not 0 <= width - unnamed - named <= spare:
+        raise InputError(
+            f"{path} scores {width - unnamed} classes when read as {manifest.decoder}, not {named}. "
+            "If its slots have gaps, write `classes` as `slot: name`."
+        )

@@ -11,6 +11,7 @@ from workbench.models.catalogue import RFDETR_PROCESSING
 from workbench.models.signature import Signature
 from workbench.validation import read_yaml
 
+GUESSED = "Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest with a decoder."
 RFDETR_QUERIES = 300
 ULTRALYTICS_BAKED_SCORE = 0.25  # what `nms=True` bakes in unless `conf` is given
 # Validation keeps everything above 0.001, and AP barely moves up to here.
@@ -39,10 +40,12 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
         try:  # ONNX metadata holds each value as Python spells it
             return ast.literal_eval(value) if isinstance(value, str) else value
         except (ValueError, SyntaxError):
-            raise InputError(f"Cannot read the {name} in the metadata of {path}. Give it a manifest.") from None
+            raise InputError(f"Cannot read the {name} in the metadata of {path}.") from None
 
     if (task := metadata.get("task", "detect")) != "detect":
         raise InputError(f"{path} is an Ultralytics {task} model, and the workbench measures box detectors.")
+    if re.search("rt-?detr", str(metadata.get("description")), re.IGNORECASE):
+        return {}, []  # shaped like an end-to-end YOLO, but neither letterboxed nor in pixels
     classes, arguments = entry("names") or {}, entry("args") or {}
     with_nms = str(arguments.get("nms")).lower() == "true"
     family = re.search(r"YOLOv?\d+", str(metadata.get("description")), re.IGNORECASE)
@@ -58,7 +61,7 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
         fields["size"] = size
     # The shape decides, because YOLO26 is exported in either layout whatever its `end2end` says.
     shape = signature.outputs[0].shape
-    if len(shape) == 3 and "rt-detr" not in str(metadata.get("description")).lower():
+    if len(shape) == 3:
         raw, listed = shape[1] == 4 + len(classes), shape[2] == 6
         if raw == listed and (raw or None in shape[1:]):
             listed = with_nms or str(metadata.get("end2end")).lower() == "true"
@@ -83,4 +86,4 @@ def _rfdetr(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]
     fields = RFDETR_PROCESSING | {"family": "RF-DETR", "outputs": (0, 1)}
     if logits.shape[2] == max(COCO_CLASSES) + 1:
         fields["classes"] = COCO_CLASSES
-    return fields, [] if named else ["Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest."]
+    return fields, [GUESSED] * (not named)

@@ -8,6 +8,7 @@ from pathlib import Path
 from workbench.errors import InputError, unknown
 from workbench.manifest import MAX_SIDE
 from workbench.models.catalogue import CATALOGUE
+from workbench.storage import home_expanded
 
 HUB_PREFIX = "hf:"
 PROGRAM_SUFFIXES = (".onnx", ".pte")
@@ -38,7 +39,7 @@ def split_method(part: str) -> tuple[Path, str | None]:
     """`model.pte#name` picks one method of a program."""
     match = re.fullmatch(r"(.*\.pte)#(\w+)", part, re.IGNORECASE)
     path, method = match.groups() if match else (part, None)
-    return Path(os.path.expanduser(path)), method  # noqa: PTH111 - Path's own raises for an unknown ~user
+    return home_expanded(path), method
 
 
 def rebase(path: str, base: Path) -> str:

@@ -39,7 +39,7 @@ def plot_thread_scaling(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax = new_axes(ax, 3.8 + 0.08 * runs.model.nunique())
     handles = {}
     for (_, runtime, precision), line in runs.sort_values("threads").groupby(["model", "runtime", "precision"]):
-        style = runtime_style(runtime, precision) | {"markersize": 5, "linewidth": 1.1}
+        style = runtime_style(runtime, precision, markersize=5, linewidth=1.1)
         spread = [line.latency_ms - line.latency_low, line.latency_high - line.latency_ms]
         ax.errorbar(line.threads, line.latency_ms, spread, elinewidth=0.8, **style)
         name = runtime + f", {precision}" * (precision != "fp32")

@@ -1,6 +1,7 @@
 """Label points so that no two labels overlap. adjustText only tries to, and fails in a crowd."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -22,8 +23,8 @@ def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: 
     angles = np.radians([135, 45, -45, -135, 0, 180, 90, -90, 20, 160, -20, -160, 70, 110, -70, -110])
     radii = np.repeat(np.arange(8, 400, 5), len(angles))
     directions = np.tile(np.column_stack([np.cos(angles), np.sin(angles)]), (len(radii) // len(angles), 1))
+    style: dict[str, Any] = {"fontsize": 9 if len(labels) <= 15 else 7, "color": INK, "ha": "center", "va": "center"}
     for text, x, y in labels:
-        style = {"fontsize": 9 if len(labels) <= 15 else 7, "color": INK, "ha": "center", "va": "center", "zorder": 5}
         probe = ax.text(x, y, text, **style)
         half = np.array(probe.get_window_extent().size) / 2 + 1.5 * point
         probe.remove()
@@ -38,8 +39,10 @@ def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: 
             leader = {"arrowstyle": "-", "color": FAINT, "linewidth": 0.5, "shrinkA": 0, "shrinkB": 3}
             ax.annotate("", (x, y), edge, textcoords="offset points", arrowprops=leader).set_in_layout(False)
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5, "alpha": 0.8}
-        ax.annotate(text, (x, y), tuple(offset), textcoords="offset points", bbox=backing, **style).set_in_layout(False)
+        ax.annotate(
+            text, (x, y), tuple(offset), textcoords="offset points", bbox=backing, zorder=5, **style
+        ).set_in_layout(False)
 
 
 def _outside(boxes: np.ndarray, frame: Bbox) -> np.ndarray:
-    return ((boxes[:, :2] < frame.min) | (boxes[:, 2:] > frame.max)).any(axis=1)
+    return np.count_nonzero((boxes[:, :2] < frame.min) | (boxes[:, 2:] > frame.max), axis=1) > 0

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from workbench.analysis.recommendation import latency_columns
 from workbench.analysis.wording import threads_label
 from workbench.errors import InputError
-from workbench.frame import dataset_keys
+from workbench.frame import as_runs, dataset_keys
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import INK, label_log_axis, legend_beside, new_axes, plain, runtime_style
 
@@ -26,7 +26,7 @@ def plot(
     title: str | None = None,
 ) -> Axes:
     """One line for each family and runtime, with 95% intervals, the Pareto front, and any limits."""
-    runs = runs[runs.status == "ok"]
+    runs = as_runs(runs).query("status == 'ok'").reset_index(drop=True)
     if runs.empty:
         raise InputError("No row was measured, so there is nothing to plot.")
     if dataset_keys(runs).nunique() > 1:
@@ -50,8 +50,8 @@ def plot(
     if scored and runs.host.nunique() == 1 and len(runs) > 1:
         front = pareto_front(runs, latency[0])
         shape: dict[str, Any] = {"color": "#c8c8c8", "linewidth": 5, "zorder": 1, "solid_capstyle": "round"}
-        ends = {"marker": "o", "markersize": 11, "markeredgewidth": 0}
-        handles += ax.step(front[x[0]], front.ap, where="post", label="Pareto front", **shape, **ends)
+        shape |= {"marker": "o", "markersize": 11, "markeredgewidth": 0}
+        handles += ax.step(front[x[0]], front.ap, where="post", label="Pareto front", **shape)
     limit: dict[str, Any] = {"color": INK, "linewidth": 1}
     if max_latency_ms:
         draw = ax.axvline if scored else ax.axhline
@@ -95,7 +95,7 @@ def _draw_series(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str,
         ["runtime", "precision", "host", "threads"], sort=False
     ):
         fade = ranks[host, threads] / len(ranks)
-        style = runtime_style(runtime, precision) | {"markersize": 6.5 - 4 * fade, "linewidth": 1.3 - fade}
+        style = runtime_style(runtime, precision, markersize=6.5 - 4 * fade, linewidth=1.3 - fade)
         for _, line in series.sort_values(x[0]).groupby("family"):
             ax.plot(line[x[0]], line[y[0]], zorder=3, **style)
         xerr, yerr = ([(series[v] - series[low]).abs(), (series[high] - series[v]).abs()] for v, low, high in (x, y))

@@ -14,14 +14,14 @@ from workbench.analysis.wording import row_label
 from workbench.artifact import locate
 from workbench.coco.photos import ExifPolicy, read_photo
 from workbench.errors import InputError
-from workbench.frame import folder_of, record_of
+from workbench.frame import as_row, folder_of, record_of
 from workbench.gallery import Gallery, read_gallery
 from workbench.measure import jobs
 from workbench.measure.host import usable_cores, using_host
 from workbench.measure.worker import Worker
 from workbench.processing.agreement import count_pairs, overlaps
 from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
-from workbench.storage import file_sha256
+from workbench.storage import file_sha256, home_expanded
 
 CONFIDENT = 0.5
 
@@ -30,7 +30,8 @@ def show(
     row: Any, photo: str | Path, ax: Axes | None = None, *, min_score: float = CONFIDENT, exif: ExifPolicy = "apply"
 ) -> Axes:
     """Run the row's own file, under its runtime, on a photo, and draw what it finds."""
-    record, path = record_of(row), Path(photo).expanduser().absolute()
+    row = as_row(row)
+    record, path = record_of(row), home_expanded(photo).absolute()
     if record.status != "ok" or record.artifact is None:
         raise InputError(f"{row.model} on {row.runtime} is {row.status}: {row.cause}")
     pixels, manifest = read_photo(path, exif), record.artifact.manifest

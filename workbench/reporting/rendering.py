@@ -18,7 +18,7 @@ from workbench.folder import ResultsFolder
 from workbench.frame import load
 from workbench.notebook import NOTEBOOKS
 from workbench.settings import ReportOptions
-from workbench.storage import write_text
+from workbench.storage import home_expanded, write_text
 from workbench.validation import validated
 
 
@@ -34,13 +34,11 @@ def report(*folders: str | Path, out: str | Path | None = None, **options: Any) 
 
     The options are the limits of `recommend`, and `photos`. Those not given are as in the first folder's sweep.
     """
-    paths = [Path(folder).expanduser().resolve() for folder in folders]
+    paths = [home_expanded(folder).resolve() for folder in folders]
     load(paths)  # so that a bad folder gives its own message, and not a notebook's traceback
     stored = ResultsFolder(paths[0]).options().model_dump()
     chosen = validated(ReportOptions, stored | options)
-    target = (
-        Path(out).expanduser() if out else Path(folders[0]).expanduser() if len(paths) == 1 else Path("results/merged")
-    )
+    target = home_expanded(out) if out else home_expanded(folders[0]) if len(paths) == 1 else Path("results/merged")
     target.mkdir(parents=True, exist_ok=True)
     # Relative, so that a shared notebook does not show where it was made.
     results = [os.path.relpath(path, target.resolve()) for path in paths]

@@ -14,7 +14,7 @@ from IPython.display import HTML, display
 from matplotlib.figure import Figure
 
 from workbench.analysis.comparison import AP_TIE
-from workbench.analysis.explanation import BASELINE, gap_sentences
+from workbench.analysis.explanation import gap_sentences
 from workbench.analysis.operators import group_shares
 from workbench.analysis.wording import listing, row_label, threads_label
 from workbench.frame import record_of, write_csv
@@ -82,6 +82,8 @@ class Report:
         threads = listing(map(threads_label, sorted(panel.measured.threads.unique())))
         notes = [f"Measured on {panel.runs.host.iloc[0]}, with {threads}."]
         notes += dict.fromkeys(note for accuracy in accuracies for note in accuracy.notes)
+        if len({timing.session for row in panel.measured.itertuples() if (timing := record_of(row).timing)}) > 1:
+            notes.append("The rows come from several runs, so not all were timed side by side.")
         counts = {
             "failed": (panel.runs.status == "failed").sum(),
             "unavailable": (panel.runs.status == "unavailable").sum(),
@@ -96,10 +98,8 @@ class Report:
         if figure := self._main_figure():
             caption = "Bars are 95% intervals."
             if self.runs.ap.notna().any():
-                caption += (
-                    " AP on few photos runs high, so its bar lies mostly below it. Rows share their photos, so a "
-                )
-                caption += "difference between two is much surer than their bars suggest."
+                caption += " AP on few photos runs high, so its bar lies mostly below it. "
+                caption += "Rows share their photos, so a difference is much surer than their bars suggest."
             yield _figure(figure, caption)
 
     @_section("Runtimes side by side")
@@ -134,7 +134,7 @@ class Report:
     def costs(self, panel: Panel) -> Parts:
         if not panel.measured.empty:
             yield _labelled(tables.costs(panel.measured), panel.measured)
-            note = "Pre is resizing and normalising a decoded photo. Post is decoding the outputs, with any NMS. "
+            note = "Pre is resizing and normalising one decoded photo, the first. Post is decoding the outputs, with any NMS. "
             yield _tag("p", note + "Peak memory is that of a Python process that holds only this model.", "note")
 
     @_section("Thread scaling")
@@ -153,8 +153,8 @@ class Report:
         runs = runs[runs.model == model].sort_values("threads", kind="stable").drop_duplicates("runtime", keep="last")
         groups = {row.runtime: group_shares(record_of(row)) * row.latency_ms for row in runs.itertuples()}
         caption = f"{model}: its measured latency, divided as in a separate profiling run."
-        if "executorch" in groups and BASELINE in groups:
-            caption += " Tuned ExecuTorch may run a convolution as a matmul."
+        if any(runtime.startswith("executorch") for runtime in groups):
+            caption += " XNNPACK runs 1×1 convolutions as matmul, and a tuned layer norm as its plain arithmetic."
         yield _figure(detail_plots.plot_groups(pd.DataFrame(groups)).figure, caption)
 
     @_section("AP by object size and by class")
@@ -253,7 +253,7 @@ def _distinct_in_accuracy(panel: Panel) -> pd.DataFrame:
     """The recommended row, then the others by AP, without those that repeat the AP of another row of their model."""
     runs = panel.measured.dropna(subset="ap").sort_values("ap", ascending=False, kind="stable")
     if panel.advice.best is not None:
-        runs = runs.sort_values("record", key=lambda paths: paths != panel.advice.best.record, kind="stable")  # type: ignore[union-attr]
+        runs = runs.sort_values("record", key=lambda paths: paths != panel.advice.best.record, kind="stable")
     kept: list[Any] = []
     for row in runs.itertuples():
         if not any(

@@ -19,11 +19,12 @@ WIDTH = 8.5
 MAX_LABEL = 44
 
 
-def runtime_style(runtime: str, precision: str = "fp32") -> dict[str, Any]:
+def runtime_style(runtime: str, precision: str = "fp32", **more: Any) -> dict[str, Any]:
     index = list(RUNTIMES).index(runtime) if runtime in RUNTIMES else -1
     colour, hollow = PALETTE[index % len(PALETTE)], precision != "fp32"
     face, line = ("white", "--" if precision == "int8" else ":") if hollow else (colour, "-")
-    return {"color": colour, "marker": MARKERS[index % len(MARKERS)], "markerfacecolor": face, "linestyle": line}
+    marker = MARKERS[index % len(MARKERS)]
+    return {"color": colour, "marker": marker, "markerfacecolor": face, "linestyle": line, **more}
 
 
 def plain(text: str, most: int = MAX_LABEL) -> str:

@@ -10,7 +10,8 @@ from workbench.analysis.comparison import TOO_CLOSE, contrast
 from workbench.analysis.explanation import BASELINE
 from workbench.analysis.recommendation import latency_columns
 from workbench.analysis.wording import figure, row_label
-from workbench.frame import folder_of
+from workbench.errors import InputError
+from workbench.frame import as_runs, folder_of
 from workbench.runtimes import RUNTIMES
 
 RATIO = f"Ratio to {BASELINE}"
@@ -26,6 +27,8 @@ CELL_STYLES: list[Any] = [
 
 def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
     """A line for each model with the runtimes side by side: latency, its ratio to ONNX Runtime's, and AP."""
+    if (runs := as_runs(runs)).empty:
+        raise InputError("There are no rows to put in a table.")
     cells = side_by_side(runs, end_to_end)
     return styled(cells).set_caption(table_legend(cells))
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.wording import row_label
 from workbench.errors import InputError
+from workbench.frame import as_runs
 from workbench.gallery import LOWEST_SCORE
 from workbench.reporting.main_plot import plot, plot_height
 from workbench.reporting.photos import CONFIDENT, gallery_of, photo_figure
@@ -20,7 +21,7 @@ SCREEN_DPI = 100
 
 def explorer(runs: pd.DataFrame) -> ipywidgets.Tab:
     """Move the latency budget, filter the rows, and step through the scored photos."""
-    runs = runs[runs.status == "ok"].reset_index(drop=True)
+    runs = as_runs(runs).query("status == 'ok'").reset_index(drop=True)
     if runs.empty:
         raise InputError("No row was measured, so there is nothing to explore.")
     return ipywidgets.Tab([_budget_tab(runs), _photo_tab(runs)], titles=["Budget", "Photos"])

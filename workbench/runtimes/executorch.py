@@ -1,5 +1,6 @@
 """ExecuTorch's runtime, with whichever backends its build registers."""
 
+import bisect
 import importlib
 import os
 import re
@@ -49,6 +50,7 @@ class ExecuTorchSession(Session):
             for index, tensor in enumerate(tensors)
         ]
         self._inputs_in_arena = any(tensor.is_memory_planned() for tensor in tensors)
+        self._uses_winograd = bool(artifact.manifest.export.get("passes", {}).get("winograd"))
         self._delegate = "+".join(sorted({name.removesuffix("Backend").upper() for name in artifact.delegates or []}))
 
     def _write_inputs(self, arrays: list[np.ndarray]) -> None:
@@ -83,7 +85,20 @@ class ExecuTorchSession(Session):
             else:
                 continue
             series.append([OperatorTime(operator, provider, ms) for ms in event.perf_data.raw])
-        return [list(call) for call in zip(*series, strict=False)]
+        calls = [list(call) for call in zip(*series, strict=False)]
+        return list(map(_name_winograd, calls)) if self._uses_winograd else calls
+
+
+def _name_winograd(call: list[OperatorTime]) -> list[OperatorTime]:
+    """XNNPACK has one name for attention's products, which lie on either side of a softmax, and for Winograd's."""
+    products = [index for index, each in enumerate(call) if each.operator.startswith("Batch Matrix Multiply")]
+    winograd = set(products)
+    for index in (index for index, each in enumerate(call) if "softmax" in each.operator.lower()):
+        after = bisect.bisect(products, index)
+        winograd -= set(products[max(after - 1, 0) : after + 1])
+    return [
+        each._replace(operator="Winograd Convolution") if index in winograd else each for index, each in enumerate(call)
+    ]
 
 
 SESSION = ExecuTorchSession

@@ -1,0 +1,71 @@
+"""ExecuTorch against ONNX Runtime, tuned against stock, and int8 against float. Run on a quiet machine.
+
+python -m tests.benchmarks.gap DETR_RESULTS RFDETR_RESULTS    from two sweeps made here (see results/README.md)
+python -m tests.benchmarks.gap vendor                         our RF-DETR nano files against rfdetr's own
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+import workbench as wb
+from workbench.artifact import locate
+from workbench.coco.dataset import open_dataset
+from workbench.frame import record_of
+from workbench.measure import jobs
+from workbench.measure.worker import Worker
+from workbench.processing.agreement import share_reproduced
+
+SHOWN = ["model", "runtime", "latency_ratio", "ratio_low", "ratio_high", "ap_difference"]
+
+
+def show(title, table):
+    print(f"\n{title}\n{table.round(3).to_string(index=False)}")
+
+
+def tuned_against_stock(tuned, stock):
+    shots = [jobs.Shot(photo.path, photo.sha256, "apply") for photo in open_dataset("sample", 3).photos]
+    artifacts, found = [locate(record_of(row).artifact) for row in (tuned, stock)], []
+    with Worker() as worker:
+        for artifact in artifacts:
+            found.append([boxes for boxes, _ in worker.stream(jobs.detect, artifact, "executorch", 2, shots)])
+    seconds = [artifact.manifest.export["seconds"] for artifact in artifacts]
+    return {
+        "model": tuned.model,
+        "same detections": min(share_reproduced(old, new, best=300) for new, old in zip(*found, strict=True)),
+        "AP difference": tuned.ap - stock.ap,
+        "export, s": seconds[0],
+        "over stock's": seconds[0] / seconds[1],
+    }
+
+
+def gaps(folder):
+    runs = wb.load(folder).query("status == 'ok'")
+    floats = runs.query("precision == 'fp32'")
+    show("Over onnxruntime, fp32", wb.compare(floats, baseline="onnxruntime")[SHOWN])
+    int8 = wb.compare(runs, baseline="fp32")
+    show("int8 over its own fp32", int8[SHOWN].assign(speed_up=1 / int8.latency_ratio))
+    pairs = zip(
+        *(floats[floats.runtime == name].itertuples() for name in ("executorch", "executorch-stock")), strict=True
+    )
+    show("Tuned against stock", pd.DataFrame(tuned_against_stock(*pair) for pair in pairs))
+
+
+def vendor(folder):
+    import rfdetr
+
+    rfdetr.RFDETRNano(pretrain_weights=None, device="cpu").export(output_dir=str(folder))
+    rfdetr.RFDETRNano(pretrain_weights=None, device="cpu").export(
+        output_dir=str(folder), format="executorch", backend="xnnpack"
+    )
+    models = ["rfdetr-nano", f"vendor={folder}"]
+    runs = wb.sweep(models, runtimes="onnxruntime,executorch-stock", untrained=True, profile=False, out=folder / "out")
+    show("Ours over the vendor's file", wb.compare(runs, baseline="vendor")[SHOWN])
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as scratch:
+            vendor(Path(scratch)) if argument == "vendor" else gaps(argument)

@@ -1,0 +1,115 @@
+"""How often the latency verdict is right, and whether our clock agrees with a bare loop. Run on a quiet machine.
+
+python -m tests.benchmarks.verdicts [trials] [clock]
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+TRIALS = 20
+TIME_BUDGET = 4  # a fifth of the default, which only makes the verdict harder
+
+
+def write_model(path, layers):
+    """Equal layers with one shared weight, so that 11 of them take a tenth longer than 10."""
+    import torch
+
+    from tests.tiny import to_onnx
+    from workbench.manifest import Manifest, manifest_path
+
+    class Layers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(768, 768, bias=False)
+
+        def forward(self, image):
+            rows = image.reshape(1, 256, 768)
+            for _ in range(layers):
+                rows = self.layer(rows).tanh()
+            return rows[..., :4], rows[..., 4:9]
+
+    to_onnx(Layers(), path, torch.rand(1, 3, 256, 256))
+    Manifest(size=256, decoder="sigmoid", trained=False).save(manifest_path(path))
+    return path
+
+
+def trials(folder):
+    import pandas as pd
+
+    import workbench as wb
+
+    ten, eleven = write_model(folder / "ten.onnx", 10), write_model(folder / "eleven.onnx", 11)
+    models = [f"base={ten}", f"same={ten}", f"slower={eleven}"]
+    sweeps = (wb.sweep(models, time_budget=TIME_BUDGET, profile=False, out=folder / str(n)) for n in range(TRIALS))
+    verdicts = pd.concat(wb.compare(runs, baseline="base") for runs in sweeps)
+    print(pd.crosstab(verdicts.model, verdicts.latency_verdict))
+    print(verdicts.groupby("model")[["latency_ratio", "ratio_low", "ratio_high"]].median().round(3))
+
+
+class BareLoop:
+    """The runtime's documented call, with nothing of the workbench around it."""
+
+    def __init__(self, path, threads, image):
+        if path.suffix == ".onnx":
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = threads
+            session = onnxruntime.InferenceSession(path, options)
+            self.call = lambda: session.run(None, {"input": image})
+        else:
+            import torch
+            from executorch.extension.pybindings import portable_lib
+            from executorch.runtime import Runtime
+
+            portable_lib._unsafe_reset_threadpool(threads)
+            self.program, inputs = Runtime.get().load_program(path), [torch.from_numpy(image)]
+            method = self.program.load_method("forward")
+            self.call = lambda: method.execute(inputs)
+
+    def turn(self, calls):
+        samples = []
+        for _ in range(1 + calls):
+            started = time.perf_counter()
+            self.call()
+            samples.append((time.perf_counter() - started) * 1000)
+        time.sleep(0.1)  # for its threads to stop spinning
+        return samples[1:]  # a loop's calls follow one another
+
+
+def clock(folder):
+    from workbench.measure import jobs
+    from workbench.measure.host import usable_cores
+    from workbench.measure.rounds import calls_in_turn
+    from workbench.measure.stopwatch import Stopwatch
+    from workbench.measure.worker import Worker
+    from workbench.runner import first_shot
+    from workbench.settings import Settings
+    from workbench.shipping import export_to
+
+    for variant, _ in export_to(Settings(models="detr-r50@320"), folder):
+        artifact, ratios = variant.artifact, []
+        inputs = jobs.prepare(first_shot(), artifact.manifest)
+        for _ in range(4):
+            with Worker() as ours, Worker() as bare:
+                ours.hold(Stopwatch, variant.runtime.name)
+                bare.hold(BareLoop, artifact.path, usable_cores(), inputs[0])
+                calls = calls_in_turn(ours.call("load", artifact, usable_cores(), inputs)["warm_ms"])
+                for _ in range(15):
+                    own, plain = (statistics.median(worker.call("turn", calls)) for worker in (ours, bare))
+                    ratios.append(own / plain)
+        print(f"{variant.runtime.name}: our latency over a bare loop's {np.median(ratios):.3f}")
+
+
+if __name__ == "__main__":
+    from tests.benchmarks import verdicts  # by its own name, so that child processes can find BareLoop
+
+    for name in sys.argv[1:] or ["trials", "clock"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            getattr(verdicts, name)(Path(os.environ.get("KEEP_IN", scratch)))
