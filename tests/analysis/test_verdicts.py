@@ -104,8 +104,8 @@ def test_end_to_end_latency_can_change_the_verdict(runs):
 def test_rivals_and_the_images_that_would_settle_it(runs):
     advice = wb.recommend(runs)
     assert set(advice.rivals.model) == {"medium"}
-    # 0.5 apart, with a margin of 2 * 0.5 * sqrt(2), needs 8 times the 50 images.
-    assert advice.more_images == pytest.approx(350, rel=0.25)
+    # 0.5 apart, with a margin of 2 * 0.5 * sqrt(2), needs 8 times the 50 images, and twice that for 80% power.
+    assert advice.more_images == pytest.approx(750, rel=0.25)
     assert "cannot be told from that of medium" in str(advice)
     assert "the first 50 of 5,000 images" in str(advice)
     assert "latency cannot be told" in str(wb.recommend(runs, max_latency_ms=150))

@@ -1,6 +1,6 @@
 """What each pass of the tuned recipe gains: latency and export time with that pass left out.
 
-    python tests/benchmarks/ablation.py FOLDER rfdetr-nano detr-r50@480
+    python -m tests.benchmarks.ablation FOLDER rfdetr-nano detr-r50@480
 
 Exports are kept in FOLDER and reused. The files of one model are timed in turns, so compare within a table.
 """
@@ -22,13 +22,13 @@ from workbench.models.source import sources_of, weights_path
 from workbench.models.spec import parse_spec
 
 
-def export(model, folder, convolution):
+def export(model, folder, convolution, only):
     """Write each variant that `folder` lacks, and return the records of all."""
-    [source] = sources_of(parse_spec(model), trained=not model.startswith("rfdetr"))  # latency needs no weights
+    [source] = sources_of(parse_spec(model), trained=model.startswith("detr"))  # latency needs no weights
     methods = {}
 
     def variant(name, recipe="tuned", **options):
-        path = folder / f"{model} {convolution} {name}.pte"
+        path = folder / f"{source.name} {convolution} {name}.pte"
         if not path.with_suffix(".json").exists():
             if not methods:
                 module, manifest = load_module(source, weights_path(source), source.size)
@@ -41,6 +41,8 @@ def export(model, folder, convolution):
         return {"name": name, "path": path, **json.loads(path.with_suffix(".json").read_text())}
 
     tuned = variant("tuned")
+    if only:
+        return [tuned, *(variant(f"without {name}", skip=[name]) for name in only)]
     without = [variant(f"without {name}", skip=[name]) for name, fired in tuned["passes"].items() if fired]
     return [tuned, *without, variant("int8", calibration=[]), variant("stock", "stock")]
 
@@ -73,13 +75,14 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--convolution", choices=CHOICES, default="winograd")
+    parser.add_argument("--only", nargs="+", help="the passes to leave out in turn")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=25, help="0 only exports")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # so that CPU time counts work, and not idle threads
     for model in options.models:
-        records = export(model, options.folder, options.convolution)
+        records = export(model, options.folder, options.convolution, options.only)
         if options.rounds:
             print(f"\n{model}, {options.threads} threads\n")
             compare(records, options.threads, options.rounds)

@@ -16,6 +16,7 @@ from workbench.validation import validated
 
 NAMED_RIVALS = 3
 HOPELESS_IMAGES = 100_000
+POWER = (1.96 + 0.84) / 1.96  # so that the larger run settles it four times in five, and not just half the time
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ class _Judge:
         ]
         return [
             f"Nothing fits: no row has {listing(map(str, self.limits))}.",
-            f"The nearest is {self._name(nearest)}, with {listing(shortfalls)}. {self._figures(nearest)}",
+            f"The nearest is {self._name(nearest)}, with {listing(shortfalls)}.",
         ]
 
     def _name(self, row: pd.Series) -> str:
@@ -201,7 +202,7 @@ class _Judge:
 
 
 def _more_images(row: pd.Series, against: dict[str, Any]) -> float:
-    """If the difference is as measured, the interval clears zero once it has shrunk with the root of the count."""
+    """The interval shrinks with the root of the count. If the difference is as measured, it must come to clear zero."""
     difference = against["ap_difference"]
     reach = abs(against["ap_difference_high" if difference < 0 else "ap_difference_low"] - difference)
-    return float(f"{max(10, row.images * ((reach / difference) ** 2 - 1)):.2g}")
+    return float(f"{max(10, row.images * ((POWER * reach / difference) ** 2 - 1)):.2g}")

@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
 
-from workbench.reporting.style import FAINT, INK
+from workbench.reporting.style import INK
 
 NEAR_POINTS = 14  # further than this from its point, a label gets a leader line
+CROWD = 8  # of labels, past which nearness no longer shows whose a label is
 
 
 def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: np.ndarray) -> None:
@@ -21,7 +22,7 @@ def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: 
     dots = ax.transData.transform(markers)
     taken = np.hstack([dots - 4 * point, dots + 4 * point])
     angles = np.radians([135, 45, -45, -135, 0, 180, 90, -90, 20, 160, -20, -160, 70, 110, -70, -110])
-    radii = np.repeat(np.arange(8, 400, 5), len(angles))
+    radii = np.repeat(np.arange(8 if len(labels) <= CROWD else NEAR_POINTS + 1, 400, 5), len(angles))
     directions = np.tile(np.column_stack([np.cos(angles), np.sin(angles)]), (len(radii) // len(angles), 1))
     style: dict[str, Any] = {"fontsize": 9 if len(labels) <= 15 else 7, "color": INK, "ha": "center", "va": "center"}
     for text, x, y in labels:
@@ -36,8 +37,8 @@ def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: 
         offset = offsets[chosen] / point
         if radii[chosen] > NEAR_POINTS:
             edge = tuple(directions[chosen] * radii[chosen])
-            leader = {"arrowstyle": "-", "color": FAINT, "linewidth": 0.5, "shrinkA": 0, "shrinkB": 3}
-            ax.annotate("", (x, y), edge, textcoords="offset points", arrowprops=leader).set_in_layout(False)
+            leader = {"arrowstyle": "-", "color": INK, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
+            ax.annotate("", (x, y), edge, textcoords="offset points", arrowprops=leader, zorder=4).set_in_layout(False)
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5, "alpha": 0.8}
         ax.annotate(
             text, (x, y), tuple(offset), textcoords="offset points", bbox=backing, zorder=5, **style

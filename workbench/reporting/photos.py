@@ -46,7 +46,7 @@ def show(
 
 
 def draw(ax: Axes, pixels: np.ndarray, found: np.ndarray, classes: Mapping[int, str], title: str) -> Axes:
-    ax.imshow(pixels)
+    ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
     ax.set_axis_off()
     ax.set_title(plain(title, 60), fontsize=10)
     for x, y, width, height, score, slot in found[::-1]:

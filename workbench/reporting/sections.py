@@ -134,7 +134,7 @@ class Report:
     def costs(self, panel: Panel) -> Parts:
         if not panel.measured.empty:
             yield _labelled(tables.costs(panel.measured), panel.measured)
-            note = "Pre is resizing and normalising one decoded photo, the first. Post is decoding the outputs, with any NMS. "
+            note = "Pre is resizing and normalising the first photo. Post is decoding the outputs, with any NMS. "
             yield _tag("p", note + "Peak memory is that of a Python process that holds only this model.", "note")
 
     @_section("Thread scaling")

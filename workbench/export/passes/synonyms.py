@@ -1,13 +1,16 @@
 """Operators that XNNPACK lacks, restated in those that it has."""
 
+import math
 import operator
 from typing import Any
 
 import torch
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from torch import fx
 
 from workbench.export.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, pair, shape
 
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default}
 
 
@@ -29,6 +32,11 @@ def _synonym(graph: Graph, node: fx.Node) -> fx.Node | None:
     match node.target, arguments(node):
         case aten.silu.default, [source]:
             return graph.call(aten.mul.Tensor, source, graph.call(aten.sigmoid.default, source))
+        case aten.gelu.default, [source, "tanh"] if not hasattr(schema, "XNNApproxGelu"):  # before ExecuTorch 1.6
+            # x/2 * (1 + tanh(u)) is x * sigmoid(2u)
+            bend = graph.call(aten.mul.Tensor, graph.call(aten.square.default, source), 0.044715 * GELU_SLOPE)
+            inner = graph.call(aten.mul.Tensor, source, graph.call(aten.add.Tensor, bend, GELU_SLOPE))
+            return graph.call(aten.mul.Tensor, source, graph.call(aten.sigmoid.default, inner))
         case aten.pow.Tensor_Scalar, [source, 2]:
             return graph.call(aten.square.default, source)
         case aten.rsub.Scalar, [source, minuend, 1]:
