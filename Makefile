@@ -11,7 +11,7 @@ lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks
 
 test: .venv/.installed-for-tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check

@@ -9,7 +9,7 @@ from workbench.errors import InputError
 from workbench.measure.host import describe_host
 from workbench.models.spec import parse_spec
 from workbench.notebook import NOTEBOOKS, read_parameters
-from workbench.plan import make_plan
+from workbench.planning.plan import make_plan
 from workbench.settings import Settings, read_preset
 from workbench.validation import validated
 

@@ -10,7 +10,7 @@ import workbench as wb
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
 from workbench.frame import record_of
 from workbench.measure.machines import ThisMachine
-from workbench.plan import make_plan
+from workbench.planning.plan import make_plan
 from workbench.settings import Settings
 
 RUNTIMES = ["onnxruntime", "executorch", "openvino", "torch"]
@@ -86,7 +86,7 @@ def test_a_row_can_be_drawn_explained_and_explored(runs, blobs_data):
     assert bytes(photo_tab.children[-1].value) != before
 
 
-def test_only_what_changed_is_measured_again(tmp_path, detected):
+def test_only_what_changed_is_measured_again(tmp_path, cache, detected):
     model, data = blobs_file(tmp_path / "a.onnx", 40), write_dataset(tmp_path / "data")
     asked = QUICK | {"models": model, "data": data, "out": tmp_path / "out", "threads": 1}
     first = wb.sweep(**asked, images=5)
@@ -109,7 +109,7 @@ def test_only_what_changed_is_measured_again(tmp_path, detected):
     mapped = wb.sweep(**asked | {"threads": "1,2"}, class_map={"Red": "crimson"})
     assert (mapped.ap.tolist(), mapped.threads.tolist(), detected[3:]) == ([changed_photo.ap[0]] * 2, [1, 2], [])
 
-    for store in (tmp_path.parent).glob("cache*/detections/*.sqlite"):
+    for store in cache.glob("detections/*.sqlite"):
         store.write_bytes(store.read_bytes()[:5000])
     blobs_file(model, 16)
     changed_model = wb.sweep(**asked, class_map={"red": "crimson"})

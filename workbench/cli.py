@@ -115,6 +115,7 @@ def report(folders: tuple[Path, ...], **flags: Any) -> None:
 def _render(folders: Iterable[Path], **options: Any) -> None:
     from workbench.reporting import rendering
 
+    click.echo("Rendering the report.", err=True)
     click.echo(f"Report: {rendering.report(*folders, **options)}")
 
 

@@ -58,7 +58,7 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
 
 def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
     everyone = [record for record, _ in records]
-    rows = [_columns(record, everyone) | {"record": str(path.absolute())} for record, path in records]
+    rows = [_columns(record, everyone) | {"record": str(path.resolve())} for record, path in records]
     runs = pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
     runs[_TEXTS] = runs[_TEXTS].astype(object).fillna("").astype(str)
     return runs

@@ -6,7 +6,9 @@ import pandas as pd
 
 from workbench.coco.dataset import pending_downloads
 from workbench.errors import UnavailableError
-from workbench.plan import Variant, check_calibration, find_weights, make_plan
+from workbench.planning.plan import make_plan
+from workbench.planning.preparation import check_calibration, find_weights
+from workbench.planning.variant import Variant
 from workbench.runner import connect, open_data
 from workbench.settings import Settings
 

@@ -27,7 +27,9 @@ from workbench.measure.rounds import Entrant
 from workbench.measure.timing import METHOD, time_side_by_side
 from workbench.measure.worker import WorkerError
 from workbench.models.custom import Model
-from workbench.plan import Plan, Variant, check_calibration, find_weights, make_plan, not_installed
+from workbench.planning.plan import Plan, make_plan, not_installed
+from workbench.planning.preparation import check_calibration, find_weights
+from workbench.planning.variant import Variant
 from workbench.records import Accuracy, Record
 from workbench.settings import Settings
 from workbench.storage import cache_in_use, key_of

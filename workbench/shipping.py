@@ -7,7 +7,9 @@ from pathlib import Path
 from workbench.errors import InputError, UnavailableError
 from workbench.manifest import manifest_path
 from workbench.measure.host import describe_host
-from workbench.plan import Variant, check_calibration, find_weights, make_plan
+from workbench.planning.plan import make_plan
+from workbench.planning.preparation import check_calibration, find_weights
+from workbench.planning.variant import Variant
 from workbench.runner import export_missing
 from workbench.settings import Settings
 from workbench.storage import replacing

@@ -3,7 +3,6 @@
 python -m tests.benchmarks.verdicts [trials] [clock]
 """
 
-import os
 import statistics
 import sys
 import tempfile
@@ -112,4 +111,4 @@ if __name__ == "__main__":
 
     for name in sys.argv[1:] or ["trials", "clock"]:
         with tempfile.TemporaryDirectory() as scratch:
-            getattr(verdicts, name)(Path(os.environ.get("KEEP_IN", scratch)))
+            getattr(verdicts, name)(Path(scratch))

@@ -8,12 +8,14 @@ import torch
 import transformers as hf
 
 from tests.tiny import detections_of
+from workbench.coco.dataset import calibration_photos
 from workbench.coco.photos import read_photo
 from workbench.errors import InputError
 from workbench.export.build import build
 from workbench.export.recipe import Recipe
 from workbench.models.catalogue import TRANSFORMERS_FAMILIES
 from workbench.models.loading import load_module
+from workbench.models.signature import read_signatures
 from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
 from workbench.processing.agreement import share_reproduced
@@ -90,3 +92,14 @@ def test_missing_weights_are_refused_and_not_made_up(tmp_path):
     [source] = sources_of(parse_spec(str(tmp_path)), trained=True)
     with pytest.raises(InputError, match=r"lack \d+ tensors"):
         load_module(source, tmp_path, None)
+
+
+@pytest.mark.parametrize("name", ["onnx", "tuned"])
+def test_an_int8_export_is_seen_to_be_int8_from_its_bytes(tmp_path, photo_path, name):
+    save_tiny("yolos", tmp_path / "model")
+    [source] = sources_of(parse_spec(str(tmp_path / "model")), trained=False)
+    calibration = tuple(calibration_photos("sample", limit=2))
+    for precision, photos in (("fp32", ()), ("int8", calibration)):
+        recipe = Recipe(source, tmp_path / "model", "", name, precision, "direct", photos)
+        [artifact] = build(recipe, photo_path, tmp_path / f"{precision}{recipe.suffix}")
+        assert read_signatures(artifact.path)[0].precision == artifact.manifest.precision == precision

@@ -12,7 +12,11 @@ import pytest
 
 import workbench as wb
 from tests.invented import accuracy, host, record, saved
+from workbench.coco.dataset import open_dataset
+from workbench.gallery import save_gallery
 from workbench.reporting.main_plot import pareto_front
+from workbench.reporting.sections import Report
+from workbench.settings import ReportOptions
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x_$", "_a|b"]
 
@@ -123,3 +127,17 @@ def test_a_browser_without_a_network_shows_every_figure(merged, tmp_path):
     figures = merged.read_text().count("<img ")
     assert figures >= 5
     assert f"[{figures},{figures},true,0]" in dom
+
+
+def test_photos_are_shown_only_if_asked_for_and_only_where_two_rows_disagree(tmp_path, blobs_data, monkeypatch):
+    dataset, rows = open_dataset(blobs_data, 3), [record("sharp", 20, 40), record("blind", 10, 30)]
+    for row in rows:
+        found = [np.insert(dataset.boxes(index), 4, 0.9, axis=1) for index in range(3)]
+        found[1] = found[1][: 0 if row.model == "blind" else 3]
+        save_gallery(tmp_path, row.accuracy.key, dataset, found)
+    runs, shown = wb.load(saved(tmp_path, *rows)), []
+    monkeypatch.setattr("workbench.reporting.sections.display", lambda part: shown.append(part.data))
+    for count in (0, 3):
+        Report(runs, ReportOptions(photos=count)).photos()
+    [section] = shown
+    assert re.findall(r"<figcaption[^>]*>([^:]+)", section) == ["1.png"]

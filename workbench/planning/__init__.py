@@ -1,0 +1,1 @@
+"""From settings to rows. Whatever can be refused is refused here, before any long work."""
