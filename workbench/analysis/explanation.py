@@ -17,6 +17,7 @@ from workbench.runtimes.protocol import OUTSIDE
 
 BASELINE = "onnxruntime"
 CONVOLUTIONAL = 0.25  # of the time; XNNPACK runs 1×1 convolutions as matmul
+MASK_GUARD = {"where", "eq", "logical_not", "any"}  # how torch spells that guard out
 SAME_BUT_FOR_RUNTIME = ["model", "precision", "threads", "host"]
 
 
@@ -53,9 +54,9 @@ def explain(row: Any) -> Explanation:
         raise InputError(f"{row.runtime} does not report the time of its operators.")
     operators = operator_table(record)
     groups = {row.runtime: group_shares(record) * row.latency_ms}
-    sentences = [
-        f"{row.model} on {row.runtime} takes {figure(row.latency_ms)} ms, most of it in {_top(groups[row.runtime])}."
-    ]
+    shares = group_shares(record)
+    takes = f"{row.model} on {row.runtime} takes {figure(row.latency_ms)} ms"
+    sentences = [f"{takes}, of which the largest part is {shares.idxmax()}, at {shares.max():.0%}."]
     delegates, arena = record.artifact.delegates, record.artifact.arena_bytes
     if delegates is not None:
         sentences.append(
@@ -126,9 +127,7 @@ def _gap_sentence(pairs: list[tuple[Any, Any]], records: list[tuple[Record, Reco
     excess = excess.rename(merged).groupby(level=0).sum()
     if slower := excess.sum() > 0:
         operators = pd.concat(operator_table(own) for own, _ in records)
-        operators = operators[operators.group.replace(merged) == excess.idxmax()]
-        names = operators.operator.str.replace(r" \(.*|\..*", "", regex=True)
-        chief = listing(operators.groupby(names.to_numpy()).share.sum().nlargest(2).index)
+        chief = _chief(operators[operators.group.replace(merged) == excess.idxmax()])
         effect = f"loses most in {excess.idxmax()} (chiefly {chief}), which adds"
     else:
         effect = f"gains most in {excess.idxmin()}, which saves"
@@ -138,10 +137,11 @@ def _gap_sentence(pairs: list[tuple[Any, Any]], records: list[tuple[Record, Reco
     return f"{cause}, and {sum(_outside(own) for own, _ in records) / len(records):.0%} of its own is spent {OUTSIDE}."
 
 
-def _top(groups: pd.Series) -> str:
-    """The fewest groups that make up over half."""
-    ranked = groups.sort_values(ascending=False)
-    return " and ".join(ranked.index[: int((ranked.cumsum() <= ranked.sum() / 2).sum()) + 1])
+def _chief(operators: pd.DataFrame) -> str:
+    shares = operators.share.groupby(operators.operator.str.replace(r" \(.*|\..*", "", regex=True).to_numpy()).sum()
+    chief = list(shares.nlargest(2).index)
+    guard = set(chief) <= MASK_GUARD <= set(shares.index)
+    return listing(chief) + ", from attention's guard against fully masked rows" * guard
 
 
 def _outside(record: Record) -> float:

@@ -17,6 +17,7 @@ def row_label(row: Any, among: pd.DataFrame) -> str:
     """Names only what tells the row from the others."""
     details = [row.precision] * (row.precision != "fp32" or among.precision.nunique() > 1)
     details += [threads_label(row.threads)] * (among.threads.nunique() > 1)
+    details += [row.host] * (among.host.nunique() > 1)
     return f"{row.model} on {row.runtime}" + (f" ({', '.join(details)})" if details else "")
 
 

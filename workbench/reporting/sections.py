@@ -77,7 +77,7 @@ class Report:
         yield panel.advice._repr_html_()
         if panel.measured.empty:
             return
-        yield _tag("p", " ".join(gap_sentences(panel.measured)))
+        yield from (_tag("p", sentence) for sentence in gap_sentences(panel.measured))
         accuracies = [accuracy for row in panel.measured.itertuples() if (accuracy := record_of(row).accuracy)]
         threads = listing(map(threads_label, sorted(panel.measured.threads.unique())))
         notes = [f"Measured on {panel.runs.host.iloc[0]}, with {threads}."]
@@ -104,7 +104,9 @@ class Report:
 
     @_section("Runtimes side by side")
     def table(self, panel: Panel) -> Parts:
-        yield _table(tables.table(panel.runs, end_to_end=self.options.end_to_end))
+        cells = tables.side_by_side(panel.runs, self.options.end_to_end)
+        *upper, last = map(tables.styled, tables.fitting_a_page(cells))
+        yield from map(_table, [*upper, last.set_caption(tables.table_legend(cells))])
 
     @_section("Beside the published table")
     def published(self, panel: Panel) -> Parts:
@@ -115,13 +117,13 @@ class Report:
     def problems(self) -> Parts:
         affected = defaultdict(list)
         for row in self.runs.itertuples():
-            for problem in row.warnings.splitlines() + self._unmatched(row) + _failure(row):
-                affected[problem].append(row_label(row, self.runs) + f" at {row.host}" * (self.runs.host.nunique() > 1))
+            for problem in row.warnings.splitlines() + _unmatched(row) + _failure(row):
+                affected[problem].append(row_label(row, self.runs))
         if lost := self.runs.attrs.get("damaged_records"):
             yield _tag("p", f"{lost} damaged record(s) could not be read, and are missing from this report.")
-        measured = (self.runs.status == "ok").sum()
+        measured = [row_label(row, self.runs) for row in self.runs.itertuples() if row.status == "ok"]
         for problem, rows in affected.items():
-            whom = "All measured rows" if len(rows) == measured > 1 and "stage" not in problem else listing(rows, 6)
+            whom = "All measured rows" if rows == measured and len(rows) > 1 else listing(rows, 6)
             yield f'<p class="problem">{_tag("span", problem)}<br>{_tag("span", whom, "note")}</p>'
 
     @_section("Latency distributions")
@@ -155,6 +157,8 @@ class Report:
         caption = f"{model}: its measured latency, divided as in a separate profiling run."
         if any(runtime.startswith("executorch") for runtime in groups):
             caption += " XNNPACK runs 1×1 convolutions as matmul, and a tuned layer norm as its plain arithmetic."
+        if "openvino" in groups:
+            caption += " OpenVINO fuses attention into subgraphs, which count as other."
         yield _figure(detail_plots.plot_groups(pd.DataFrame(groups)).figure, caption)
 
     @_section("AP by object size and by class")
@@ -234,19 +238,21 @@ class Report:
             plot(panel.measured, part.subplots(), highlight=panel.advice.best, title=panel.title, **limits)
         return figure
 
-    @staticmethod
-    def _unmatched(row: Any) -> list[str]:
-        if not (accuracy := record_of(row).accuracy):
-            return []
-        sides = {
-            "Classes of the data that the model lacks, whose objects count as missed": accuracy.unmatched_data_classes,
-            "Classes of the model that the data lacks, which are ignored": accuracy.unmatched_model_classes,
-        }
-        return [f"{what}: {listing(names, 100)}." for what, names in sides.items() if names]
+
+def _unmatched(row: Any) -> list[str]:
+    if not (accuracy := record_of(row).accuracy):
+        return []
+    sides = {
+        "Classes of the data that the model lacks, whose objects count as missed": accuracy.unmatched_data_classes,
+        "Classes of the model that the data lacks, which are ignored": accuracy.unmatched_model_classes,
+    }
+    return [f"{what}: {listing(names, 100)}." for what, names in sides.items() if names]
 
 
 def _failure(row: Any) -> list[str]:
-    return [f"{row.status.capitalize()} at the {row.stage} stage. {row.cause}"] * (row.status != "ok")
+    return {"failed": [f"Failed at the {row.stage} stage: {row.cause}"], "ok": []}.get(
+        row.status, [f"Unavailable: {row.cause}"]
+    )
 
 
 def _distinct_in_accuracy(panel: Panel) -> pd.DataFrame:

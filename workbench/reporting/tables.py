@@ -16,6 +16,7 @@ from workbench.runtimes import RUNTIMES
 
 RATIO = f"Ratio to {BASELINE}"
 LEGEND = "Beside each number is its 95% interval. ≈ marks a ratio that is too close to 1 to call, and ⚠ a warning."
+PAGE_COLUMNS = 10
 UNPAIRED = " * marks rows that were not timed side by side."
 # A cell's second line, its interval, is set smaller.
 CELL_STYLES: list[Any] = [
@@ -61,9 +62,20 @@ def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
     runtimes = sorted(runs.runtime.unique(), key=[*RUNTIMES, *runs.runtime].index)
     order = [(part, runtime) for part in (heading, RATIO, "AP") for runtime in runtimes]
     cells = cells.reindex(columns=named + [column for column in order if column in cells.columns])
+    if set(runs.weights[runs.status == "ok"]) == {"untrained"}:  # said once, and not for each runtime
+        cells = cells.drop(columns=[column for column in cells if column[0] == "AP"])
+        cells[("AP", "")] = "untrained"
     ap_heading = f"AP on {datasets[0]}" if len(datasets) == 1 else "AP"
     cells.columns = pd.MultiIndex.from_tuples([(ap_heading if part == "AP" else part, name) for part, name in cells])
     return cells
+
+
+def fitting_a_page(cells: pd.DataFrame) -> list[pd.DataFrame]:
+    """The table or, if it is too wide, its latencies and its APs apart."""
+    ap = [column for column in cells if column[0].startswith("AP")]
+    if cells.shape[1] <= PAGE_COLUMNS or len(ap) < 2:
+        return [cells]
+    return [cells.drop(columns=ap), cells[[column for column in cells if not column[0]] + ap]]
 
 
 def ratio_cell(row: Any, base: Any, end_to_end: bool = False) -> str:
@@ -113,7 +125,7 @@ def comparison_text(comparison: pd.DataFrame) -> str:
 
     lines = [
         {
-            "row": row_label(row, comparison) + f" at {row.host}" * (comparison.host.nunique() > 1),
+            "row": row_label(row, comparison),
             "latency, after / before": interval(row, ["latency_ratio", "ratio_low", "ratio_high"], ".2f"),
             "speed": row.latency_verdict,
             "AP, after - before": interval(row, ["ap_difference", "ap_difference_low", "ap_difference_high"], "+.1f"),
