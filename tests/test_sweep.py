@@ -93,7 +93,7 @@ def test_only_what_changed_is_measured_again(tmp_path, cache, detected):
     session = record_of(first.iloc[0]).timing.session
     more = wb.sweep(**asked)
     assert (detected, record_of(more.iloc[0]).timing.session) == ([5, 7], session)
-    assert (first.data[0], more.data[0]) == ("the first 5 of 12 images of data", "all 12 images of data")
+    assert (first.data[0], more.data[0]) == ("the first 5 of 12 images of data", "12 images of data")
     assert wb.load(tmp_path / "out" / "replaced").ap[0] == first.ap[0]
 
     shutil.copy(data / "1.png", data / "0.png")

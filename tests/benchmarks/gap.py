@@ -1,7 +1,7 @@
 """ExecuTorch against ONNX Runtime, tuned against stock, and int8 against float. Run on a quiet machine.
 
 python -m tests.benchmarks.gap DETR_RESULTS RFDETR_RESULTS    from two sweeps made here (see results/README.md)
-python -m tests.benchmarks.gap vendor                         our RF-DETR nano files against rfdetr's own
+python -m tests.benchmarks.gap vendor FOLDER                  our RF-DETR nano files against rfdetr's own, kept there
 """
 
 import sys
@@ -53,19 +53,28 @@ def gaps(folder):
     show("Tuned against stock", pd.DataFrame(tuned_against_stock(*pair) for pair in pairs))
 
 
-def vendor(folder):
+def export_vendor(folder):
     import rfdetr
 
-    rfdetr.RFDETRNano(pretrain_weights=None, device="cpu").export(output_dir=str(folder))
-    rfdetr.RFDETRNano(pretrain_weights=None, device="cpu").export(
-        output_dir=str(folder), format="executorch", backend="xnnpack"
-    )
-    models = ["rfdetr-nano", f"vendor={folder}"]
-    runs = wb.sweep(models, runtimes="onnxruntime,executorch-stock", untrained=True, profile=False, out=folder / "out")
-    show("Ours over the vendor's file", wb.compare(runs, baseline="vendor")[SHOWN])
+    for options in ({}, {"format": "executorch", "backend": "xnnpack"}):
+        rfdetr.RFDETRNano(pretrain_weights=None, device="cpu").export(output_dir=folder, **options)
+
+
+def vendor(folder):
+    if not Path(folder).exists():
+        with Worker() as worker:
+            worker.call(gap.export_vendor, folder)
+    with tempfile.TemporaryDirectory() as out:
+        runtimes = "onnxruntime,executorch-stock"
+        runs = wb.sweep(["rfdetr-nano", f"vendor={folder}"], runtimes=runtimes, untrained=True, profile=False, out=out)
+        show("Ours over the vendor's file", wb.compare(runs, baseline="vendor")[SHOWN])
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        with tempfile.TemporaryDirectory() as scratch:
-            vendor(Path(scratch)) if argument == "vendor" else gaps(argument)
+    from tests.benchmarks import gap  # by its own name, so that a child process can find its functions
+
+    if sys.argv[1] == "vendor":
+        vendor(sys.argv[2])
+    else:
+        for results in sys.argv[1:]:
+            gaps(results)

@@ -17,6 +17,7 @@ from workbench.coco.photos import ExifPolicy, Shape, check_photo
 from workbench.errors import InputError, unknown
 from workbench.storage import file_sha256, home_expanded, key_of
 
+VAL2017_IMAGES = 5000
 MAX_LISTED = 100
 
 T = TypeVar("T")
@@ -95,6 +96,8 @@ def open_dataset(
         chosen = tuple(Photo(entry.id, Path(entry.file_name), entry.width, entry.height, "") for entry in entries)
 
     name = str(data) if data in (sample.NAME, download.NAME) else short_name(path)
+    if "val2017" in name and len(annotations.images) < VAL2017_IMAGES:
+        notes.append(f"This is a subset: the whole of COCO val2017 has {VAL2017_IMAGES:,} images.")
     content = [(str(photo.id), photo.sha256, rows.tolist()) for photo, rows in zip(chosen, truths, strict=True)]
     return Dataset(
         name=name,
@@ -167,7 +170,7 @@ def _choose(entries: list[ImageEntry], count: int | None, seed: int | None) -> l
 
 def _describe(name: str, count: int, total: int, seed: int | None) -> str:
     if count == total:
-        return f"all {total:,} images of {name}" if total > 1 else f"the one image of {name}"
+        return f"{total:,} images of {name}" if total > 1 else f"the one image of {name}"
     if seed is None:
         return f"the first {count:,} of {total:,} images of {name}"
     return f"a random {count:,} (seed {seed}) of {total:,} images of {name}"
