@@ -87,16 +87,20 @@ def _identity(row: Any) -> dict[str, Any]:
 
 
 def _pairs(runs: pd.DataFrame, baseline: Any) -> list[tuple[Any, Any]]:
-    rows = list(runs.itertuples())
     if not isinstance(baseline, str):
         if (baseline := as_row(baseline)).status != "ok":
             raise InputError(f"The baseline row is {baseline.status}: {baseline.cause}")
-        return [(row, baseline) for row in rows if row.record != baseline.record]
+        return [(row, baseline) for row in runs.itertuples() if row.record != baseline.record]
     axis = next((name for name in IDENTITY[:3] if (runs[name] == baseline).any()), None)
     if axis is None:
         raise unknown("baseline", baseline, pd.unique(runs[IDENTITY[:3]].to_numpy().ravel()))
+    return pairs_along(runs, axis, baseline)
+
+
+def pairs_along(runs: pd.DataFrame, axis: str, baseline: str) -> list[tuple[Any, Any]]:
+    """Each measured row with the one that has `baseline` in the column `axis`, all else being equal."""
     rest = [name for name in IDENTITY if name != axis]
-    groups = [list(group.itertuples()) for _, group in runs.groupby(rest, sort=False)]
+    groups = [list(group.itertuples()) for _, group in runs[runs.status == "ok"].groupby(rest, sort=False)]
     return [
         (row, base)
         for group in groups

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import TOO_CLOSE, contrast
+from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
 from workbench.analysis.operators import group_shares, operator_table
 from workbench.analysis.wording import figure, listing
 from workbench.artifact import locate
@@ -18,7 +18,6 @@ from workbench.runtimes.protocol import OUTSIDE
 BASELINE = "onnxruntime"
 CONVOLUTIONAL = 0.25  # of the time; XNNPACK runs 1×1 convolutions as matmul
 MASK_GUARD = {"where", "eq", "logical_not", "any"}  # how torch spells that guard out
-SAME_BUT_FOR_RUNTIME = ["model", "precision", "threads", "host"]
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,8 @@ def explain(row: Any) -> Explanation:
             f"of its time outside them, and plans an arena of {figure((arena or 0) / 1e6)} MB."
         )
     baseline_operators = None
-    if base := next((base for own, base in _pairs(load(folder_of(row))) if own.record == row.record), None):
+    pairs = pairs_along(load(folder_of(row)), "runtime", BASELINE)
+    if base := next((base for own, base in pairs if own.record == row.record), None):
         base_record = _profiled(base)
         baseline_operators = operator_table(base_record)
         groups[BASELINE] = group_shares(base_record) * base.latency_ms
@@ -85,21 +85,12 @@ def explain(row: Any) -> Explanation:
 def gap_sentences(runs: pd.DataFrame) -> list[str]:
     """One sentence for each ExecuTorch lowering in float: how it stands to ONNX Runtime, and why."""
     by_runtime: dict[str, list[tuple[Any, Any]]] = {}
-    for row, base in _pairs(runs[runs.precision != "int8"]):
+    for row, base in pairs_along(runs[runs.precision != "int8"], "runtime", BASELINE):
         if row.runtime.startswith("executorch") and row.threads == runs.threads.max():
             by_runtime.setdefault(row.runtime, []).append((row, base))
     return [
         _gap_sentence(pairs, [(record_of(row), record_of(base)) for row, base in pairs])
         for pairs in by_runtime.values()
-    ]
-
-
-def _pairs(runs: pd.DataFrame) -> list[tuple[Any, Any]]:
-    groups = [
-        list(group.itertuples()) for _, group in runs[runs.status == "ok"].groupby(SAME_BUT_FOR_RUNTIME, sort=False)
-    ]
-    return [
-        (row, base) for group in groups for base in group for row in group if base.runtime == BASELINE != row.runtime
     ]
 
 
