@@ -8,7 +8,13 @@ from workbench.export.convolution_choice import CHOICES, fastest
 
 @pytest.mark.parametrize(
     ("seconds", "choice"),
-    [((1, 0.98, 0.97), "direct"), ((1, 0.7, 0.69), "winograd"), ((1, 0.7, 0.5), "winograd-all"), ((1, 2, 3), "direct")],
+    [
+        ((1, 0.98, 0.97, 0.96), "direct"),
+        ((1, 0.7, 0.69, 0.8), "winograd"),
+        ((1, 0.7, 0.5, 0.49), "winograd-all"),
+        ((1, 0.7, 0.5, 0.4), "matmul"),
+        ((1, 2, 3, 4), "direct"),
+    ],
 )
 def test_a_larger_file_has_to_win_clearly(seconds, choice):
     assert fastest(dict(zip(CHOICES, seconds, strict=True))) == choice

@@ -224,3 +224,21 @@ def test_winograd_equals_convolution(size):
 def test_other_convolutions_stay(change):
     layer = nn.Conv2d(**{"in_channels": 6, "out_channels": 6, "kernel_size": 3, "padding": 1, **change})
     assert rewrite(winograd, lambda x, conv: conv(x), (1, 6, 16, 16), layer)[0] == 0
+
+
+@pytest.mark.parametrize("size", [(1, 16, 12, 12), (2, 16, 13, 18)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"),
+    [(3, 2, 1), (3, 1, 0), (1, 2, 0), (4, 4, 0), (2, 3, 2), (7, 1, 3), ((1, 5), (2, 3), (0, 1))],
+)
+def test_a_product_of_patches_equals_convolution(size, kernel, stride, padding):
+    layer = nn.Conv2d(16, 5, kernel, stride, padding)
+    fired, left = rewrite(passes.multiply_patches, lambda x, conv: conv(x), size, layer)
+    assert fired == 1
+    assert "conv2d" not in left
+
+
+@pytest.mark.parametrize("change", [{"dilation": 2}, {"groups": 2}, {"kernel_size": 1}, {"in_channels": 3}])
+def test_convolutions_that_patches_do_not_serve_stay(change):
+    layer = nn.Conv2d(**{"in_channels": 16, "out_channels": 6, "kernel_size": 3, **change})
+    assert rewrite(passes.multiply_patches, lambda x, conv: conv(x), (1, layer.in_channels, 9, 9), layer)[0] == 0

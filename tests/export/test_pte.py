@@ -87,6 +87,15 @@ def test_tuned_leaves_only_gathers_outside_the_delegates():
     assert outside(lowered) == {"index_select", "clamp", "_to_dim_order_copy"}
 
 
+@pytest.mark.parametrize(("convolution", "fired"), [("winograd-all", None), ("matmul", 4)])
+def test_only_the_matmul_choice_multiplies_patches(convolution, fired):
+    layers = [nn.Conv2d(3, 16, 2, 2), nn.Conv2d(16, 16, 3, 2, 1), nn.Conv2d(16, 16, 1, 2), nn.Conv2d(16, 8, 7, 1, 3)]
+    module = Call(lambda x, layer: [layer(x)], nn.Sequential(*layers))
+    lowered = check(module, (torch.randn(1, 3, 37, 42),), convolution=convolution)
+    assert lowered.notes["passes"].get("multiply_patches") == fired
+    assert outside(lowered) == set()
+
+
 def test_the_passes_also_suit_executorchs_partitioner():
     module = Call(lambda x, layer: [F.scaled_dot_product_attention(layer(x), x, x)], nn.Linear(4, 4))
     lowered = check(module, (torch.randn(1, 2, 3, 4),), skip=["delegate_regions", "winograd"])

@@ -4,13 +4,15 @@ import math
 import time
 from collections.abc import Mapping
 
+ON_PATCHES = "matmul"  # the choice that also turns the remaining convolutions into linear layers
 # The fewest channels at which each choice turns a 3x3 convolution into Winograd's matrix products.
-WINOGRAD_FROM = {"direct": math.inf, "winograd": 128, "winograd-all": 32}
+WINOGRAD_FROM = {"direct": math.inf, "winograd": 128, "winograd-all": 32, ON_PATCHES: 32}
 CHOICES = tuple(WINOGRAD_FROM)
 
-STAGES = ((64, 120), (128, 60), (256, 30))  # channels and side of a ResNet's feature maps at 480 px
+# Channels, side and stride in a ResNet at 480 px.
+STAGES = ((64, 120, 1), (128, 60, 1), (256, 60, 2), (256, 30, 1))
 ROUNDS = 30
-MARGIN = 0.95  # Winograd makes the file larger, so it has to win by more than noise.
+MARGIN = 0.95  # Later choices take more memory, so they have to win by more than noise.
 
 
 def measure(threads: int) -> str:
@@ -39,8 +41,8 @@ def timings(threads: int) -> dict[str, float]:
             # Channels come last, as they do between the layers of a delegate.
             return [layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) for layer, x in zip(self, maps, strict=True)]
 
-    module = Stages(torch.nn.Conv2d(channels, channels, 3, padding=1) for channels, _ in STAGES).eval()
-    maps = tuple(torch.randn(1, side, side, channels) for channels, side in STAGES)
+    module = Stages(torch.nn.Conv2d(channels, channels, 3, stride, padding=1) for channels, _, stride in STAGES).eval()
+    maps = tuple(torch.randn(1, side, side, channels) for channels, side, _ in STAGES)
     buffers = {choice: lower({"forward": (module, maps)}, "tuned", convolution=choice).buffer for choice in CHOICES}
     portable_lib._unsafe_reset_threadpool(threads)
     programs = {choice: Runtime.get().load_program(buffer) for choice, buffer in buffers.items()}

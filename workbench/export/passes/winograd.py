@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from workbench.export.passes.affine import weights
 from workbench.export.passes.graph import Graph, arguments, aten, pair, shape
+from workbench.export.passes.patches import windows
 
 TILE, SPAN = 4, 6  # Each 4x4 tile of the output comes from a 6x6 patch of the input.
 MIN_TILES = 16  # With fewer, reading four times the weights costs more than the products save.
@@ -42,7 +43,8 @@ def winograd(graph: Graph, min_channels: float) -> int:
         plain = weight.shape[2:] == (3, 3) and pair(stride) == pair(padding) == pair(dilation) == [1, 1] and groups == 1
         if not plain or min(weight.shape[:2]) < min_channels or batch * rows * columns < MIN_TILES:
             continue
-        tiles = _convolve(graph, _patches(graph, source, rows, columns), weight)
+        patches = windows(graph, source, (SPAN, SPAN), (TILE, TILE), (1, 1), (rows, columns))
+        tiles = _convolve(graph, graph.reshape(graph.permute(patches, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1]), weight)
         tiles = graph.permute(graph.reshape(tiles, [TILE, TILE, batch, rows, columns, -1]), [2, 3, 0, 4, 1, 5])
         image = graph.reshape(tiles, [batch, rows * TILE, columns * TILE, -1])
         image = graph.narrow(graph.narrow(image, 1, 0, height), 2, 0, width)
@@ -52,20 +54,8 @@ def winograd(graph: Graph, min_channels: float) -> int:
     return fired
 
 
-def _patches(graph: Graph, image: fx.Node, rows: int, columns: int) -> fx.Node:
-    """The overlapping patches of an NCHW image, as (1, place in the patch, patch and channel)."""
-    batch, channels, height, width = shape(image)
-    margins = [0, 0, 1, (columns + 1) * TILE - width - 1, 1, (rows + 1) * TILE - height - 1]
-    x = graph.call(aten.constant_pad_nd.default, graph.permute(image, [0, 2, 3, 1]), margins, 0.0)
-    x = graph.reshape(x, [batch, rows + 1, TILE, columns + 1, TILE, channels])
-    for axis, count in ((1, rows), (3, columns)):
-        overlap = graph.narrow(graph.narrow(x, axis + 1, 0, SPAN - TILE), axis, 1, count)
-        x = graph.cat([graph.narrow(x, axis, 0, count), overlap], axis + 1)
-    return graph.reshape(graph.permute(x, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1])
-
-
 def _convolve(graph: Graph, patches: fx.Node, weight: Tensor) -> fx.Node:
-    """The output tiles, as (1, place in the tile, tile and channel)."""
+    """From (1, place in the patch, patch and channel) to (1, place in the tile, tile and channel)."""
     outputs, inputs, _, _ = weight.shape
     filters = (_on_both_axes(FILTER) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).reshape(-1, inputs, outputs)
     x = graph.call(aten.bmm.default, _on_both_axes(INPUT), patches)
