@@ -15,6 +15,7 @@ from workbench.artifact import locate
 from workbench.coco.dataset import open_dataset
 from workbench.frame import record_of
 from workbench.measure import jobs
+from workbench.measure.host import describe_host
 from workbench.measure.worker import Worker
 from workbench.processing.agreement import share_reproduced
 
@@ -42,7 +43,8 @@ def tuned_against_stock(tuned, stock):
 
 
 def gaps(folder):
-    runs = wb.load(folder).query("status == 'ok'")
+    runs = wb.load(folder)
+    runs = runs[(runs.status == "ok") & (runs.host == describe_host().name)]
     floats = runs.query("precision == 'fp32'")
     show("Over onnxruntime, fp32", wb.compare(floats, baseline="onnxruntime")[SHOWN])
     int8 = wb.compare(runs, baseline="fp32")
