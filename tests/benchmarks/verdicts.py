@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 TRIALS = 20
-TIME_BUDGET = 4  # a fifth of the default, which only makes the verdict harder
 
 
 def write_model(path, layers):
@@ -45,7 +44,7 @@ def trials(folder):
 
     ten, eleven = write_model(folder / "ten.onnx", 10), write_model(folder / "eleven.onnx", 11)
     models = [f"base={ten}", f"same={ten}", f"slower={eleven}"]
-    sweeps = (wb.sweep(models, time_budget=TIME_BUDGET, profile=False, out=folder / str(n)) for n in range(TRIALS))
+    sweeps = (wb.sweep(models, profile=False, out=folder / str(n)) for n in range(TRIALS))
     verdicts = pd.concat(wb.compare(runs, baseline="base") for runs in sweeps)
     print(pd.crosstab(verdicts.model, verdicts.latency_verdict))
     print(verdicts.groupby("model")[["latency_ratio", "ratio_low", "ratio_high"]].median().round(3))
