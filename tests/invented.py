@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from workbench.artifact import Artifact
-from workbench.coco.bootstrap import Resamples
 from workbench.coco.scores import METRICS
-from workbench.manifest import Manifest
-from workbench.measure.host import Cpu, Host
-from workbench.records import Accuracy, OperatorTotal, ProcessRun, Record, Timing
-from workbench.storage import key_of
+from workbench.schema.artifact import Artifact
+from workbench.schema.manifest import Manifest
+from workbench.schema.record import Accuracy, OperatorTotal, ProcessRun, Record, Resamples, Timing
+from workbench.system.host import Cpu, Host
+from workbench.system.storage import key_of
 
 
 def host(name="desk", **versions):

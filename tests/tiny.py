@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from workbench.manifest import Manifest, manifest_path
 from workbench.models.files import open_file
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.runtimes import RUNTIMES
+from workbench.schema.manifest import Manifest, manifest_path
 
 CLASSES = ["red", "green", "blue"]
 QUICK = {"time_budget": 0.001, "profile": False, "convolution": "direct"}

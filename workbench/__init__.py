@@ -5,19 +5,19 @@ from typing import Any
 
 # Imported on first use: timing processes import this package too, and their memory is measured.
 _HOMES = {
-    "sweep": "runner",
-    "load": "frame",
+    "sweep": "sweeps.run",
+    "load": "analysis.frame",
     "compare": "analysis.comparison",
     "recommend": "analysis.recommendation",
-    "explain": "analysis.explanation",
+    "explain": "reporting.explanation",
     "plot": "reporting.main_plot",
     "table": "reporting.tables",
     "show": "reporting.photos",
     "explorer": "reporting.widgets",
     "report": "reporting.rendering",
     "Model": "models.custom",
-    "Manifest": "manifest",
-    "InputError": "errors",
+    "Manifest": "schema.manifest",
+    "InputError": "system.errors",
 }
 __all__ = list(_HOMES)
 

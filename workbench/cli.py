@@ -11,10 +11,11 @@ from typing import Any
 
 import click
 
-from workbench.errors import InputError, UnavailableError, unknown
-from workbench.settings import ReportOptions, Settings, as_list, read_preset
-from workbench.storage import cache_dir, cache_in_use, home_expanded
-from workbench.validation import validated
+from workbench.schema.options import ReportOptions
+from workbench.sweeps.settings import Settings, as_list, read_preset
+from workbench.system.errors import InputError, UnavailableError, unknown
+from workbench.system.storage import cache_dir, cache_in_use, home_expanded
+from workbench.system.validation import validated
 
 CACHE_PARTS = ["artifacts", "detections", "datasets", "modules", "signatures", "host"]
 KEPT = "Finished rows are kept, and the same command resumes."
@@ -82,17 +83,17 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     """Measure, and write a report. Flags override the YAML file PRESET. Exits with 1 if a row failed."""
     settings = _settings(preset, flags)
     if dry_run:
-        from workbench import preview
+        from workbench.sweeps.dry_run import preview
 
-        rows, downloads = preview.dry_run(settings)
+        rows, downloads = preview(settings)
         click.echo(rows.to_markdown(index=False, tablefmt="simple"))
         click.echo("\n" + "\n".join(downloads or ["Nothing will be downloaded."]))
         return
-    from workbench.runner import run_sweep
+    from workbench.sweeps.run import run_sweep
 
     runs = run_sweep(settings)
-    from workbench.frame import load
-    from workbench.reporting.panels import panels_of
+    from workbench.analysis.frame import load
+    from workbench.analysis.panels import panels_of
 
     if earlier := len(everything := load(settings.folder)) - len(runs):
         click.echo(f"{settings.folder} also holds {earlier} row(s) of earlier sweeps, which the report includes.")
@@ -159,7 +160,7 @@ def score(data: str, predictions: Path, **flags: Any) -> None:
 @click.option("--out", "folder", type=home_expanded, required=True, help="Folder for the files and their manifests.")
 def export(preset: Path | None, folder: Path, **flags: Any) -> None:
     """Export without measuring. On another machine, `workbench run --models FOLDER` runs the files."""
-    from workbench.shipping import export_to
+    from workbench.sweeps.exports import export_to
 
     exported = export_to(_settings(preset, flags), folder)
     for variant, path in exported:
@@ -172,7 +173,7 @@ def export(preset: Path | None, folder: Path, **flags: Any) -> None:
 @click.argument("folder", type=home_expanded)
 def init(folder: Path) -> None:
     """Copy the notebooks and presets into FOLDER. Files that are already there are left as they are."""
-    from workbench.notebook import NOTEBOOKS
+    from workbench.system.storage import NOTEBOOKS
 
     for source in sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("params/*.yaml")]):
         target = folder / source.relative_to(NOTEBOOKS)

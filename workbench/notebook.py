@@ -10,13 +10,9 @@ from typing import Any
 
 import psutil
 
-from workbench.errors import unknown
-from workbench.settings import Settings, as_list, read_preset
-from workbench.validation import read_yaml, validated
-
-_PACKAGE = Path(__file__).parent
-# Inside the package when it is installed from a wheel, and beside it in a checkout.
-NOTEBOOKS = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent / "notebooks"
+from workbench.sweeps.settings import Settings, as_list, read_preset
+from workbench.system.errors import unknown
+from workbench.system.validation import read_yaml, validated
 
 
 def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> tuple[Settings, list[str]]:

@@ -3,11 +3,11 @@ import pytest
 
 import workbench as wb
 from tests.invented import host, profile, record, saved, timing
-from workbench.analysis import latency
 from workbench.analysis.comparison import TOO_CLOSE, regressions
-from workbench.analysis.explanation import gap_sentences
+from workbench.analysis.gaps import gap_sentences
 from workbench.analysis.operators import group_of
 from workbench.runtimes.protocol import OUTSIDE
+from workbench.schema import latency
 
 WANDERING = np.exp(np.random.default_rng(0).normal(0, 0.2, (4, 5)))
 

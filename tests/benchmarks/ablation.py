@@ -15,8 +15,8 @@ import torch
 from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 
-from workbench.export.convolution_choice import CHOICES
-from workbench.export.pte import lower
+from workbench.lowering.convolution_choice import CHOICES
+from workbench.lowering.program import lower
 from workbench.models.loading import load_module
 from workbench.models.source import sources_of, weights_path
 from workbench.models.spec import parse_spec

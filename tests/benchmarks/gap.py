@@ -11,13 +11,13 @@ from pathlib import Path
 import pandas as pd
 
 import workbench as wb
-from workbench.artifact import locate
+from workbench.analysis.frame import record_of
+from workbench.coco.agreement import share_reproduced
 from workbench.coco.dataset import open_dataset
-from workbench.frame import record_of
 from workbench.measure import jobs
-from workbench.measure.host import describe_host
-from workbench.measure.worker import Worker
-from workbench.processing.agreement import share_reproduced
+from workbench.schema.artifact import locate
+from workbench.system.host import describe_host
+from workbench.system.worker import Worker
 
 SHOWN = ["model", "runtime", "latency_ratio", "ratio_low", "ratio_high", "ap_difference"]
 

@@ -16,9 +16,9 @@ import psutil
 
 from workbench.coco.dataset import open_dataset
 from workbench.measure.accuracy import AccuracyPass, match_model
-from workbench.runner import connect
-from workbench.settings import Settings
-from workbench.shipping import export_to
+from workbench.sweeps.exports import export_to
+from workbench.sweeps.settings import Settings
+from workbench.sweeps.stages import connect
 
 
 def repeated(coco, count, folder):
@@ -77,7 +77,7 @@ def images(coco, folder):
 
     from tests.tiny import to_onnx
     from workbench.coco.classes import COCO_CLASSES
-    from workbench.manifest import Manifest, manifest_path
+    from workbench.schema.manifest import Manifest, manifest_path
 
     class Tiny(torch.nn.Linear):
         """300 detections of all classes for each photo, as RF-DETR gives."""

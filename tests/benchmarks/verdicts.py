@@ -19,7 +19,7 @@ def write_model(path, layers):
     import torch
 
     from tests.tiny import to_onnx
-    from workbench.manifest import Manifest, manifest_path
+    from workbench.schema.manifest import Manifest, manifest_path
 
     class Layers(torch.nn.Module):
         def __init__(self):
@@ -83,13 +83,13 @@ class BareLoop:
 
 def clock(folder):
     from workbench.measure import jobs
-    from workbench.measure.host import usable_cores
     from workbench.measure.rounds import calls_in_turn
     from workbench.measure.stopwatch import Stopwatch
-    from workbench.measure.worker import Worker
-    from workbench.runner import first_shot
-    from workbench.settings import Settings
-    from workbench.shipping import export_to
+    from workbench.sweeps.exports import export_to
+    from workbench.sweeps.settings import Settings
+    from workbench.sweeps.stages import first_shot
+    from workbench.system.host import usable_cores
+    from workbench.system.worker import Worker
 
     for variant, _ in export_to(Settings(models="detr-r50@320"), folder):
         artifact, ratios = variant.artifact, []

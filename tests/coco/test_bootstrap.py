@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from workbench.coco import bootstrap
-from workbench.coco.bootstrap import Resamples, difference, interval, resample, weighted_ap
+from workbench.coco.bootstrap import difference, interval, resample, weighted_ap
 from workbench.coco.dataset import open_dataset
 from workbench.coco.scores import evaluate, read_predictions
-from workbench.errors import InputError
+from workbench.schema.record import Resamples
+from workbench.system.errors import InputError
 
 
 @pytest.fixture

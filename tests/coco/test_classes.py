@@ -1,7 +1,7 @@
 import pytest
 
 from workbench.coco.classes import COCO_CLASSES, ClassMatch, match_classes
-from workbench.errors import InputError
+from workbench.system.errors import InputError
 
 
 def test_coco_has_80_classes_up_to_id_90():

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from workbench.coco import formats
 from workbench.coco.dataset import calibration_photos, open_dataset
-from workbench.errors import InputError
+from workbench.system.errors import InputError
 
 
 def relative(photos, folder):

@@ -13,7 +13,7 @@ from PIL import Image
 
 from workbench.coco import download
 from workbench.coco.dataset import open_dataset, pending_downloads
-from workbench.errors import UnavailableError
+from workbench.system.errors import UnavailableError
 
 ARCHIVE, PHOTO = f"/{download.ARCHIVE}", "/val2017/1.jpg"
 

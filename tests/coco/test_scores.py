@@ -5,7 +5,7 @@ import pytest
 
 from workbench.coco.dataset import open_dataset
 from workbench.coco.scores import METRICS, evaluate, read_predictions
-from workbench.errors import InputError
+from workbench.system.errors import InputError
 
 
 def score(data, predictions, images=None):

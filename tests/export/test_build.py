@@ -4,11 +4,11 @@ import torch
 
 from tests.tiny import Blobs, detections_of, manifest, session_of
 from workbench import Model
-from workbench.coco.photos import read_photo
-from workbench.errors import UnavailableError
 from workbench.export.build import build
 from workbench.export.recipe import Recipe
 from workbench.models.source import weights_key, weights_path
+from workbench.processing.photos import read_photo
+from workbench.system.errors import UnavailableError
 
 
 def recipe_of(module, name="onnx"):

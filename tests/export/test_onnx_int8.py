@@ -8,9 +8,9 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
-from workbench.errors import InputError
 from workbench.export.onnx import export
 from workbench.export.onnx_int8 import quantize
+from workbench.system.errors import InputError
 
 
 class Detector(nn.Module):

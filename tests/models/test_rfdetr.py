@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from skimage import data
 
-from workbench.errors import InputError
+from workbench.coco.agreement import share_reproduced
 from workbench.models.loading import load_module, perturb
 from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
-from workbench.processing.agreement import share_reproduced
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
+from workbench.system.errors import InputError
 
 
 def checkpoint(path, favourite, **arguments):

@@ -8,9 +8,8 @@ import torch
 import transformers as hf
 
 from tests.tiny import detections_of
+from workbench.coco.agreement import share_reproduced
 from workbench.coco.dataset import calibration_photos
-from workbench.coco.photos import read_photo
-from workbench.errors import InputError
 from workbench.export.build import build
 from workbench.export.recipe import Recipe
 from workbench.models.catalogue import TRANSFORMERS_FAMILIES
@@ -18,7 +17,8 @@ from workbench.models.loading import load_module
 from workbench.models.signature import read_signatures
 from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
-from workbench.processing.agreement import share_reproduced
+from workbench.processing.photos import read_photo
+from workbench.system.errors import InputError
 
 SIDE = 64
 LABELS = {"id2label": dict(enumerate("abcdefghijkl"))}

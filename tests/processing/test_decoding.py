@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.errors import InputError
-from workbench.manifest import Processing
-from workbench.processing.agreement import share_reproduced
+from workbench.coco.agreement import share_reproduced
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
+from workbench.schema.manifest import Processing
+from workbench.system.errors import InputError
 
 sides = st.integers(40, 200)
 

@@ -10,7 +10,7 @@ import pytest
 
 import workbench as wb
 from tests.test_commands import papermill
-from workbench.frame import record_of
+from workbench.analysis.frame import record_of
 
 RELEASE = Path(__file__).with_name("b45fdf4")
 

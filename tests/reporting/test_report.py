@@ -13,10 +13,10 @@ import pytest
 import workbench as wb
 from tests.invented import accuracy, host, record, saved
 from workbench.coco.dataset import open_dataset
-from workbench.gallery import save_gallery
+from workbench.measure.gallery import save_gallery
 from workbench.reporting.main_plot import pareto_front
 from workbench.reporting.sections import Report
-from workbench.settings import ReportOptions
+from workbench.schema.options import ReportOptions
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x_$", "_a|b"]
 

@@ -3,13 +3,13 @@ import pytest
 import torch
 
 from tests.tiny import Blobs, opened, session_of, to_pte
-from workbench.artifact import TensorSpec
-from workbench.errors import InputError
-from workbench.manifest import Manifest
 from workbench.models.files import artifact_of
 from workbench.models.signature import read_signatures
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import OUTSIDE, conform
+from workbench.schema.artifact import TensorSpec
+from workbench.schema.manifest import Manifest
+from workbench.system.errors import InputError
 
 
 @pytest.fixture(params=["onnxruntime", "openvino", "executorch"])
@@ -83,7 +83,7 @@ class Sums(torch.nn.Module):
 def test_inputs_survive_repeated_execution(tmp_path, ours):
     path, examples = tmp_path / "sums.pte", (torch.ones(4), torch.zeros(4, dtype=torch.int32))
     if ours:
-        from workbench.export.pte import lower
+        from workbench.lowering.program import lower
 
         path.write_bytes(lower({"forward": (Sums(), examples)}, "portable").buffer)
     else:

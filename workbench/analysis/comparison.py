@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from workbench.analysis import latency
+from workbench.analysis.frame import as_row, as_runs, load, record_of
 from workbench.analysis.wording import row_label
 from workbench.coco import bootstrap
-from workbench.errors import InputError, unknown
-from workbench.frame import as_row, as_runs, load, record_of
-from workbench.measure.host import Host
-from workbench.storage import home_expanded
+from workbench.schema import latency
+from workbench.system.errors import InputError, unknown
+from workbench.system.host import Host
+from workbench.system.storage import home_expanded
 
 TOO_CLOSE = "too close to call"
 AP_TIE = 0.1  # what rounding alone moves between two runtimes

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from workbench.records import Record
+from workbench.schema.record import Record
 
 # The first pattern that matches an operator's name decides.
 GROUPS = {

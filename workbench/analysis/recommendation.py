@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, contrast
+from workbench.analysis.frame import as_runs, dataset_keys
 from workbench.analysis.wording import figure, listing, row_label
-from workbench.errors import InputError
-from workbench.frame import as_runs, dataset_keys
-from workbench.settings import Limits
-from workbench.validation import validated
+from workbench.schema.options import Limits
+from workbench.system.errors import InputError
+from workbench.system.validation import validated
 
 NAMED_RIVALS = 3
 HOPELESS_IMAGES = 100_000

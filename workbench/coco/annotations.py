@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from workbench.coco.classes import plain_name
 from workbench.coco.formats import AnnotationFile, ImageEntry, check_box_convention, read_json, validated
-from workbench.errors import InputError
+from workbench.system.errors import InputError
 
 CLASS, AREA, CROWD = 4, 5, 6  # The columns after x, y, width and height.
 

@@ -3,26 +3,13 @@
 import math
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
 
 from workbench.coco.scores import ClassMatches, Matches
-from workbench.errors import InputError
+from workbench.schema.record import Resamples
+from workbench.system.errors import InputError
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
 VALUES_AT_ONCE = 2_000_000  # Hits times resamples. Bounds the memory for a class of any size.
-
-
-class Resamples(BaseModel):
-    """AP on each resample. Rows on the same dataset get the same resamples, which pairs them."""
-
-    model_config = ConfigDict(frozen=True)
-
-    dataset_key: str
-    photos: int
-    labelled_photos: int
-    ap: float | None
-    optimism: float  # About how many points the AP owes to having few objects in each class.
-    values: list[float]
 
 
 def resample(matches: Matches, count: int = 1000) -> Resamples:

@@ -13,9 +13,9 @@ from workbench.coco import download, sample
 from workbench.coco.annotations import CLASS, CROWD, read_annotations
 from workbench.coco.formats import ImageEntry
 from workbench.coco.layouts import PhotoFinder, find_annotations, find_images, short_name
-from workbench.coco.photos import ExifPolicy, Shape, check_photo
-from workbench.errors import InputError, unknown
-from workbench.storage import file_sha256, home_expanded, key_of
+from workbench.processing.photos import ExifPolicy, Shape, check_photo
+from workbench.system.errors import InputError, unknown
+from workbench.system.storage import file_sha256, home_expanded, key_of
 
 VAL2017_IMAGES = 5000
 MAX_LISTED = 100

@@ -17,9 +17,9 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from workbench.coco.formats import read_json
-from workbench.coco.photos import is_readable
-from workbench.errors import InputError, UnavailableError
-from workbench.storage import cache_dir, replacing
+from workbench.processing.photos import is_readable
+from workbench.system.errors import InputError, UnavailableError
+from workbench.system.storage import cache_dir, replacing
 
 NAME = "coco-val2017"
 ARCHIVE = "annotations/annotations_trainval2017.zip"

@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from workbench.errors import InputError
+from workbench.system.errors import InputError
 
 MAX_JSON_BYTES = 500_000_000  # Admits COCO's train2017.
 

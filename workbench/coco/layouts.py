@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from workbench.coco.formats import read_json
-from workbench.errors import InputError
+from workbench.system.errors import InputError
 
 SPLITS = {
     "val": "val", "valid": "val", "validation": "val", "minival": "val",

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from workbench.coco.classes import COCO_CLASSES
-from workbench.coco.photos import is_readable
-from workbench.storage import cache_dir, file_sha256, replacing, write_text
+from workbench.processing.photos import is_readable
+from workbench.system.storage import cache_dir, file_sha256, replacing, write_text
 
 NAME = "sample"
 NOTE = (

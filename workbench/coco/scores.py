@@ -15,8 +15,8 @@ from pydantic import TypeAdapter
 from workbench.coco.annotations import AREA, CLASS, CROWD
 from workbench.coco.dataset import Dataset
 from workbench.coco.formats import Prediction, check_box_convention, read_json, validated
-from workbench.errors import InputError
-from workbench.storage import home_expanded
+from workbench.system.errors import InputError
+from workbench.system.storage import home_expanded
 
 METRICS = (
     "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",

@@ -10,18 +10,18 @@ import cloudpickle
 import numpy as np
 import torch
 
-from workbench.artifact import ArtifactFile
-from workbench.coco.photos import read_photo
-from workbench.errors import InputError, UnavailableError
+from workbench.coco.agreement import count_pairs, overlaps, share_reproduced
 from workbench.export.recipe import Recipe
-from workbench.manifest import Manifest
 from workbench.models.files import artifact_of
 from workbench.models.loading import load_module
 from workbench.models.signature import Signature, read_signatures
-from workbench.processing.agreement import count_pairs, overlaps, share_reproduced
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
+from workbench.processing.photos import read_photo
 from workbench.runtimes import RUNTIMES
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.manifest import Manifest
+from workbench.system.errors import InputError, UnavailableError
 
 MIN_REPRODUCED = 0.9
 INT8_CHECKED_DETECTIONS = 10
@@ -79,7 +79,7 @@ def _export(recipe: Recipe, methods: dict[str, Any], calibration: list[np.ndarra
             return onnx.export(module, example, path)
         notes = onnx.export(module, example, in_float := path.with_name("float.onnx"))
         return notes | onnx_int8.quantize(in_float, path, calibration)
-    from workbench.export.pte import lower
+    from workbench.lowering.program import lower
 
     samples = list(map(torch.from_numpy, calibration)) if recipe.precision == "int8" else None
     lowered = lower(methods, recipe.name, convolution=recipe.convolution or "direct", calibration=samples)  # type: ignore[arg-type]

@@ -13,8 +13,8 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType,
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
-from workbench.errors import InputError
 from workbench.export.onnx import fold_constants
+from workbench.system.errors import InputError
 
 HEAD_DEPTH = 3  # The usual box head has three layers.
 STEM_STRIDE = 4  # Maps this fine have few channels over which to average out rounding.

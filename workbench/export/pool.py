@@ -11,12 +11,12 @@ import filelock
 import psutil
 from pydantic import RootModel
 
-from workbench.artifact import ArtifactFile
-from workbench.export import convolution_choice
 from workbench.export.recipe import Recipe
-from workbench.measure.host import describe_host, usable_cores, using_host
-from workbench.measure.worker import StandingWorker, Worker
-from workbench.storage import cache_dir, key_of, read_checked, source_key, write_text
+from workbench.lowering import convolution_choice
+from workbench.schema.artifact import ArtifactFile
+from workbench.system.host import describe_host, usable_cores, using_host
+from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
+from workbench.system.worker import StandingWorker, Worker
 
 BYTES_PER_EXPORT = 4e9
 
@@ -72,7 +72,7 @@ def _build(recipe: Recipe, photo: Path, path: Path) -> list[ArtifactFile]:
 def fastest_convolution(*, measure: bool = True) -> str | None:
     """The form of convolution that suits this CPU, measured once. Without `measure`, None until it has been."""
     host = describe_host()
-    key = key_of(host.cpu.kind, host.cores, host.versions["executorch"], source_key("export/**/*"))
+    key = key_of(host.cpu.kind, host.cores, host.versions["executorch"], source_key("lowering/**/*"))
     path = cache_dir() / "host" / f"convolution-{key}.json"
     if read_checked(RootModel[str], path) is None and measure:
         with using_host(alone=True), Worker(time_limit=600) as worker:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pydantic import RootModel
 
-from workbench.artifact import Artifact, ArtifactFile
 from workbench.coco.dataset import Photo
-from workbench.manifest import manifest_path
-from workbench.measure.host import library_versions
 from workbench.models.source import Source
 from workbench.runtimes import RECIPE_SUFFIXES
-from workbench.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
+from workbench.schema.artifact import Artifact, ArtifactFile
+from workbench.schema.manifest import manifest_path
+from workbench.system.host import library_versions
+from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
 
 LOADING_CODE = ("export/build", "models/loading", "models/catalogue", "processing/inputs", "processing/geometry")
 
@@ -43,7 +43,7 @@ class Recipe:
     def key(self) -> str:
         libraries = {name: version for name, version in library_versions().items() if name != "openvino"}
         code = source_key(
-            *LOADING_CODE, f"models/{self.source.loader}", "export/onnx*" if self.name == "onnx" else "export/**/*"
+            *LOADING_CODE, f"models/{self.source.loader}", "export/onnx*" if self.name == "onnx" else "lowering/**/*"
         )
         photos = [photo.sha256 for photo in self.calibration]
         settings = (self.source.labels, self.sizes, self.name, self.precision, self.convolution, photos)

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from workbench.artifact import ArtifactFile
 from workbench.coco import bootstrap, scores
 from workbench.coco.classes import ClassMatch, match_classes
 from workbench.coco.dataset import Dataset
-from workbench.gallery import save_gallery
 from workbench.measure.detections import open_store
-from workbench.measure.host import Host, library_versions, using_host
+from workbench.measure.gallery import save_gallery
 from workbench.measure.jobs import Shot
 from workbench.measure.machines import Machines
-from workbench.records import Accuracy
 from workbench.runtimes import RUNTIMES
-from workbench.storage import key_of, source_key
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.record import Accuracy
+from workbench.system.host import Host, library_versions, using_host
+from workbench.system.storage import key_of, source_key
 
 # A decoder that is handed boxes gets hundreds of faint ones, unless the file drops them.
 SUSPECT_LOWEST_SCORE = 0.1
@@ -59,7 +59,7 @@ class AccuracyPass:
         libraries = (RUNTIMES[self.runtime].library, "torch", "torchvision", "pillow")
         machines = sorted({(host.cpu.kind, *(host.versions[name] for name in libraries)) for host in self.hosts})
         program = (self.artifact.sha256, self.artifact.method, self.artifact.manifest.processing())
-        code = source_key("processing/*", f"runtimes/{libraries[0]}", "coco/photos")
+        code = source_key("processing/*", f"runtimes/{libraries[0]}")
         return key_of(program, libraries, machines, self.dataset.exif, code)
 
     @property

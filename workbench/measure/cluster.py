@@ -12,13 +12,13 @@ from typing import Any
 import distributed
 import numpy as np
 
-from workbench.artifact import ArtifactFile
-from workbench.errors import InputError
 from workbench.measure import jobs
-from workbench.measure.host import Host, describe_host, using_host
 from workbench.measure.machines import Result
-from workbench.measure.worker import StandingWorker, Worker, WorkerError
-from workbench.storage import cache_dir, replacing, source_key
+from workbench.schema.artifact import ArtifactFile
+from workbench.system.errors import InputError
+from workbench.system.host import Host, describe_host, using_host
+from workbench.system.storage import cache_dir, replacing, source_key
+from workbench.system.worker import StandingWorker, Worker, WorkerError
 
 WAIT_SECONDS = 15
 # Each shard starts a process, which takes seconds; a lost shard is done again.

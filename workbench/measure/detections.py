@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 
 from workbench.coco.dataset import Photo
-from workbench.storage import cache_dir
+from workbench.system.storage import cache_dir
 
 CHECKPOINT_SECONDS = 1
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from workbench.measure.host import cgroup_folders, system_file
+from workbench.system.host import cgroup_folders, system_file
 
 BUSY_CORES = 0.25
 STOLEN_SHARE = 0.02

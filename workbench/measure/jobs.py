@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.artifact import ArtifactFile
-from workbench.coco.photos import ExifPolicy, read_photo
-from workbench.errors import InputError
-from workbench.manifest import Processing
 from workbench.measure.stopwatch import wait_until_idle
-from workbench.records import OperatorTotal
+from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.runtimes import RUNTIMES
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.manifest import Processing
+from workbench.schema.record import OperatorTotal
+from workbench.system.errors import InputError
 
 PHOTOS_AHEAD = 4
 PROFILED_CALLS = 5

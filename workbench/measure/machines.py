@@ -5,10 +5,10 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from workbench.artifact import ArtifactFile
 from workbench.measure import jobs
-from workbench.measure.host import Host, describe_host, using_host
-from workbench.measure.worker import StandingWorker
+from workbench.schema.artifact import ArtifactFile
+from workbench.system.host import Host, describe_host, using_host
+from workbench.system.worker import StandingWorker
 
 Result = TypeVar("Result")
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from workbench.artifact import ArtifactFile
-from workbench.errors import InputError, UnavailableError
 from workbench.measure import jobs
 from workbench.measure.disturbance import Counters, on_battery, read_counters
-from workbench.measure.host import using_host
 from workbench.measure.stopwatch import Stopwatch
-from workbench.measure.worker import StandingWorker, Worker, WorkerError
-from workbench.records import ProcessRun
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.record import ProcessRun
+from workbench.system.errors import InputError, UnavailableError
+from workbench.system.host import using_host
+from workbench.system.worker import StandingWorker, Worker, WorkerError
 
 ROUNDS = 5
 TURN_MS = 150

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from workbench.artifact import ArtifactFile
-from workbench.measure.host import system_file
 from workbench.runtimes import RUNTIMES
+from workbench.schema.artifact import ArtifactFile
+from workbench.system.host import system_file
 
 WARM_UP_MS = 200
 SLOW_CALL_MS = 3000

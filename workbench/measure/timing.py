@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from workbench.analysis import latency
-from workbench.artifact import ArtifactFile
 from workbench.measure.disturbance import Counters, disturbances
-from workbench.measure.host import Host
 from workbench.measure.jobs import Shot
 from workbench.measure.machines import Machines
 from workbench.measure.rounds import Entrant, time_generation
-from workbench.records import ProcessRun, Timing
+from workbench.schema import latency
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.record import ProcessRun, Timing
+from workbench.system.host import Host
 
 METHOD = 1  # raise this when a change would move the latencies
 MIN_GENERATIONS = 2

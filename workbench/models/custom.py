@@ -8,11 +8,11 @@ from typing import Any
 
 import cloudpickle
 
-from workbench.errors import InputError
-from workbench.manifest import Manifest, manifest_from
 from workbench.models.source import Source
-from workbench.storage import cache_dir, home_expanded, key_of, replacing
-from workbench.validation import read_yaml
+from workbench.schema.manifest import Manifest, manifest_from
+from workbench.system.errors import InputError
+from workbench.system.storage import cache_dir, home_expanded, key_of, replacing
+from workbench.system.validation import read_yaml
 
 
 class Model:

@@ -7,15 +7,15 @@ from typing import Any
 import yaml
 from pydantic import RootModel
 
-from workbench.artifact import ArtifactFile, content_sha256
-from workbench.errors import InputError, UnusableModelError
-from workbench.manifest import Manifest, manifest_from, manifest_path
-from workbench.measure.worker import StandingWorker, WorkerError
 from workbench.models.recognition import GUESSED, recognise, threshold_warning
 from workbench.models.signature import Signature, read_signatures
 from workbench.processing.decoders import chosen_outputs
-from workbench.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
-from workbench.validation import check_names, read_yaml
+from workbench.schema.artifact import ArtifactFile, content_sha256
+from workbench.schema.manifest import Manifest, manifest_from, manifest_path
+from workbench.system.errors import InputError, UnusableModelError
+from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
+from workbench.system.validation import check_names, read_yaml
+from workbench.system.worker import StandingWorker, WorkerError
 
 NO_DELEGATE = "This .pte has no delegate, so it runs on plain kernels, many times slower than with XNNPACK."
 QUESTIONS = {

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.coco.classes import COCO_CLASSES
-from workbench.errors import InputError
 from workbench.models.catalogue import RFDETR_PROCESSING
 from workbench.models.signature import Signature
-from workbench.validation import read_yaml
+from workbench.system.errors import InputError
+from workbench.system.validation import read_yaml
 
 GUESSED = "Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest with a decoder."
 RFDETR_QUERIES = 300

@@ -8,10 +8,10 @@ import torch
 from rfdetr.export.prepare import prepare_export_graph
 
 from workbench.coco.classes import COCO_CLASSES
-from workbench.errors import InputError, UnavailableError
 from workbench.models.catalogue import CATALOGUE, RFDETR_PROCESSING
 from workbench.models.loading import perturb
 from workbench.models.source import PLUS_LICENCE, Source
+from workbench.system.errors import InputError, UnavailableError
 
 
 def load(source: Source, weights: Path | None, size: tuple[int, int] | None) -> tuple[torch.nn.Module, dict[str, Any]]:

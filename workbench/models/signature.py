@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from workbench.artifact import TensorSpec
-from workbench.errors import UnusableModelError
+from workbench.schema.artifact import TensorSpec
+from workbench.system.errors import UnusableModelError
 
 
 class Signature(BaseModel):

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError, UnavailableError
 from workbench.models.catalogue import CATALOGUE, TRANSFORMERS_FAMILIES
 from workbench.models.spec import HUB_PREFIX, Spec, size_label, split_method
-from workbench.storage import file_sha256, key_of
+from workbench.system.errors import InputError, UnavailableError
+from workbench.system.storage import file_sha256, key_of
 
 PLUS_LICENCE = "whose licence needs a Roboflow plan. If you hold one: `pip install rfdetr[plus]`."
 

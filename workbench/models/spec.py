@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from workbench.errors import InputError, unknown
-from workbench.manifest import MAX_SIDE
 from workbench.models.catalogue import CATALOGUE
-from workbench.storage import home_expanded
+from workbench.schema.manifest import MAX_SIDE
+from workbench.system.errors import InputError, unknown
+from workbench.system.storage import home_expanded
 
 HUB_PREFIX = "hf:"
 PROGRAM_SUFFIXES = (".onnx", ".pte")

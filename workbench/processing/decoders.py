@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from workbench.errors import InputError
-from workbench.manifest import Processing
 from workbench.processing.geometry import place
+from workbench.schema.manifest import Processing
+from workbench.system.errors import InputError
 
 # Ultralytics validates with these.
 YOLO_MIN_SCORE = 0.001

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workbench.manifest import Processing
+from workbench.schema.manifest import Processing
 
 
 class Placement(NamedTuple):

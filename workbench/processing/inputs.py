@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate, pad
 
-from workbench.manifest import Processing
 from workbench.processing.geometry import place
+from workbench.schema.manifest import Processing
 
 LETTERBOX_GREY = 114
 

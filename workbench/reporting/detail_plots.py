@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from workbench.analysis import latency
+from workbench.analysis.frame import record_of
 from workbench.analysis.wording import figure, row_label
-from workbench.frame import record_of
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import FAINT, INK, label_log_axis, legend_beside, new_axes, plain, runtime_style
+from workbench.schema import latency
 
 CLASSES_SHOWN = 24
 

@@ -7,12 +7,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from workbench.analysis.frame import as_runs, dataset_keys
 from workbench.analysis.recommendation import latency_columns
 from workbench.analysis.wording import threads_label
-from workbench.errors import InputError
-from workbench.frame import as_runs, dataset_keys
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import INK, label_log_axis, legend_beside, new_axes, plain, runtime_style
+from workbench.system.errors import InputError
 
 
 def plot(

@@ -10,18 +10,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from workbench.analysis.frame import as_row, folder_of, record_of
 from workbench.analysis.wording import row_label
-from workbench.artifact import locate
-from workbench.coco.photos import ExifPolicy, read_photo
-from workbench.errors import InputError
-from workbench.frame import as_row, folder_of, record_of
-from workbench.gallery import Gallery, read_gallery
+from workbench.coco.agreement import count_pairs, overlaps
 from workbench.measure import jobs
-from workbench.measure.host import usable_cores, using_host
-from workbench.measure.worker import Worker
-from workbench.processing.agreement import count_pairs, overlaps
+from workbench.measure.gallery import Gallery, read_gallery
+from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
-from workbench.storage import file_sha256, home_expanded
+from workbench.schema.artifact import locate
+from workbench.system.errors import InputError
+from workbench.system.host import usable_cores, using_host
+from workbench.system.storage import file_sha256, home_expanded
+from workbench.system.worker import Worker
 
 CONFIDENT = 0.5
 

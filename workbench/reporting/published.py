@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from workbench.analysis.explanation import BASELINE
+from workbench.analysis.gaps import BASELINE
 from workbench.reporting.tables import RATIO, side_by_side
 
 SOURCE = (

@@ -14,12 +14,11 @@ from nbconvert.preprocessors import TagRemovePreprocessor
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
-from workbench.folder import ResultsFolder
-from workbench.frame import load
-from workbench.notebook import NOTEBOOKS
-from workbench.settings import ReportOptions
-from workbench.storage import home_expanded, write_text
-from workbench.validation import validated
+from workbench.analysis.frame import load
+from workbench.schema.options import ReportOptions
+from workbench.sweeps.folder import ResultsFolder
+from workbench.system.storage import NOTEBOOKS, home_expanded, write_text
+from workbench.system.validation import validated
 
 
 class _ThisPython(AsyncKernelManager):

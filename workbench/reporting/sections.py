@@ -14,16 +14,16 @@ from IPython.display import HTML, display
 from matplotlib.figure import Figure
 
 from workbench.analysis.comparison import AP_TIE
-from workbench.analysis.explanation import gap_sentences
+from workbench.analysis.frame import record_of, write_csv
+from workbench.analysis.gaps import gap_sentences
 from workbench.analysis.operators import group_shares
+from workbench.analysis.panels import Panel, panels_of
 from workbench.analysis.wording import listing, row_label, threads_label
-from workbench.frame import record_of, write_csv
 from workbench.reporting import detail_plots, photos, published, tables
 from workbench.reporting.main_plot import plot, plot_height
-from workbench.reporting.panels import Panel, panels_of
 from workbench.reporting.style import WIDTH, image_bytes
-from workbench.settings import ReportOptions
-from workbench.storage import replacing, write_text
+from workbench.schema.options import ReportOptions
+from workbench.system.storage import replacing, write_text
 
 ROWS_BY_CLASS = 4
 ROWS_IN_FIGURE = 60

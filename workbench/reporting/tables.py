@@ -7,12 +7,12 @@ import pandas as pd
 from pandas.io.formats.style import Styler
 
 from workbench.analysis.comparison import TOO_CLOSE, contrast
-from workbench.analysis.explanation import BASELINE
+from workbench.analysis.frame import as_runs, folder_of
+from workbench.analysis.gaps import BASELINE
 from workbench.analysis.recommendation import latency_columns
 from workbench.analysis.wording import figure, row_label
-from workbench.errors import InputError
-from workbench.frame import as_runs, folder_of
 from workbench.runtimes import RUNTIMES
+from workbench.system.errors import InputError
 
 RATIO = f"Ratio to {BASELINE}"
 LEGEND = "Beside each number is its 95% interval. ≈ marks a ratio that is too close to 1 to call, and ⚠ a warning."

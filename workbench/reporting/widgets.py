@@ -7,14 +7,14 @@ import ipywidgets
 import pandas as pd
 from matplotlib.figure import Figure
 
+from workbench.analysis.frame import as_runs
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.wording import row_label
-from workbench.errors import InputError
-from workbench.frame import as_runs
-from workbench.gallery import LOWEST_SCORE
+from workbench.measure.gallery import LOWEST_SCORE
 from workbench.reporting.main_plot import plot, plot_height
 from workbench.reporting.photos import CONFIDENT, gallery_of, photo_figure
 from workbench.reporting.style import WIDTH, image_bytes
+from workbench.system.errors import InputError
 
 SCREEN_DPI = 100
 

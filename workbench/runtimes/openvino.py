@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 
-from workbench.artifact import ArtifactFile, TensorSpec
 from workbench.runtimes.protocol import OperatorTime, Session
+from workbench.schema.artifact import ArtifactFile, TensorSpec
 
 # Importing OpenVINO's model converter, which is not needed here, sends usage statistics.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]

@@ -1,0 +1,185 @@
+"""Records as a plain DataFrame, and the way back from a row to its record."""
+
+import functools
+import statistics
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.coco import bootstrap
+from workbench.coco.scores import METRICS
+from workbench.schema import latency
+from workbench.schema.record import NewerFormatError, Record, read_record
+from workbench.system.errors import InputError, unknown
+from workbench.system.storage import home_expanded, replacing
+
+# An int8 row has collapsed when it loses more than both of these to its float twin.
+COLLAPSE_POINTS = 3
+COLLAPSE_SHARE = 0.1
+
+_PROCESS_COSTS = ["preprocess_ms", "postprocess_ms", "load_ms", "first_call_ms", "import_memory_mb"]
+_LATENCIES = ["latency_ms", "latency_low", "latency_high", "p90_ms", "p90_low", "p90_high"]
+_END_TO_END = ["end_to_end_ms", "end_to_end_low", "end_to_end_high", "end_to_end_p90_ms"]
+_NUMBERS = [*_LATENCIES, "ap", "ap_low", "ap_high", *METRICS[1:], *_END_TO_END, *_PROCESS_COSTS]
+_NUMBERS += ["peak_memory_mb", "size_mb", "height", "width", "images", "processes", "rounds", "partitions", "arena_mb"]
+_TEXTS = ["artifact_sha256", "family", "licence", "weights", "data", "host", "runtime_version", "stage", "cause"]
+_TEXTS += ["warnings", "measured_at", "record"]
+COLUMNS = ["model", "runtime", "precision", "threads", "status", *_NUMBERS, *_TEXTS]
+
+
+def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
+    """Every row in one or more results folders, failed rows included. docs/results.md lists the columns."""
+    paths = [path for given in folders for path in ([given] if isinstance(given, str | Path) else given)]
+    found, damaged = [], []
+    for folder in dict.fromkeys(home_expanded(path).resolve() for path in paths):
+        if not (files := sorted((folder / "records").glob("[!.]*.json"))):
+            raise InputError(f"{folder} holds no results: there are no files in its `records` folder.")
+        records = []
+        for file in files:
+            try:
+                records.append((_read(file), file))
+            except NewerFormatError:
+                raise
+            except InputError as error:
+                damaged.append(str(error))
+        found += sorted(records, key=lambda pair: pair[0].position)
+    if not found:
+        raise InputError("\n".join(damaged) or "Give at least one results folder.")
+    for problem in damaged:
+        warnings.warn(problem, stacklevel=2)
+    runs = frame_of(found)
+    if damaged:
+        runs.attrs["damaged_records"] = len(damaged)
+    return runs
+
+
+def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
+    everyone = [record for record, _ in records]
+    rows = [_columns(record, everyone) | {"record": str(path.resolve())} for record, path in records]
+    runs = pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
+    runs[_TEXTS] = runs[_TEXTS].astype(object).fillna("").astype(str)
+    return runs
+
+
+def as_runs(given: Any) -> pd.DataFrame:
+    """Rows of `load` or `sweep`, or one of them."""
+    runs = pd.DataFrame([given]) if isinstance(given, pd.Series) else given
+    if missing := [column for column in COLUMNS if column not in getattr(runs, "columns", [])]:
+        raise InputError(
+            f"This needs rows from workbench.load or workbench.sweep, with all columns: {missing[0]}, too."
+        )
+    return runs
+
+
+def as_row(given: Any) -> Any:
+    if isinstance(given, tuple):  # from itertuples
+        return given
+    if len(runs := as_runs(given)) != 1:
+        raise InputError(f"This needs one row, such as runs.iloc[0], and got {len(runs)}.")
+    return runs.iloc[0]
+
+
+def record_of(row: Any) -> Record:
+    """The whole record behind a row of `load` or `sweep`."""
+    record = _read(Path(row.record))
+    if record.measured_at != row.measured_at:
+        raise InputError(f"{row.model} was measured again since this table was loaded. Load it again.")
+    return record
+
+
+def find_row(runs: pd.DataFrame, model: str, runtime: str, precision: str, threads: Sequence[int] = ()) -> pd.Series:
+    """The row with these names, at the highest of the thread counts given or measured."""
+    runs = runs[runs.threads.isin(threads)] if threads else runs
+    for column, name in {"model": model, "runtime": runtime, "precision": precision}.items():
+        if (found := runs[runs[column] == name]).empty:
+            raise unknown(column, name, runs[column].unique())
+        runs = found
+    return runs.sort_values("threads").iloc[-1]
+
+
+def dataset_keys(runs: pd.DataFrame) -> pd.Series:
+    """Equal for rows that were scored on the same photos and boxes, and missing for rows that were not scored."""
+    accuracies = [record_of(row).accuracy for row in runs.itertuples()]
+    return pd.Series([accuracy and accuracy.resamples.dataset_key for accuracy in accuracies], runs.index, object)
+
+
+def folder_of(row: Any) -> Path:
+    return Path(row.record).parents[1]
+
+
+def write_csv(runs: pd.DataFrame, path: Path) -> None:
+    table = runs.drop(columns="record")
+    for column in table.select_dtypes(exclude="number"):  # or a spreadsheet would run such a name as a formula
+        table[column] = table[column].str.replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True)
+    with replacing(path) as scratch:
+        table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")
+
+
+def _read(path: Path) -> Record:
+    status = path.stat()
+    return _read_unless_changed(path, (status.st_mtime_ns, status.st_size, status.st_ino))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_unless_changed(path: Path, stamp: tuple[int, ...]) -> Record:
+    return read_record(path)
+
+
+def _columns(record: Record, everyone: Sequence[Record]) -> dict[str, Any]:
+    row = record.model_dump(include={"model", "runtime", "precision", "threads", "status", "stage", "cause"})
+    library = record.runtime.partition("-")[0]
+    row |= {"host": record.host.name, "runtime_version": record.host.versions.get(library)}
+    row |= {"measured_at": record.measured_at, "warnings": "\n".join(_warnings(record, everyone))}
+    if artifact := record.artifact:
+        manifest = artifact.manifest
+        row |= {"artifact_sha256": artifact.sha256, "size_mb": artifact.size_bytes / 1e6, "licence": manifest.licence}
+        row |= {"family": manifest.family or record.model, "weights": "trained" if manifest.trained else "untrained"}
+        row |= {"height": manifest.size[0], "width": manifest.size[1]}
+        if artifact.delegates is not None:
+            row |= {"partitions": len(artifact.delegates), "arena_mb": (artifact.arena_bytes or 0) / 1e6}
+    if record.status == "ok" and record.timing:
+        processes = record.timing.processes
+        row |= dict(zip(_LATENCIES, (*latency.median(processes), *latency.percentile(processes, 90)), strict=True))
+        whole = (*latency.median(processes, True), latency.percentile(processes, 90, True).value)
+        row |= dict(zip(_END_TO_END, whole, strict=True))
+        row |= {cost: statistics.median(getattr(process, cost) for process in processes) for cost in _PROCESS_COSTS}
+        row |= {"peak_memory_mb": max(process.peak_memory_mb for process in processes), "processes": len(processes)}
+        row |= {"rounds": sum(len(process.rounds) for process in processes)}
+    if accuracy := record.accuracy:
+        row |= accuracy.metrics | {"data": accuracy.data, "images": accuracy.images}
+        row["ap_low"], row["ap_high"] = bootstrap.interval(accuracy.resamples)
+    return row
+
+
+def _warnings(record: Record, everyone: Sequence[Record]) -> list[str]:
+    parts = (record.artifact, record.timing, record.accuracy) if record.status == "ok" else ()
+    found = record.warnings + [warning for part in parts if part for warning in part.warnings]
+    kin = [other for other in everyone if other.model == record.model and other.status == "ok"]
+    if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in kin):
+        found.append("Later rows of this name come from other weights.")
+    if record.precision == "int8" and record.status == "ok":
+        found += _int8_warnings(record, kin)
+    return found
+
+
+def _other_weights(one: Record, other: Record) -> bool:
+    if one.model_key or other.model_key:
+        return None not in (one.model_key, other.model_key) and one.model_key != other.model_key
+    same_kind = (one.runtime, one.precision, one.host.name) == (other.runtime, other.precision, other.host.name)
+    return bool(same_kind and one.artifact and other.artifact and one.artifact.sha256 != other.artifact.sha256)
+
+
+def _int8_warnings(record: Record, kin: Sequence[Record]) -> list[str]:
+    if not record.accuracy:
+        return ["The accuracy of int8 is untested."]
+    own = record.accuracy.resamples
+    floats = [other.accuracy.resamples for other in kin if other.accuracy and other.precision != "int8"]
+    best = max((other.ap or 0 for other in floats if other.dataset_key == own.dataset_key), default=None)
+    if best is None:
+        return ["No float row of this model shows how much AP int8 has cost."]
+    if own.ap is not None and best - own.ap > max(COLLAPSE_POINTS, COLLAPSE_SHARE * best):
+        return [f"AP collapsed in int8: {own.ap:.1f} against {best:.1f} in float."]
+    return []

@@ -1,0 +1,110 @@
+"""Operators that XNNPACK lacks, restated in those that it has."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
+from torch import fx
+
+from workbench.lowering.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, pair, shape
+
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default}
+
+
+def restate_operators(graph: Graph) -> int:
+    """Each operator left outside XNNPACK runs on one thread and splits the delegate in two."""
+    fired = 0
+    for node in graph.find():
+        if is_float(node) and 0 not in shape(node) and (restated := _synonym(graph, node)):
+            graph.replace(node, restated)
+            fired += 1
+    return fired
+
+
+def _synonym(graph: Graph, node: fx.Node) -> fx.Node | None:
+    if node.target is operator.getitem:
+        return _part(graph, node)
+    if not isinstance(node.target, torch._ops.OpOverload) or not all(map(is_float, node.all_input_nodes)):
+        return None
+    match node.target, arguments(node):
+        case aten.silu.default, [source]:
+            return graph.call(aten.mul.Tensor, source, graph.call(aten.sigmoid.default, source))
+        case aten.gelu.default, [source, "tanh"] if not hasattr(schema, "XNNApproxGelu"):  # before ExecuTorch 1.6
+            # x/2 * (1 + tanh(u)) is x * sigmoid(2u)
+            bend = graph.call(aten.mul.Tensor, graph.call(aten.square.default, source), 0.044715 * GELU_SLOPE)
+            inner = graph.call(aten.mul.Tensor, source, graph.call(aten.add.Tensor, bend, GELU_SLOPE))
+            return graph.call(aten.mul.Tensor, source, graph.call(aten.sigmoid.default, inner))
+        case aten.pow.Tensor_Scalar, [source, 2]:
+            return graph.call(aten.square.default, source)
+        case aten.rsub.Scalar, [source, minuend, 1]:
+            return graph.call(aten.sub.Tensor, torch.tensor(float(minuend)), source)
+        case aten.sum.dim_IntList, [source, [dim], keepdim, _] if shape(source) and shape(source)[dim]:
+            mean = graph.call(aten.mean.dim, source, [dim], keepdim)
+            return graph.call(aten.mul.Tensor, mean, float(shape(source)[dim]))
+        case aten.pad.default, [source, widths, "constant", filling]:
+            return graph.call(aten.constant_pad_nd.default, source, widths, filling or 0.0)
+        case aten.linear.default, [source, weight, None] if len(shape(weight)) == 1:
+            # ExecuTorch's partitioner would take this form, and the delegate would fail as it runs.
+            return graph.reshape(graph.call(node.target, source, graph.reshape(weight, [1, -1])), shape(node))
+        case aten.matmul.default, [source, weight] if len(shape(weight)) == 2 and graph.value(weight) is not None:
+            return graph.call(aten.linear.default, source, graph.permute(weight, [1, 0]))
+        case aten.upsample_nearest2d.vec, [source, _, factors] if all(factor % 1 == 0 for factor in factors or ()):
+            return _enlarged(graph, source, shape(node))
+        case aten.avg_pool2d.default, [source, kernel, stride, padding, _, _, None] if not any(padding):
+            return _block_means(graph, source, pair(kernel)) if pair(stride or kernel) == pair(kernel) else None
+        case aten.select.int, [source, dim, index]:
+            return _select(graph, source, dim, index, shape(node))
+        case aten.slice.Tensor, [source, dim, start, _, step] if (
+            step > 1 and shape(source)[dim] == step * shape(node)[dim]
+        ):
+            size, dim = shape(source), dim % len(shape(node))
+            first = range(size[dim])[start:].start
+            size[dim : dim + 1] = [size[dim] // step, step]
+            return _select(graph, graph.reshape(source, size), dim + 1, first, shape(node))
+        case aten.stack.default, [parts, dim]:
+            size = shape(node)
+            size[dim] = 1
+            return graph.cat([graph.reshape(part, size) for part in parts], dim)
+        case aten.concat.default, [parts, dim]:
+            return graph.cat(parts, dim)
+        case aten.cat.default, [parts, dim] if not 1 < len(parts) <= MOST_PARTS:
+            return graph.cat(parts, dim)
+    return None
+
+
+def _part(graph: Graph, node: fx.Node) -> fx.Node | None:
+    args: Any = node.args
+    whole, position = args
+    if whole.target is aten.unbind.int:
+        source, dim = arguments(whole)
+        return _select(graph, source, dim, position, shape(node))
+    if whole.target in SPLITS:
+        source, _, dim = arguments(whole)
+        start = sum(part.shape[dim] for part in whole.meta["val"][:position])
+        return graph.narrow(source, dim, start, shape(node)[dim])
+    return None
+
+
+def _enlarged(graph: Graph, image: fx.Node, size: list[int]) -> fx.Node | None:
+    batch, channels, height, width = shape(image)
+    if size[2] % height or size[3] % width:
+        return None
+    pixels = graph.reshape(graph.permute(image, [0, 2, 3, 1]), [batch * height, 1, width, 1, channels])
+    blocks = graph.call(aten.mul.Tensor, pixels, torch.ones(size[2] // height, 1, size[3] // width, 1))
+    return graph.permute(graph.reshape(blocks, [batch, *size[2:], channels]), [0, 3, 1, 2])
+
+
+def _block_means(graph: Graph, image: fx.Node, block: list[int]) -> fx.Node | None:
+    *_, height, width = size = shape(image)
+    if len(size) != 4 or height % block[0] or width % block[1]:
+        return None
+    blocks = [size[0], height // block[0], block[0], width // block[1], block[1], size[1]]
+    means = graph.call(aten.mean.dim, graph.reshape(graph.permute(image, [0, 2, 3, 1]), blocks), [2])
+    return graph.permute(graph.call(aten.mean.dim, means, [3]), [0, 3, 1, 2])
+
+
+def _select(graph: Graph, source: fx.Node, dim: int, index: int, size: list[int]) -> fx.Node:
+    return graph.reshape(graph.narrow(source, dim, index % shape(source)[dim], 1), size)

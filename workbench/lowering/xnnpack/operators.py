@@ -1,0 +1,270 @@
+"""Which ATen operators XNNPACK takes from us, and how each is written."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
+from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
+from torch import Tensor, fx
+
+from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, is_static, pair, shape
+from workbench.lowering.xnnpack.subgraph import Subgraph, natural, size_in
+
+NHWC = (0, 2, 3, 1)
+UNARY: dict[Any, Any] = {
+    aten.abs.default: schema.XNNAbs,
+    aten.cos.default: schema.XNNCos,
+    aten.exp.default: schema.XNNExp,
+    aten.floor.default: schema.XNNFloor,
+    aten.gelu.default: schema.XNNGelu,
+    aten.hardswish.default: schema.XNNHardswish,
+    aten.log.default: schema.XNNLog,
+    aten.neg.default: schema.XNNNegate,
+    aten.rsqrt.default: schema.XNNReciprocalSquareRoot,
+    aten.sigmoid.default: schema.XNNSigmoid,
+    aten.sin.default: schema.XNNSin,
+    aten.sqrt.default: schema.XNNSquareRoot,
+    aten.square.default: schema.XNNSquare,
+    aten.tanh.default: schema.XNNTanh,
+}
+BINARY: dict[Any, Any] = {
+    aten.add.Tensor: schema.XNNAdd,
+    aten.div.Tensor: schema.XNNDiv,
+    aten.maximum.default: schema.XNNMaximum,
+    aten.minimum.default: schema.XNNMinimum,
+    aten.mul.Tensor: schema.XNNMultiply,
+    aten.sub.Tensor: schema.XNNSubtract,
+}
+CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
+LAYERS = (aten.linear.default, aten.conv2d.default)
+
+
+def is_supported(graph: Graph, node: fx.Node) -> bool:
+    """Whether `write` can express `node`. What it cannot is left to ExecuTorch's partitioner."""
+    if node.target not in WRITERS:
+        return False
+    source, *rest = arguments(node)
+    for each in (node, source) if node.target in LAYERS else (node, *node.all_input_nodes):
+        if not (is_float(each) and is_static(each.meta["val"])) or 0 in shape(each):
+            return False
+        if len(shape(each)) > xnn.XNN_MAX_TENSOR_DIMS or (not shape(each) and graph.value(each) is None):
+            return False
+    match node.target:
+        case aten.linear.default | aten.conv2d.default:
+            weight, _ = _weight(graph, rest[0])
+            if weight is None or (rest[1] is not None and graph.value(rest[1]) is None):
+                return False
+            if node.target is aten.linear.default:
+                return weight.ndim == 2 and (rest[1] is None or shape(rest[1]) == [len(weight)])
+            return len(shape(node)) == 4
+        case aten.max_pool2d.default:
+            kernel, stride, _, dilation, ceil_mode = rest
+            covers = all(step <= k and k > 1 for step, k in zip(pair(stride or kernel), pair(kernel), strict=True))
+            rounds_up = ceil_mode and pair(stride or kernel) != [1, 1]
+            return len(shape(node)) == 4 and covers and pair(dilation) == [1, 1] and not rounds_up
+        case aten.matmul.default | aten.bmm.default:
+            return len(shape(source)) == len(shape(rest[0])) >= 3
+        case aten.add.Tensor | aten.sub.Tensor:
+            return rest[1] == 1
+        case aten.mean.dim:
+            return len(rest[0] or ()) == 1
+        case aten.slice.Tensor:
+            return rest[3] == 1
+        case aten.constant_pad_nd.default:
+            return min(rest[0], default=-1) >= 0 and math.isfinite(rest[1])
+        case aten.cat.default:
+            return 2 <= len(source) <= 5
+    return True
+
+
+def write(subgraph: Subgraph, node: fx.Node) -> None:
+    WRITERS[node.target](subgraph, node, *arguments(node))
+
+
+def _unary(subgraph: Subgraph, node: fx.Node, source: fx.Node, approximate: str = "none") -> None:
+    operator = schema.XNNApproxGelu if approximate == "tanh" else UNARY[node.target]
+    order = subgraph.order(source)
+    subgraph.hold(node, subgraph.emit(operator, size_in(node, order), input_id=subgraph.fetch(source, order)), order)
+
+
+def _clamp(subgraph: Subgraph, node: fx.Node, source: fx.Node, low: Any = 0, high: Any = None) -> None:
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    # The schema travels as JSON, which has no infinity. XNNPACK fuses the clamp into the layer before it.
+    limits = schema.OutputMinMax(*(f"{v:+}" if math.isinf(v) else float(v) for v in (min(low, high), high)))
+    order = subgraph.order(source)
+    value = subgraph.emit(schema.XNNClamp, size_in(node, order), limits=limits, input_id=subgraph.fetch(source, order))
+    subgraph.hold(node, value, order)
+
+
+def _binary(subgraph: Subgraph, node: fx.Node, first: Any, second: Any, _alpha: int = 1) -> None:
+    variables = [each for each in node.all_input_nodes if subgraph.graph.value(each) is None]
+    order = None
+    if variables and all(natural(each) == natural(node) for each in variables):
+        order = subgraph.order(max(variables, key=lambda each: math.prod(shape(each))))
+    first, second = (
+        subgraph.fetch(each, order) if isinstance(each, fx.Node) else subgraph.input(torch.tensor([float(each)]))
+        for each in (first, second)
+    )
+    size = size_in(node, order or natural(node))
+    subgraph.hold(node, subgraph.emit(BINARY[node.target], size, input1_id=first, input2_id=second), order)
+
+
+def _weight(graph: Graph, node: fx.Node) -> tuple[Tensor | None, Tensor | None]:
+    """A layer's constant weight, and its scales if it is int8."""
+    if str(node.target) == "quantized_decomposed.dequantize_per_channel.default":
+        return graph.value(node.args[0]), graph.value(node.args[1])
+    return graph.value(node), None
+
+
+def _operands(subgraph: Subgraph, source: fx.Node, weight: fx.Node, bias: fx.Node | None, order: Any) -> dict[str, int]:
+    matrix, scales = _weight(subgraph.graph, weight)
+    assert matrix is not None
+    value = subgraph.fetch(source, order)
+    if scales is not None:
+        # One range for each row of a linear layer's input, and for each image of a convolution's.
+        ranges = schema.PerTokenDynamicQuant(num_nonbatch_dims=matrix.ndim - 1)
+        value = subgraph.emit(
+            schema.XNNConvert, subgraph.value(size_in(source, order), "qdint8", ranges), input_id=value
+        )
+    offsets = subgraph.graph.value(bias)
+    return {
+        "input1_id": value,
+        "filter_id": subgraph.packed(matrix.permute(NHWC) if matrix.ndim == 4 else matrix, scales),
+        "bias_id": xnn.XNN_INVALID_VALUE_ID if offsets is None else subgraph.packed(offsets),
+    }
+
+
+def _linear(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: fx.Node, bias: fx.Node | None) -> None:
+    order = _with_last(subgraph, source, -1)
+    operands = _operands(subgraph, source, weight, bias, order)
+    subgraph.hold(node, subgraph.emit(schema.XNNFullyConnected, size_in(node, order), **operands), order)
+
+
+def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: fx.Node, bias: Any, *options: Any) -> None:
+    stride, padding, dilation, groups = options
+    outputs, inputs, *kernel = shape(weight)
+    value = subgraph.emit(
+        schema.XNNConv2d,
+        size_in(node, NHWC),
+        groups=groups,
+        group_input_channels=inputs,
+        group_output_channels=outputs // groups,
+        **_operands(subgraph, source, weight, bias, NHWC),
+        **_window(padding, kernel=kernel, subsampling=stride, dilation=dilation, adjustment=[0]),
+    )
+    subgraph.hold(node, value, NHWC)
+
+
+def _max_pool(subgraph: Subgraph, node: fx.Node, source: fx.Node, *options: Any) -> None:
+    kernel, stride, padding, dilation, _ = options
+    window = _window(padding, pooling=kernel, stride=stride or kernel, dilation=dilation)
+    value = subgraph.emit(schema.XNNMaxPooling2d, size_in(node, NHWC), input_id=subgraph.fetch(source, NHWC), **window)
+    subgraph.hold(node, value, NHWC)
+
+
+def _window(padding: list[int], **extents: list[int]) -> dict[str, int]:
+    rows, columns = pair(padding)
+    fields = {"padding_top": rows, "padding_bottom": rows, "padding_left": columns, "padding_right": columns}
+    for name, extent in extents.items():
+        fields[f"{name}_height"], fields[f"{name}_width"] = pair(extent)
+    return fields
+
+
+def _matmul(subgraph: Subgraph, node: fx.Node, left: fx.Node, right: fx.Node) -> None:
+    *batch, rows, columns = natural(right)
+    if (constant := subgraph.graph.value(right)) is not None:
+        value, flags = subgraph.packed(constant), 0
+    elif subgraph.order(right)[-1] == rows:
+        value, flags = subgraph.fetch(right, (*batch, columns, rows)), xnn.XNN_FLAG_TRANSPOSE_B
+    else:
+        value, flags = subgraph.fetch(right), 0
+    operands = {"input1_id": subgraph.fetch(left), "input2_id": value, "flags": flags}
+    subgraph.hold(node, subgraph.emit(schema.XNNBatchMatrixMultiply, shape(node), **operands))
+
+
+def _softmax(subgraph: Subgraph, node: fx.Node, source: fx.Node, dim: int, _dtype: Any) -> None:
+    order = _with_last(subgraph, source, dim)
+    value = subgraph.emit(schema.XNNSoftmax, size_in(node, order), input_id=subgraph.fetch(source, order))
+    subgraph.hold(node, value, order)
+
+
+def _with_last(subgraph: Subgraph, node: fx.Node, dim: int) -> tuple[int, ...]:
+    last = natural(node)[dim]
+    return (*(axis for axis in subgraph.order(node) if axis != last), last)
+
+
+def _mean(subgraph: Subgraph, node: fx.Node, source: fx.Node, dims: list[int], keepdim: bool, _dtype: Any) -> None:
+    order, dim = subgraph.order(source), natural(source)[dims[0]]
+    size, position = size_in(source, order), order.index(dim)
+    outer, inner = math.prod(size[:position]), math.prod(size[position + 1 :])
+    value, length = subgraph.fetch(source, order), size[position]
+    # The schema's only reduction is the mean over an NHWC image, which is slower than a product along the last axis.
+    if position == len(size) - 1:
+        weight = subgraph.packed(torch.full((1, length), 1 / length))
+        operands = {"input1_id": value, "filter_id": weight, "bias_id": xnn.XNN_INVALID_VALUE_ID}
+        mean = subgraph.emit(schema.XNNFullyConnected, [*size[:-1], 1], **operands)
+    else:
+        operands = {"input_id": subgraph.reshape(value, [outer, 1, length, inner]), "flags": xnn.XNN_FLAG_KEEP_DIMS}
+        mean = subgraph.emit(schema.XNNGlobalAvgPooling2d, [outer, 1, 1, inner], **operands)
+    if not keepdim:
+        order = tuple(axis - (axis > dim) for axis in order if axis != dim)
+    subgraph.hold(node, subgraph.reshape(mean, size_in(node, order)), order)
+
+
+def _permute(subgraph: Subgraph, node: fx.Node, source: fx.Node, dims: list[int]) -> None:
+    order = subgraph.order(source)
+    subgraph.hold(node, subgraph.fetch(source, order), tuple(dims.index(axis) for axis in order))
+
+
+def _reshape(subgraph: Subgraph, node: fx.Node, source: fx.Node, _size: list[int]) -> None:
+    subgraph.hold(node, subgraph.reshape(subgraph.fetch(source), shape(node)))
+
+
+def _slice(subgraph: Subgraph, node: fx.Node, source: fx.Node, dim: int, start: Any, end: Any, _step: int) -> None:
+    order, first = subgraph.order(source), range(shape(source)[dim])[start:end].start
+    offsets, size = [first if axis == natural(node)[dim] else 0 for axis in order], size_in(node, order)
+    fields = {"input_id": subgraph.fetch(source, order), "num_dims": len(size), "offsets": offsets, "sizes": size}
+    subgraph.hold(node, subgraph.emit(schema.XNNStaticSlice, size, **fields), order)
+
+
+def _pad(subgraph: Subgraph, node: fx.Node, source: fx.Node, widths: list[int], filling: float) -> None:
+    order = subgraph.order(source)
+    widths = [*widths, *[0] * (2 * len(order) - len(widths))]
+    value = subgraph.emit(
+        schema.XNNStaticConstantPad,
+        size_in(node, order),
+        input_id=subgraph.fetch(source, order),
+        pre_paddings=[widths[-2 * axis - 2] for axis in order],
+        post_paddings=[widths[-2 * axis - 1] for axis in order],
+        padding_value=float(filling),
+    )
+    subgraph.hold(node, value, order)
+
+
+def _cat(subgraph: Subgraph, node: fx.Node, parts: list[fx.Node], dim: int) -> None:
+    order = subgraph.order(max(parts, key=lambda part: shape(part)[dim]))
+    values = [subgraph.fetch(part, order) for part in parts] + [xnn.XNN_INVALID_VALUE_ID] * (5 - len(parts))
+    fields = {f"input{position}_id": value for position, value in enumerate(values, 1)}
+    operator, axis = getattr(schema, f"XNNConcatenate{len(parts)}"), order.index(natural(node)[dim])
+    subgraph.hold(node, subgraph.emit(operator, size_in(node, order), axis=axis, **fields), order)
+
+
+WRITERS: dict[Any, Callable[..., None]] = {
+    **dict.fromkeys(UNARY, _unary),
+    **dict.fromkeys(BINARY, _binary),
+    **dict.fromkeys(CLAMPS, _clamp),
+    aten.bmm.default: _matmul,
+    aten.cat.default: _cat,
+    aten.constant_pad_nd.default: _pad,
+    aten.conv2d.default: _convolution,
+    aten.linear.default: _linear,
+    aten.matmul.default: _matmul,
+    aten.max_pool2d.default: _max_pool,
+    aten.mean.dim: _mean,
+    aten.permute.default: _permute,
+    aten.reshape.default: _reshape,
+    aten.slice.Tensor: _slice,
+    aten.softmax.int: _softmax,
+}

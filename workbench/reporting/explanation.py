@@ -1,0 +1,93 @@
+"""Where a row's time goes, beside ONNX Runtime's on the same model."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.comparison import pairs_along
+from workbench.analysis.frame import as_row, folder_of, load, record_of
+from workbench.analysis.gaps import BASELINE, gap_sentence, share_outside
+from workbench.analysis.operators import group_shares, operator_table
+from workbench.analysis.wording import figure
+from workbench.measure.machines import ThisMachine, profile_alone
+from workbench.reporting.detail_plots import plot_groups
+from workbench.schema.artifact import locate
+from workbench.schema.record import Record
+from workbench.sweeps.stages import STAGE_SECONDS, first_shot
+from workbench.system.errors import InputError
+
+
+@dataclass(frozen=True)
+class Explanation:
+    summary: str
+    operators: pd.DataFrame  # milliseconds as profiled
+    providers: pd.DataFrame
+    groups: pd.DataFrame  # a column for each runtime: its measured latency, divided as its profile is
+    baseline_operators: pd.DataFrame | None
+    partitions: int | None
+    arena_bytes: int | None
+
+    def plot(self, ax: Any = None) -> Any:
+        return plot_groups(self.groups, ax)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.summary, self.groups.round(1).to_string(), self.providers.round(2).to_string()])
+
+    def _repr_html_(self) -> str:
+        tables = [self.groups.round(1), self.providers.round(2), self.operators.head(12).round(2)]
+        body = "".join(table.to_html() for table in tables)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.summary)}</p>{body}</div>'
+
+
+def explain(row: Any) -> Explanation:
+    """Time by operator, provider and group. A row whose sweep did not profile it is profiled now."""
+    if (row := as_row(row)).status != "ok":
+        raise InputError(f"{row.model} on {row.runtime} is {row.status}, so it has no profile: {row.cause}")
+    record = _profiled(row)
+    if not record.profile or not record.artifact:
+        raise InputError(f"{row.runtime} does not report the time of its operators.")
+    operators = operator_table(record)
+    groups = {row.runtime: group_shares(record) * row.latency_ms}
+    shares = group_shares(record)
+    takes = f"{row.model} on {row.runtime} takes {figure(row.latency_ms)} ms"
+    sentences = [f"{takes}, of which the largest part is {shares.idxmax()}, at {shares.max():.0%}."]
+    delegates, arena = record.artifact.delegates, record.artifact.arena_bytes
+    if delegates is not None:
+        sentences.append(
+            f"It has {len(delegates)} delegate partition{'s' * (len(delegates) != 1)}, spends {share_outside(record):.0%} "
+            f"of its time outside them, and plans an arena of {figure((arena or 0) / 1e6)} MB."
+        )
+    baseline_operators = None
+    pairs = pairs_along(load(folder_of(row)), "runtime", BASELINE)
+    if base := next((base for own, base in pairs if own.record == row.record), None):
+        base_record = _profiled(base)
+        baseline_operators = operator_table(base_record)
+        groups[BASELINE] = group_shares(base_record) * base.latency_ms
+        sentences.append(gap_sentence([(row, base)], [(record, base_record)]))
+    elif row.runtime != BASELINE:
+        sentences.append(f"Add {BASELINE} to the sweep's runtimes to see its profile beside this one.")
+    return Explanation(
+        summary=" ".join(sentences),
+        operators=operators,
+        providers=operators.groupby("provider")[["calls", "ms", "share"]].sum(),
+        groups=pd.DataFrame(groups).rename_axis(columns="ms"),
+        baseline_operators=baseline_operators,
+        partitions=None if delegates is None else len(delegates),
+        arena_bytes=arena,
+    )
+
+
+def _profiled(row: Any) -> Record:
+    record = record_of(row)
+    if record.profile is not None or record.artifact is None:
+        return record
+    machine = ThisMachine()
+    if machine.hosts[0] != record.host:
+        raise InputError("This row was not profiled, and was timed on another host or with other versions.")
+    try:
+        arguments = ([locate(record.artifact)], record.runtime, record.threads, first_shot(), STAGE_SECONDS)
+        return record.model_copy(update={"profile": machine.call(record.host, profile_alone, *arguments)})
+    finally:
+        machine.close()

@@ -1,0 +1,1 @@
+"""What is stored or passed on between the stages."""

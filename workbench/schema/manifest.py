@@ -1,0 +1,78 @@
+"""What must be known about a detector, beyond its graph, to feed it photos and read its answers."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from workbench.system.storage import write_text
+from workbench.system.validation import validated
+
+MAX_SIDE = 4096
+
+Decoder = Literal["softmax", "sigmoid", "yolo-raw", "yolo-end-to-end", "boxes-scores-labels"]
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Spread = Annotated[float, Field(gt=0)]
+
+
+def _height_and_width(size: Any) -> Any:
+    if isinstance(size, str):
+        size = size.lower().split("x")
+    sides = list(size) if isinstance(size, list | tuple) else [size]
+    return sides * 2 if len(sides) == 1 else sides
+
+
+def _names_by_slot(classes: Any) -> Any:
+    return dict(enumerate(classes)) if isinstance(classes, list | tuple) else classes
+
+
+Size = Annotated[tuple[Side, Side], BeforeValidator(_height_and_width)]
+
+
+class Processing(BaseModel):
+    """The settings that decide which detections come out. docs/models.md describes each."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    size: Size
+    resize: Literal["stretch", "letterbox"] = "stretch"
+    antialias: bool = True
+    scale: Spread = 1 / 255
+    mean: tuple[float, float, float] = (0, 0, 0)
+    std: tuple[Spread, Spread, Spread] = (1, 1, 1)
+    channels: Literal["rgb", "bgr"] = "rgb"
+    layout: Literal["nchw", "nhwc"] = "nchw"
+    extra_inputs: tuple[Literal["pixel-mask", "height-width", "width-height"], ...] = ()
+    decoder: Decoder
+    outputs: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    box_format: Literal["cxcywh", "xyxy", "xywh", "yxyx"] | None = None
+    box_units: Literal["fraction", "pixel"] | None = None
+    top_k: int = Field(300, ge=1, le=10_000)
+    clip: bool = False
+
+
+class Manifest(Processing):
+    classes: Annotated[dict[int, str], BeforeValidator(_names_by_slot)] = {}
+    name: str | None = None
+    family: str | None = None
+    licence: str = "unknown"
+    trained: bool = True
+    precision: Literal["fp32", "fp16", "int8"] = "fp32"
+    export: dict[str, Any] = {}
+
+    def processing(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(Processing.model_fields))
+
+    def save(self, path: Path) -> None:
+        fields = self.model_dump(mode="json", exclude_none=True) | {"classes": self.classes}
+        write_text(path, yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, default_flow_style=None))
+
+
+def manifest_from(fields: dict[str, Any], source: str) -> Manifest:
+    return validated(Manifest, fields, source)
+
+
+def manifest_path(model_file: Path, method: str | None = None) -> Path:
+    """`a.onnx.yaml` for `a.onnx`, and `a.pte.METHOD.yaml` for one method of several."""
+    return model_file.with_name(".".join(filter(None, [model_file.name, method, "yaml"])))

@@ -1,0 +1,118 @@
+"""One row's measurements, as they are stored. docs/results.md describes the format."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from workbench.schema.artifact import Artifact
+from workbench.system.errors import InputError
+from workbench.system.host import Host
+from workbench.system.storage import key_of, write_text
+
+FORMAT = 1
+
+
+class ProcessRun(BaseModel):
+    """All that one timing process measured. Rows of one session took turns in rounds of the same position."""
+
+    rounds: list[list[float]]  # milliseconds for each call
+    batch: int = 0  # rows that do not fit in memory together take turns only within their batch
+    threads: int
+    load_ms: float
+    first_call_ms: float
+    peak_memory_mb: float
+    import_memory_mb: float
+    preprocess_ms: float
+    postprocess_ms: float
+    yardstick_ms: float  # a fixed piece of arithmetic, which shows how fast the machine was at the time
+
+
+class Timing(BaseModel):
+    key: str
+    method: int
+    session: str
+    processes: list[ProcessRun]
+    warnings: list[str] = []
+
+
+class OperatorTotal(BaseModel):
+    operator: str
+    provider: str
+    calls: int
+    ms: float
+
+
+class Resamples(BaseModel):
+    """AP on each resample. Rows on the same dataset get the same resamples, which pairs them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    dataset_key: str
+    photos: int
+    labelled_photos: int
+    ap: float | None
+    optimism: float  # About how many points the AP owes to having few objects in each class.
+    values: list[float]
+
+
+class Accuracy(BaseModel):
+    key: str
+    data: str  # a phrase such as "the first 50 of 5,000 images of coco-val2017"
+    images: int
+    metrics: dict[str, float | None]
+    by_class: dict[str, float]
+    resamples: Resamples
+    unmatched_model_classes: list[str]
+    unmatched_data_classes: list[str]
+    notes: list[str]
+    warnings: list[str] = []
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    model: str
+    runtime: str
+    precision: str
+    threads: int
+    host: Host
+    command: str
+    position: int  # in the order in which the sweep asked for its rows
+    measured_at: str = ""
+    model_key: str | None = None  # the same for all exports of the same weights
+    status: Literal["ok", "failed", "unavailable"] = "ok"
+    stage: str | None = None
+    cause: str | None = None
+    artifact: Artifact | None = None
+    timing: Timing | None = None
+    profile: list[OperatorTotal] | None = None
+    accuracy: Accuracy | None = None
+    warnings: list[str] = []
+
+    @property
+    def slot(self) -> str:
+        """The record's file name: readable, safe on any file system, and different for every row."""
+        row = (self.model, self.runtime, self.precision, self.threads)
+        words = "".join(c if c.isascii() and c.isalnum() else "-" for c in f"{self.model[:40]} {row[1:]}").split("-")
+        return "-".join([*filter(None, words), key_of(self.host.name, row, length=8)])
+
+    def path_in(self, folder: Path) -> Path:
+        return folder / "records" / f"{self.slot}.json"
+
+    def save(self, folder: Path) -> None:
+        write_text(self.path_in(folder), self.model_dump_json())
+
+
+def read_record(path: Path) -> Record:
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields["format"]) <= FORMAT:
+            return Record.model_validate(fields)
+    except (ValueError, ValidationError, KeyError, TypeError):
+        raise InputError(f"{path} is truncated or damaged. Run its sweep again to measure that row anew.") from None
+    raise NewerFormatError(f"{path} has format {version}, and this workbench reads up to {FORMAT}. Upgrade it.")
+
+
+class NewerFormatError(InputError):
+    """A record from a later release, which must be neither skipped nor overwritten."""

@@ -1,0 +1,1 @@
+"""From settings to records. Whatever can be refused is refused before any long work."""

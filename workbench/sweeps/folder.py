@@ -1,0 +1,74 @@
+"""A results folder, as one sweep writes to it."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import filelock
+
+from workbench.schema.options import ReportOptions
+from workbench.schema.record import NewerFormatError, Record, read_record
+from workbench.system.errors import InputError
+from workbench.system.storage import read_checked, write_text
+
+
+class ResultsFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._drafts = path / "unfinished"
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".sweep.lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another sweep is writing to {self.path}. Wait for it, or choose another `out`."
+            ) from None
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+            raise InputError(f"Cannot write results to {self.path}: {error.strerror}.") from None
+        with lock:
+            yield
+
+    def earlier(self, row: Record) -> list[Record]:
+        """What earlier runs left of this row, finished or not."""
+        return [record for folder in (self.path, self._drafts) if (record := _read(row.path_in(folder)))]
+
+    def save_draft(self, row: Record) -> None:
+        row.save(self._drafts)
+
+    def save(self, row: Record) -> None:
+        """A finished row is never lost: one that other measurements replace moves to `replaced/`."""
+        old = _read(row.path_in(self.path))
+        asked = {"measured_at", "command", "position"}
+        same = old is not None and old.model_dump(exclude=asked) == row.model_dump(exclude=asked)
+        row.measured_at = old.measured_at if old and same else datetime.now(UTC).isoformat(timespec="milliseconds")
+        if old and not same and old.status == "ok":
+            old.save(self.path / "replaced")
+        if not (old and same and (old.command, old.position) == (row.command, row.position)):
+            row.save(self.path)
+        row.path_in(self._drafts).unlink(missing_ok=True)
+
+    def save_log(self, row: Record, log: str) -> None:
+        write_text(self.path / "logs" / f"{row.slot}.log", log)
+
+    def drop_drafts(self) -> None:
+        shutil.rmtree(self._drafts, ignore_errors=True)
+
+    def save_options(self, options: ReportOptions) -> None:
+        write_text(self.path / "options.json", options.model_dump_json(include=set(ReportOptions.model_fields)))
+
+    def options(self) -> ReportOptions:
+        return read_checked(ReportOptions, self.path / "options.json") or ReportOptions.model_validate({})
+
+
+def _read(path: Path) -> Record | None:
+    try:
+        return read_record(path)
+    except NewerFormatError:
+        raise
+    except (FileNotFoundError, InputError):  # a damaged record is measured again
+        return None

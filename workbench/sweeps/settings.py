@@ -1,0 +1,156 @@
+"""What a sweep asks for, validated once. Notebook parameters, YAML keys, flags and arguments all end up here."""
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from workbench.lowering.convolution_choice import CHOICES
+from workbench.models.custom import Model
+from workbench.models.spec import parse_spec, rebase
+from workbench.runtimes import RUNTIMES
+from workbench.schema.options import Count, Positive, ReportOptions
+from workbench.system.errors import InputError, unknown
+from workbench.system.storage import home_expanded, key_of
+from workbench.system.validation import parse_yaml, read_yaml, validated
+
+MAX_ROWS = 1000
+MAX_THREADS = 1024
+NAMED_DATASETS = ("sample", "coco-val2017")
+QUICKSTART_MODELS = ["detr-r50@320", "detr-r50@480", "detr-r50@640"]
+KNOWN_NAMES = {
+    "runtimes": list(RUNTIMES),
+    "precisions": ["fp32", "int8"],
+    "convolution": ["auto", *CHOICES],
+    "exif": ["apply", "ignore"],
+}
+
+
+def as_list(value: Any) -> list[Any]:
+    """`[1,2]`, `1,2` and `2` all mean lists: shells and `papermill -p` hand them over as text."""
+    if isinstance(value, str) and not (value and os.path.lexists(home_expanded(value))):
+        text = value.strip()
+        text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+        value = [item.strip("\"'") for item in map(str.strip, re.findall(r"""\s*(?:"[^"]*"|'[^']*'|[^,]+)""", text))]
+    items = value if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
+    items = [os.fspath(item) if isinstance(item, Path) else item for item in items]
+    items = [item.strip() if isinstance(item, str) else item for item in items]
+    return [item for item in items if item != ""]
+
+
+def _as_mapping(value: Any) -> Any:
+    """`{a: b}` or `a=b,c=d`."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return parse_yaml(value, "class_map")
+    pairs = [re.split("[=:]", pair, maxsplit=1) for pair in as_list(value)]
+    if any(len(pair) != 2 for pair in pairs):
+        raise InputError(f"Write class_map as MODEL_CLASS=DATASET_CLASS pairs with commas between, not {value!r}.")
+    return {source.strip(): target.strip() for source, target in pairs}
+
+
+Listed = BeforeValidator(as_list)
+
+
+class Settings(ReportOptions):
+    models: Annotated[list[str | Model], Listed] = Field(
+        [*QUICKSTART_MODELS], min_length=1, description="Names, hf:ORG/NAME@SIZE, or paths."
+    )
+    runtimes: Annotated[list[str], Listed] = Field(
+        ["onnxruntime", "executorch"], min_length=1, description=f"From {', '.join(RUNTIMES)}."
+    )
+    precisions: Annotated[list[str], Listed] = Field(["fp32"], min_length=1, description="fp32, int8 or both.")
+    threads: Annotated[list[Annotated[Count, Field(le=MAX_THREADS)]], Listed] = Field(
+        [], description="Thread counts. The default is every usable core."
+    )
+    data: str = Field("sample", description="sample, coco-val2017, or a COCO folder or annotation file.")
+    images: Count | None = Field(None, description="Score only the first N images.")
+    seed: int | None = Field(None, description="Draw those images at random with this seed.")
+    calibration: str | None = Field(None, description="Photos to calibrate int8 on, apart from the scored ones.")
+    untrained: bool = Field(False, description="Measure latency alone, on seeded weights.")
+    class_map: Annotated[dict[str, str], BeforeValidator(_as_mapping)] = Field(
+        {}, description="MODEL_CLASS=DATASET_CLASS pairs, where the names differ."
+    )
+    exif: Literal["apply", "ignore"] = Field("apply", description="Whether to apply or ignore EXIF orientation.")
+    convolution: str = Field("auto", description=f"Tuned ExecuTorch's convolutions: auto, {', '.join(CHOICES)}.")
+    profile: bool = Field(True, description="Also profile each row, in a run of its own.")
+    time_budget: Positive = Field(20, description="Seconds of timing for each row, at most, after two processes.")
+    time_limit: Positive | None = Field(None, description="Seconds after which a stage of a row is stopped.")
+    cluster: str | None = Field(None, description="Address of a Dask scheduler.")
+    out: str | None = Field(None, description="Folder for the results.")
+
+    @field_validator(*KNOWN_NAMES, mode="before")
+    @classmethod
+    def _known(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = str(info.field_name)
+        names = [str(name).lower() for name in (as_list(value) if kind.endswith("s") else [value])]
+        for name in names:
+            if name not in KNOWN_NAMES[kind]:
+                raise unknown(kind.removesuffix("s"), name, KNOWN_NAMES[kind])
+        return names if kind.endswith("s") else names[0]
+
+    @model_validator(mode="after")
+    def _bounded(self) -> "Settings":
+        for axis in ("models", "runtimes", "precisions", "threads"):
+            setattr(self, axis, list(dict.fromkeys(getattr(self, axis))))
+        check_row_count(len(self.models) * len(self.runtimes) * len(self.precisions) * max(1, len(self.threads)))
+        if self.seed is not None and self.images is None:
+            raise InputError("`seed` draws a random subset, so it needs `images` to say how many.")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        """Without `out`, a name that the same command finds again and a different sweep does not."""
+        if self.out:
+            return home_expanded(self.out)
+        what = (list(map(str, self.models)), self.data, self.untrained)
+        quickstart = what == (QUICKSTART_MODELS, "sample", False)
+        return Path("results") / ("quickstart" if quickstart else f"sweep-{key_of(what, length=6)}")
+
+    def command(self) -> str:
+        """The shell command that asks for the same."""
+        words = ["workbench", "run"]
+        for name, field in sorted(
+            Settings.model_fields.items(), key=lambda item: item[0] in ReportOptions.model_fields
+        ):
+            value, flag = getattr(self, name), name.replace("_", "-")
+            if value == field.default:
+                continue
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+                continue
+            if isinstance(value, dict):
+                value = "{" + ", ".join(f"{_quoted(key)}: {_quoted(name)}" for key, name in value.items()) + "}"
+            elif isinstance(value, list):
+                value = ",".join(f'"{item}"' if "," in str(item) else str(item) for item in value)
+            words += [f"--{flag}", f"{value:.15g}" if isinstance(value, float) else str(value)]
+        return shlex.join(words)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def check_row_count(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"This sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it into several.")
+
+
+def read_preset(path: Path, ignore: Collection[str] = ()) -> dict[str, Any]:
+    """The parameters in a YAML file, with its relative paths taken from its own folder."""
+    fields = read_yaml(path)
+    # A seed is checked later, because the `images` that it needs may come from the command line.
+    own = {name: value for name, value in fields.items() if name not in ("seed", *ignore)}
+    preset = validated(Settings, own, str(path))
+    given = {name: getattr(preset, name) for name in preset.model_fields_set & own.keys()}
+    for name in given.keys() & {"data", "calibration", "out"}:
+        if name == "out" or given[name] not in NAMED_DATASETS:
+            given[name] = rebase(given[name], path.parent)
+    if "models" in given:
+        given["models"] = [str(parse_spec(model, path.parent)) for model in given["models"]]
+    return fields | given

@@ -1,0 +1,129 @@
+"""The machine that measures: what it is, and whose turn it is to use it."""
+
+import contextlib
+import functools
+import importlib.metadata
+import math
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import cpuinfo
+import filelock
+import psutil
+from pydantic import BaseModel
+from tqdm import tqdm
+
+from workbench.system.storage import cache_dir, key_of, read_checked, write_text
+
+LIBRARIES = ["detector-workbench", "executorch", "onnxruntime", "openvino", "torch", "torchao", "torchvision", "onnx"]
+LIBRARIES += ["onnxscript", "transformers", "timm", "rfdetr", "rfdetr-plus", "pycocotools", "numpy", "pillow"]
+# The instruction sets that decide which kernels run, spelt without underscores.
+KERNEL_FEATURES = {"avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "avx512bf16", "amxint8", "amxbf16"}
+KERNEL_FEATURES |= {"asimd", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme"}
+
+
+class Cpu(BaseModel):
+    name: str
+    architecture: str
+    features: list[str]
+
+    @property
+    def kind(self) -> str:
+        """CPUs of one kind run the same kernels, and so compute the same numbers."""
+        return key_of(self.model_dump())
+
+
+class Host(BaseModel):
+    name: str
+    cpu: Cpu
+    cores: int
+    memory_gb: float
+    system: str
+    versions: dict[str, str]
+
+
+def describe_host() -> Host:
+    cpu = _cpu()
+    # Reports get passed around, so the machine's own name appears only as a digest.
+    name = os.environ.get("WORKBENCH_HOST") or f"{cpu.name} {key_of(platform.node(), cpu.kind, length=4)}"
+    return Host(
+        name=name,
+        cpu=cpu,
+        cores=usable_cores(),
+        memory_gb=round(psutil.virtual_memory().total / 1e9, 1),
+        system=f"{platform.system()} {platform.machine()}",
+        versions=library_versions(),
+    )
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return versions
+
+
+@functools.cache
+def _cpu() -> Cpu:
+    # Asking takes over a second, and the answer holds until the next boot.
+    path = cache_dir() / "host" / f"cpu-{key_of(platform.node(), round(psutil.boot_time()))}.json"
+    if (cpu := read_checked(Cpu, path)) is None:
+        info = cpuinfo.get_cpu_info()
+        features = {flag.replace("_", "") for flag in info.get("flags", [])} & KERNEL_FEATURES
+        name = info.get("brand_raw") or platform.processor() or platform.machine()
+        cpu = Cpu(name=name, architecture=platform.machine(), features=sorted(features))
+        write_text(path, cpu.model_dump_json())
+    return cpu
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may use, after its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [system_file(folder / "cpu.max").split() for folder in cgroup_folders(cgroups)]
+    quotas.append([system_file(cgroups / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
+    limits = [math.floor(int(quota[0]) / int(quota[1])) for quota in quotas if quota and quota[0].isdigit()]
+    return max(1, min([cores, *limits]))
+
+
+def cgroup_folders(root: Path = Path("/sys/fs/cgroup")) -> list[Path]:
+    """This process's control group and those above it, whose limits hold too."""
+    own = Path(system_file(Path("/proc/self/cgroup")).rpartition("0::")[2].lstrip("/").partition("\n")[0])
+    return [root / folder for folder in (own, *own.parents)]
+
+
+def system_file(path: Path) -> str:
+    """The text of a file that only some systems have, or nothing."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+@contextlib.contextmanager
+def using_host(*, alone: bool) -> Iterator[None]:
+    """Wait for the machine: timing has it alone, and other heavy work shares it. Never nest these."""
+    # Not in the cache or TMPDIR, which differ between users who share the same cores.
+    folder = Path("/tmp" if os.name == "posix" else tempfile.gettempdir()) / "detector-workbench-lock"
+    folder.mkdir(exist_ok=True)
+    (folder / "host").touch()
+    with contextlib.suppress(PermissionError):  # only the first user can, and has
+        folder.chmod(0o777)
+        (folder / "host").chmod(0o666)
+    with contextlib.closing(filelock.ReadWriteLock(folder / "host", is_singleton=False)) as lock:
+        acquire = lock.acquire_write if alone else lock.acquire_read
+        seconds = 0
+        while True:
+            try:
+                acquire(timeout=1)  # short waits, so that Ctrl-C gets through
+                break
+            except filelock.Timeout:
+                if (seconds := seconds + 1) == 2:
+                    tqdm.write(
+                        "Waiting for another sweep on this machine, so that neither disturbs the other's timing."
+                    )
+        yield

@@ -1,0 +1,90 @@
+"""Where files are kept, how they are named by content, and how they are written without ever being half there."""
+
+import functools
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import platformdirs
+from pydantic import BaseModel, ValidationError
+
+from workbench.system.errors import InputError
+
+PACKAGE = Path(__file__).parents[1]
+# Inside the package when it is installed from a wheel, and beside it in a checkout.
+NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
+
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+def home_expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for a name such as ~draft
+
+
+def cache_dir() -> Path:
+    folder = os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("detector-workbench")
+    return home_expanded(folder).absolute()
+
+
+@contextmanager
+def cache_in_use(*, alone: bool = False) -> Iterator[None]:
+    """Sweeps share the cache. Clearing it needs it alone."""
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with closing(filelock.ReadWriteLock(cache_dir() / "in-use.lock", is_singleton=False)) as lock:
+        try:
+            lock.acquire_write(timeout=1) if alone else lock.acquire_read()
+        except filelock.Timeout:
+            raise InputError("A sweep is using the cache. Clear it when that has ended.") from None
+        yield
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def key_of(*parts: Any, length: int = 24) -> str:
+    """A short name for JSON-able parts, the same in every process."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
+
+
+@functools.cache
+def source_key(*patterns: str) -> str:
+    """A name for the matching code of this package, so that nothing made by other code is taken from the cache."""
+    matches = [sorted(PACKAGE.glob(f"{pattern}.py")) for pattern in patterns]
+    if not all(matches):
+        raise FileNotFoundError(f"No source file matches {patterns[matches.index([])]!r}.")
+    return key_of([file.read_text(encoding="utf-8") for files in matches for file in files])
+
+
+def read_checked(kind: type[Stored], path: Path) -> Stored | None:
+    """A cache entry, or None if it is absent or damaged and must be made again."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch file that becomes `path` if the block ends well. Otherwise `path` stays as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("r+b") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")

@@ -1,0 +1,74 @@
+"""Turn what users typed into checked values, or into one message that names the cause."""
+
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from workbench.system.errors import InputError, unknown
+
+MAX_YAML_BYTES = 1_000_000
+
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves plain values as text for pydantic to type, so that classes named `no` or `007` keep their names."""
+
+    yaml_implicit_resolvers: ClassVar[dict] = {  # type: ignore[misc]
+        first: [rule for rule in rules if rule[0].endswith(":null")]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(content: str | bytes, source: str) -> Any:
+    try:
+        # A few nested aliases can stand for gigabytes.
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(content)) > 20:
+            raise InputError(f"{source} has more than 20 YAML aliases.")
+        return yaml.load(content, _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{source} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_YAML_BYTES:,} bytes for a YAML file.")
+    fields = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} must hold lines of the form `name: value`.")
+    return {str(name): value for name, value in fields.items()}
+
+
+def check_names(kind: type[BaseModel], fields: dict[str, Any], source: str = "") -> None:
+    for name in fields:
+        if name not in kind.model_fields:
+            raise InputError(f"{source}{': ' * bool(source)}{unknown('parameter', name, kind.model_fields)}")
+
+
+def validated(kind: type[Checked], fields: dict[str, Any], source: str = "") -> Checked:
+    check_names(kind, fields, source)
+    prefix = f"{source}: " if source else ""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise InputError(prefix + " ".join(dict.fromkeys(map(_sentence, error.errors())))) from None
+
+
+def _sentence(problem: Any) -> str:
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
+        return str(cause)
+    if problem["type"] == "missing" and len(problem["loc"]) == 1:
+        return f"{problem['loc'][0]} is missing."
+    return f"{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r:.80}."
