@@ -13,7 +13,7 @@ import click
 
 from workbench.schema.options import ReportOptions
 from workbench.sweeps.settings import Settings, as_list, read_preset
-from workbench.system.errors import InputError, UnavailableError, unknown
+from workbench.system.errors import InputError, UnavailableError, status_of, unknown
 from workbench.system.storage import cache_dir, cache_in_use, home_expanded
 from workbench.system.validation import validated
 
@@ -33,7 +33,10 @@ class _Commands(click.Group):
             message, code = f"Interrupted. {KEPT}", 130
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            message, code = f"Error: {error}. " + "The disk is full: see `workbench cache`. " * full + KEPT, 1
+            message, code = (
+                f"Error: {error}. " + ("The disk is full: see `workbench cache`. " if full else "") + KEPT,
+                1,
+            )
         click.echo(message, err=True)
         ctx.exit(code)
 
@@ -65,7 +68,7 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 def _settings(preset: Path | None, flags: dict[str, Any]) -> Settings:
     settings = validated(Settings, (read_preset(preset) if preset else {}) | _given(flags))
     if preset and not settings.out:
-        settings.out = f"results/{preset.stem}{'-untrained' * settings.untrained}"
+        settings.out = f"results/{preset.stem}{'-untrained' if settings.untrained else ''}"
     return settings
 
 
@@ -163,9 +166,9 @@ def export(preset: Path | None, folder: Path, **flags: Any) -> None:
     from workbench.sweeps.exports import export_to
 
     exported = export_to(_settings(preset, flags), folder)
-    for variant, path in exported:
-        click.echo(f"{variant.model} on {variant.runtime.name}, {variant.precision}: {path or variant.error}")
-    if any(variant.error and not isinstance(variant.error, UnavailableError) for variant, _ in exported):
+    for variant, result in exported:
+        click.echo(f"{variant.model} on {variant.runtime.name}, {variant.precision}: {result}")
+    if any(isinstance(result, Exception) and status_of(result) == "failed" for _, result in exported):
         sys.exit(1)
 
 
@@ -196,4 +199,6 @@ def cache(parts: tuple[str, ...], clear: bool) -> None:
             sizes = [file.stat().st_size for file in (cache_dir() / part).rglob("*") if file.is_file()]
             if clear and (cache_dir() / part).exists():
                 shutil.rmtree(cache_dir() / part)
-            click.echo(f"  {part:<11}{sum(sizes) / 1e6:>10,.1f} MB in {len(sizes):,} files{', removed' * clear}")
+            click.echo(
+                f"  {part:<11}{sum(sizes) / 1e6:>10,.1f} MB in {len(sizes):,} files{', removed' if clear else ''}"
+            )

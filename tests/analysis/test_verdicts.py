@@ -192,3 +192,10 @@ def test_one_row_is_a_table_and_a_table_without_its_columns_is_refused(runs):
     for function in (wb.plot, wb.table, wb.compare, wb.recommend, wb.explain):
         with pytest.raises(wb.InputError, match="with all columns"):
             function(runs.drop(columns="record"))
+
+
+def test_compare_says_when_the_timing_methods_differ(tmp_path):
+    old, new = record("m", 100, 30), record("m", 100, 30, clock={"yardstick": 3})
+    new.timing.method += 1
+    [line] = wb.compare(saved(tmp_path / "a", old), saved(tmp_path / "b", new)).itertuples()
+    assert line.differences == "timing method 1 -> 2"

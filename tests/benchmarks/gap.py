@@ -15,8 +15,8 @@ from workbench.analysis.frame import record_of
 from workbench.coco.agreement import share_reproduced
 from workbench.coco.dataset import open_dataset
 from workbench.measure import jobs
+from workbench.measure.host import describe_host
 from workbench.schema.artifact import locate
-from workbench.system.host import describe_host
 from workbench.system.worker import Worker
 
 SHOWN = ["model", "runtime", "latency_ratio", "ratio_low", "ratio_high", "ap_difference"]
@@ -27,11 +27,11 @@ def show(title, table):
 
 
 def tuned_against_stock(tuned, stock):
-    shots = [jobs.Shot(photo.path, photo.sha256, "apply") for photo in open_dataset("sample", 3).photos]
+    photos = [jobs.PhotoFile(photo.path, photo.sha256, "apply") for photo in open_dataset("sample", 3).photos]
     artifacts, found = [locate(record_of(row).artifact) for row in (tuned, stock)], []
     with Worker() as worker:
         for artifact in artifacts:
-            found.append([boxes for boxes, _ in worker.stream(jobs.detect, artifact, "executorch", 2, shots)])
+            found.append([boxes for boxes, _ in worker.stream(jobs.detect, artifact, "executorch", 2, photos)])
     seconds = [artifact.manifest.export["seconds"] for artifact in artifacts]
     return {
         "model": tuned.model,

@@ -40,7 +40,7 @@ def repeated(coco, count, folder):
 
 def exported(model, folder):
     [(variant, _)] = export_to(Settings(models=model, runtimes="onnxruntime"), folder / "exports")
-    return variant.artifact
+    return variant.state.artifact
 
 
 def accuracy_pass(artifact, dataset, folder, cluster=None):

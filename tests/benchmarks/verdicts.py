@@ -87,13 +87,13 @@ def clock(folder):
     from workbench.measure.stopwatch import Stopwatch
     from workbench.sweeps.exports import export_to
     from workbench.sweeps.settings import Settings
-    from workbench.sweeps.stages import first_shot
+    from workbench.sweeps.stages import first_photo
     from workbench.system.host import usable_cores
     from workbench.system.worker import Worker
 
     for variant, _ in export_to(Settings(models="detr-r50@320"), folder):
-        artifact, ratios = variant.artifact, []
-        inputs = jobs.prepare(first_shot(), artifact.manifest)
+        artifact, ratios = variant.state.artifact, []
+        inputs = jobs.prepare(first_photo(), artifact.manifest)
         for _ in range(4):
             with Worker() as ours, Worker() as bare:
                 ours.hold(Stopwatch, variant.runtime.name)

@@ -5,6 +5,7 @@ import pytest
 
 from workbench.coco.dataset import open_dataset
 from workbench.coco.scores import METRICS, evaluate, read_predictions
+from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 
 
@@ -82,11 +83,11 @@ def test_annotations_are_not_predictions(content, save):
 def test_bad_detections_never_pass_for_a_score(content, save):
     dataset = open_dataset(save(content), 1)
     right = [10, 20, 50, 40, 0.5, 0]
-    assert evaluate(dataset, [np.array([right, [9, 9, -5, 5, 0.9, 0]])]).metrics["ap"] == pytest.approx(50)
+    assert evaluate(dataset, [Detections.from_rows([right, [9, 9, -5, 5, 0.9, 0]])]).metrics["ap"] == pytest.approx(50)
     for detections, message in [
         ([], "for 0 photos"),
-        ([np.array([[10, 20, 50, np.nan, 0.5, 0]])], "finite"),
-        ([np.array([[10, 20, 50, 40, 0.5, 1]])], "class index"),
+        ([Detections.from_rows([[10, 20, 50, np.nan, 0.5, 0]])], "finite"),
+        ([Detections.from_rows([[10, 20, 50, 40, 0.5, 1]])], "class index"),
     ]:
         with pytest.raises(ValueError, match=message):
             evaluate(dataset, detections)

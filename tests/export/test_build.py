@@ -47,7 +47,7 @@ def test_a_library_upgrade_or_a_damaged_file_is_a_cache_miss(tmp_path, photo_pat
     path = recipe.cached().path
     assert path.stem == recipe.cached().sha256
     with monkeypatch.context() as upgraded:
-        upgraded.setattr("workbench.export.recipe.library_versions", lambda: {"torch": "99"})
+        upgraded.setattr("workbench.export.recipe.library_versions", lambda *names: {"torch": "99"})
         assert recipe.cached() is None
     path.write_bytes(path.read_bytes()[:-1])
     assert recipe.cached() is None
@@ -59,7 +59,7 @@ def test_portable_has_no_delegate_and_the_same_detections(tmp_path, photo_path):
     }
     assert built["portable"].delegates == []
     assert set(built["stock"].delegates) == {"XnnpackBackend"}
-    found = [detections_of(artifact, read_photo(photo_path))[:3] for artifact in built.values()]
+    found = [np.asarray(detections_of(artifact, read_photo(photo_path))[:3]) for artifact in built.values()]
     np.testing.assert_allclose(*found, atol=0.05)
 
 

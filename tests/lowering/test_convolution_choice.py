@@ -1,3 +1,5 @@
+import json
+import math
 import subprocess
 import sys
 
@@ -20,11 +22,15 @@ def test_a_larger_file_has_to_win_clearly(seconds, choice):
     assert fastest(dict(zip(CHOICES, seconds, strict=True))) == choice
 
 
-def test_imports_without_torch_and_measures_on_the_host():
-    script = (
-        "import sys; from workbench.lowering import convolution_choice;"
-        "print('torch' in sys.modules, convolution_choice.measure(1))"
-    )
-    imported, choice = subprocess.check_output([sys.executable, "-c", script], text=True).split()[-2:]
-    assert imported == "False"
-    assert choice in CHOICES
+def test_imports_without_torch_and_picks_by_what_it_measures_on_the_host():
+    script = """
+import json, sys
+from workbench.lowering import convolution_choice as choice
+imported, seen, timings = "torch" in sys.modules, {}, choice.timings
+choice.timings = lambda threads: seen.update(timings(threads)) or seen | {"winograd-all": min(seen.values()) / 2}
+print(json.dumps([imported, choice.measure(1), seen]))
+"""
+    imported, choice, seconds = json.loads(subprocess.check_output([sys.executable, "-c", script]).splitlines()[-1])
+    assert (imported, choice, tuple(seconds)) == (False, "winograd-all", CHOICES)
+    assert len(set(seconds.values())) == len(CHOICES)
+    assert all(0 < each < math.inf for each in seconds.values())

@@ -81,7 +81,7 @@ def outside(lowered):
 def test_tuned_leaves_only_gathers_outside_the_delegates():
     lowered = check(Detector(), (torch.randn(1, 3, 32, 32),), convolution="winograd-all")
     notes = json.loads(json.dumps(lowered.notes))
-    assert (notes["convolution"], notes["kernel_libraries"]) == ("winograd-all", [])
+    assert notes["convolution"] == "winograd-all"
     assert all(fired for name, fired in notes["passes"].items() if name != "fold_constants")
     assert len(plan(lowered).delegates) == 2
     assert outside(lowered) == {"index_select", "clamp", "_to_dim_order_copy"}

@@ -16,7 +16,7 @@ GREEN = [48, 24, 96, 48]
 
 
 def assert_finds_green(artifact, runtime=None):
-    best = detections_of(artifact, PHOTO, runtime)[0]
+    best = np.asarray(detections_of(artifact, PHOTO, runtime))[0]
     np.testing.assert_allclose(best[:4], GREEN, atol=1)
     assert artifact.manifest.classes[int(best[5])] == "green"
 

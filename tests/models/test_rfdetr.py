@@ -16,6 +16,7 @@ from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
+from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 
 
@@ -46,11 +47,11 @@ def test_detections_equal_the_vendors_on_real_photos(tmp_path):
     for photo in (data.chelsea(), data.coffee()):
         theirs = vendor.predict(Image.fromarray(photo), threshold=0)
         sizes = theirs.xyxy[:, 2:] - theirs.xyxy[:, :2]
-        expected = np.column_stack([theirs.xyxy[:, :2], sizes, theirs.confidence, theirs.class_id])
+        expected = Detections(np.hstack([theirs.xyxy[:, :2], sizes]), theirs.confidence, theirs.class_id)
         found = detect(module, manifest, photo)
         assert len(found) == len(expected) == 300
         assert share_reproduced(expected, found, best=300) >= 0.97  # near-ties swap a few queries
-        assert 90 in found[:, 5]
+        assert 90 in found.classes
         names = dict(zip(theirs.class_id, theirs.data["class_name"], strict=True))
         assert names == {slot: manifest.classes.get(slot, "") for slot in names}
     smoothed = detect(module, manifest.model_copy(update={"antialias": True}), photo)

@@ -18,6 +18,7 @@ from workbench.models.signature import read_signatures
 from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
 from workbench.processing.photos import read_photo
+from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 
 SIDE = 64
@@ -73,7 +74,8 @@ def test_a_family_gives_its_own_detections_on_both_runtimes(family, tmp_path, ph
         outputs = model(processor(photo, return_tensors="pt").pixel_values)
     [own] = processor.post_process_object_detection(outputs, threshold=0, target_sizes=[photo.shape[:2]])
     corners = own["boxes"].numpy()
-    expected = np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2], own["scores"], own["labels"]])
+    boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    expected = Detections(boxes, own["scores"].numpy(), own["labels"].numpy())
 
     [source] = sources_of(parse_spec(str(tmp_path / "model")), trained=True)
     for name in ("onnx", "tuned"):

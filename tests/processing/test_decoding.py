@@ -1,11 +1,18 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchvision.ops import batched_nms
 
 from workbench.coco.agreement import share_reproduced
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
+from workbench.processing.nms import suppress
+from workbench.schema.detections import Detections
 from workbench.schema.manifest import Processing
 from workbench.system.errors import InputError
 
@@ -45,7 +52,7 @@ def test_raw_yolo_suppresses_within_a_class_only():
 
 @pytest.mark.parametrize(("decoder", "shape"), [("yolo-raw", (1, 6, 9)), ("yolo-end-to-end", (1, 0, 6))])
 def test_finding_nothing_is_no_error(decoder, shape):
-    assert postprocess([np.zeros(shape)], (9, 9), Processing(size=9, decoder=decoder)).shape == (0, 6)
+    assert postprocess([np.zeros(shape)], (9, 9), Processing(size=9, decoder=decoder)).boxes.shape == (0, 4)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +76,40 @@ def test_outputs_that_do_not_suit_the_decoder_are_refused():
 
 def test_agreement_ignores_order_and_notices_a_shift():
     boxes = np.array([[0, 0, 10, 10, 0.9, 1], [20, 0, 10, 10, 0.9, 1]])
+    boxes, shifted = (Detections.from_rows(boxes + np.array([[x, 0, 0, 0, 0, 0], [0] * 6])) for x in (0, 2))
     assert share_reproduced(boxes, boxes[::-1]) == 1
-    assert share_reproduced(boxes, boxes + np.array([[2, 0, 0, 0, 0, 0], [0] * 6])) == 0.5
+    assert share_reproduced(boxes, shifted) == 0.5
     assert share_reproduced(boxes, boxes[:0]) == 0
+
+
+@pytest.mark.parametrize("count", [5, 700])
+def test_nms_keeps_what_torchvision_keeps(count):
+    random = np.random.default_rng(0)
+    corners = np.cumsum(random.uniform(20, 60, (count, 2, 2)), axis=1, dtype=np.float32).reshape(-1, 4)
+    classes = random.integers(3, size=count)
+    expected = batched_nms(torch.tensor(corners), -torch.arange(count).float(), torch.tensor(classes), 0.5)
+    assert suppress(corners, classes, 0.5, 90).tolist() == expected[:90].tolist()
+
+
+@pytest.mark.parametrize("size", [(33, 200), (150, 41), (1, 1)])
+@pytest.mark.parametrize(("antialias", "levels"), [(False, 0.01), (True, 1.01)])
+def test_resizing_is_torchs(size, antialias, levels):
+    photo = np.random.default_rng(0).integers(0, 256, (70, 90, 3), np.uint8)
+    pixels = torch.tensor(photo).permute(2, 0, 1)[None].float()
+    expected = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=antialias)
+    [found] = preprocess(photo, Processing(size=size, antialias=antialias, decoder="sigmoid"))
+    np.testing.assert_allclose(found * 255, expected, atol=levels)
+
+
+def test_what_runs_on_a_device_imports_no_heavy_library():
+    modules = [
+        "processing.inputs",
+        "processing.decoders",
+        "processing.photos",
+        "runtimes.onnxruntime",
+        "runtimes.openvino",
+    ]
+    code = f"import sys, {', '.join(f'workbench.{name}' for name in modules)}; print(*sys.modules)"
+    assert not {"torch", "scipy", "pandas"} & set(
+        subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    )

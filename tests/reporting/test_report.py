@@ -16,6 +16,7 @@ from workbench.coco.dataset import open_dataset
 from workbench.measure.gallery import save_gallery
 from workbench.reporting.main_plot import pareto_front
 from workbench.reporting.sections import Report
+from workbench.schema.detections import Detections
 from workbench.schema.options import ReportOptions
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x_$", "_a|b"]
@@ -132,7 +133,7 @@ def test_a_browser_without_a_network_shows_every_figure(merged, tmp_path):
 def test_photos_are_shown_only_if_asked_for_and_only_where_two_rows_disagree(tmp_path, blobs_data, monkeypatch):
     dataset, rows = open_dataset(blobs_data, 3), [record("sharp", 20, 40), record("blind", 10, 30)]
     for row in rows:
-        found = [np.insert(dataset.boxes(index), 4, 0.9, axis=1) for index in range(3)]
+        found = [Detections.from_rows(np.insert(dataset.boxes(index), 4, 0.9, axis=1)) for index in range(3)]
         found[1] = found[1][: 0 if row.model == "blind" else 3]
         save_gallery(tmp_path, row.accuracy.key, dataset, found)
     runs, shown = wb.load(saved(tmp_path, *rows)), []

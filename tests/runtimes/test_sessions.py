@@ -1,4 +1,5 @@
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -49,7 +50,16 @@ def test_channels_last_doubles_give_the_same_answer(artifact, runtime):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_threads_are_read_back(artifact, runtime, threads):
-    assert session_of(artifact, runtime, threads).threads == threads
+    if runtime == "onnxruntime":  # which reports none, so its pool is counted: all but the caller's own thread
+        session_of(artifact, runtime)
+        before = {thread.id for thread in psutil.Process().threads()}
+        session = session_of(artifact, runtime, threads)
+        assert (len({thread.id for thread in psutil.Process().threads()} - before), session.threads) == (
+            threads - 1,
+            None,
+        )
+    else:
+        assert session_of(artifact, runtime, threads).threads == threads
 
 
 def test_a_profile_has_each_call(artifact, runtime):

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from workbench.cli import _settings, run
+from workbench.measure.host import describe_host
 from workbench.models.spec import parse_spec
 from workbench.notebook import read_parameters
 from workbench.sweeps.plan import make_plan
 from workbench.sweeps.settings import Settings, read_preset
 from workbench.system.errors import InputError
-from workbench.system.host import describe_host
 from workbench.system.storage import NOTEBOOKS
 from workbench.system.validation import validated
 
@@ -114,7 +114,7 @@ def test_the_published_table_is_a_preset_and_marks_the_licensed_sizes():
     preset = validated(Settings, read_preset(NOTEBOOKS / "params" / "rfdetr.yaml"))
     variants = make_plan(preset, [describe_host()]).variants
     assert (len(variants), preset.data, preset.images) == (12, "coco-val2017", 50)
-    assert {variant.model for variant in variants if "rfdetr_plus" in str(variant.error)} == {
+    assert {variant.model for variant in variants if "rfdetr_plus" in str(getattr(variant.state, "error", ""))} == {
         "rfdetr-xlarge",
         "rfdetr-2xlarge",
     }

@@ -37,9 +37,9 @@ def detected(monkeypatch):
     """The number of photos in each accuracy pass."""
     counts, detect = [], ThisMachine.detect
 
-    def counting(self, hosts, artifact, runtime, shots, limit):
-        counts.append(len(shots))
-        return detect(self, hosts, artifact, runtime, shots, limit)
+    def counting(self, hosts, artifact, runtime, photos, limit):
+        counts.append(len(photos))
+        return detect(self, hosts, artifact, runtime, photos, limit)
 
     monkeypatch.setattr(ThisMachine, "detect", counting)
     return counts

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
@@ -18,8 +18,24 @@ TOO_CLOSE = "too close to call"
 AP_TIE = 0.1  # what rounding alone moves between two runtimes
 NOTABLE_SLOWDOWN = 0.05
 IDENTITY = ["model", "runtime", "precision", "threads", "host"]
-COLUMNS = [*IDENTITY, "baseline", "latency_ratio", "ratio_low", "ratio_high", "latency_verdict", "paired"]
-COLUMNS += ["ap_difference", "ap_difference_low", "ap_difference_high", "ap_verdict", "differences"]
+
+
+class Contrast(NamedTuple):
+    """One row against another: its latency over theirs, and its AP minus theirs."""
+
+    latency_ratio: float
+    ratio_low: float
+    ratio_high: float
+    latency_verdict: str
+    paired: bool
+    ap_difference: float
+    ap_difference_low: float
+    ap_difference_high: float
+    ap_verdict: str
+    differences: str
+
+
+COLUMNS = [*IDENTITY, "baseline", *Contrast._fields]
 
 Runs: TypeAlias = pd.DataFrame | str | Path
 
@@ -40,19 +56,23 @@ def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_
         raise InputError("No row was measured, so there is nothing to compare.")
     lines = []
     for row, base in _pairs(runs, "onnxruntime" if baseline is None else baseline):
-        lines.append(_identity(row) | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end))
+        lines.append(_identity(row) | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end)._asdict())
     return pd.DataFrame(lines, columns=COLUMNS)
 
 
-def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = True) -> dict[str, Any]:
-    """`row` against `base`: its latency over theirs, and its AP minus theirs."""
+def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = True) -> Contrast:
     own, theirs = record_of(row), record_of(base)
     assert own.timing is not None and theirs.timing is not None
-    changes = _differences(theirs.host, own.host)
+    changes = _differences(theirs.host, own.host) + _changed(
+        {"timing method": (theirs.timing.method, own.timing.method)}
+    )
     if paired := may_pair and latency.took_turns(own.timing, theirs.timing):
         ratio = latency.paired_ratio(own.timing, theirs.timing, end_to_end)
     else:
-        same_machine = (own.host.name, own.threads) == (theirs.host.name, theirs.threads)
+        # Each method has a yardstick of its own.
+        same_machine = (
+            len({(each.host.name, each.threads, each.timing.method) for each in (own, theirs) if each.timing}) == 1
+        )
         slowdown = latency.machine_slowdown(own.timing, theirs.timing) if same_machine else 1
         ratio = latency.unpaired_ratio(own.timing, theirs.timing, end_to_end, slowdown)
         if abs(slowdown - 1) > NOTABLE_SLOWDOWN:
@@ -67,8 +87,7 @@ def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = 
             difference, low, high = bootstrap.difference(own.accuracy.resamples, theirs.accuracy.resamples)
             quality = "better" if low > 0 else "worse" if high < 0 else TOO_CLOSE
             quality = quality if abs(difference) > AP_TIE else TOO_CLOSE
-    values = (*ratio, speed, paired, difference, low, high, quality, "; ".join(changes))
-    return dict(zip(COLUMNS[len(IDENTITY) + 1 :], values, strict=True))
+    return Contrast(*ratio, speed, paired, difference, low, high, quality, "; ".join(changes))
 
 
 def regressions(comparison: pd.DataFrame, tolerance: float = 0) -> pd.DataFrame:
@@ -128,10 +147,13 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -
         elif row is None or row.status != "ok":
             lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], row.status if row else "missing"))
         else:
-            line |= contrast(row, base, end_to_end, may_pair=False)
+            line |= contrast(row, base, end_to_end, may_pair=False)._asdict()
             if pd.notna(base.ap) and pd.isna(row.ap):
                 line["ap_verdict"] = "missing"
-            changes = [str(line["differences"]), "the model file" * (row.artifact_sha256 != base.artifact_sha256)]
+            changes = [
+                str(line["differences"]),
+                "the model file" if row.artifact_sha256 != base.artifact_sha256 else "",
+            ]
             changes += _changed({name: (getattr(base, name), getattr(row, name)) for name in ("threads", "data")})
             lines.append(line | {"differences": "; ".join(filter(None, changes))})
     return pd.DataFrame(lines, columns=COLUMNS)

@@ -11,12 +11,14 @@ import pandas as pd
 
 from workbench.coco import bootstrap
 from workbench.coco.scores import METRICS
+from workbench.runtimes import RUNTIMES
 from workbench.schema import latency
+from workbench.schema.precision import FULL, PRECISIONS
 from workbench.schema.record import NewerFormatError, Record, read_record
 from workbench.system.errors import InputError, unknown
 from workbench.system.storage import home_expanded, replacing
 
-# An int8 row has collapsed when it loses more than both of these to its float twin.
+# A row of reduced precision has collapsed when it loses more than both of these to its float twin.
 COLLAPSE_POINTS = 3
 COLLAPSE_SHARE = 0.1
 
@@ -130,7 +132,7 @@ def _read_unless_changed(path: Path, stamp: tuple[int, ...]) -> Record:
 
 def _columns(record: Record, everyone: Sequence[Record]) -> dict[str, Any]:
     row = record.model_dump(include={"model", "runtime", "precision", "threads", "status", "stage", "cause"})
-    library = record.runtime.partition("-")[0]
+    library = RUNTIMES[record.runtime].library
     row |= {"host": record.host.name, "runtime_version": record.host.versions.get(library)}
     row |= {"measured_at": record.measured_at, "warnings": "\n".join(_warnings(record, everyone))}
     if artifact := record.artifact:
@@ -160,8 +162,8 @@ def _warnings(record: Record, everyone: Sequence[Record]) -> list[str]:
     kin = [other for other in everyone if other.model == record.model and other.status == "ok"]
     if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in kin):
         found.append("Later rows of this name come from other weights.")
-    if record.precision == "int8" and record.status == "ok":
-        found += _int8_warnings(record, kin)
+    if PRECISIONS[record.precision].reduced and record.status == "ok":
+        found += _precision_warnings(record, kin)
     return found
 
 
@@ -172,14 +174,14 @@ def _other_weights(one: Record, other: Record) -> bool:
     return bool(same_kind and one.artifact and other.artifact and one.artifact.sha256 != other.artifact.sha256)
 
 
-def _int8_warnings(record: Record, kin: Sequence[Record]) -> list[str]:
+def _precision_warnings(record: Record, kin: Sequence[Record]) -> list[str]:
     if not record.accuracy:
-        return ["The accuracy of int8 is untested."]
+        return [f"The accuracy of {record.precision} is untested."]
     own = record.accuracy.resamples
-    floats = [other.accuracy.resamples for other in kin if other.accuracy and other.precision != "int8"]
+    floats = [other.accuracy.resamples for other in kin if other.accuracy and other.precision == FULL]
     best = max((other.ap or 0 for other in floats if other.dataset_key == own.dataset_key), default=None)
     if best is None:
-        return ["No float row of this model shows how much AP int8 has cost."]
+        return [f"No {FULL} row of this model shows how much AP {record.precision} has cost."]
     if own.ap is not None and best - own.ap > max(COLLAPSE_POINTS, COLLAPSE_SHARE * best):
-        return [f"AP collapsed in int8: {own.ap:.1f} against {best:.1f} in float."]
+        return [f"AP collapsed in {record.precision}: {own.ap:.1f} against {best:.1f} in float."]
     return []

@@ -9,6 +9,7 @@ from workbench.analysis.frame import record_of
 from workbench.analysis.operators import group_shares, operator_table
 from workbench.analysis.wording import listing
 from workbench.runtimes.protocol import OUTSIDE
+from workbench.schema.precision import FULL
 from workbench.schema.record import Record
 
 BASELINE = "onnxruntime"
@@ -19,7 +20,7 @@ MASK_GUARD = {"where", "eq", "logical_not", "any"}  # how torch spells that guar
 def gap_sentences(runs: pd.DataFrame) -> list[str]:
     """One sentence for each ExecuTorch lowering in float: how it stands to ONNX Runtime, and why."""
     by_runtime: dict[str, list[tuple[Any, Any]]] = {}
-    for row, base in pairs_along(runs[runs.precision != "int8"], "runtime", BASELINE):
+    for row, base in pairs_along(runs[runs.precision == FULL], "runtime", BASELINE):
         if row.runtime.startswith("executorch") and row.threads == runs.threads.max():
             by_runtime.setdefault(row.runtime, []).append((row, base))
     return [
@@ -58,7 +59,8 @@ def gap_sentence(pairs: list[tuple[Any, Any]], records: list[tuple[Record, Recor
     cause = f"{opening}: it {effect} {excess.max() if slower else -excess.min():.0%} of {BASELINE}'s time"
     if not pairs[0][0].runtime.startswith("executorch"):
         return f"{cause}."
-    return f"{cause}, and {sum(share_outside(own) for own, _ in records) / len(records):.0%} of its own is spent {OUTSIDE}."
+    outside = sum(share_outside(own) for own, _ in records) / len(records)
+    return f"{cause}, and {outside:.0%} of its own is spent {OUTSIDE}."
 
 
 def _chief(operators: pd.DataFrame) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, contrast
+from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, Contrast, contrast
 from workbench.analysis.frame import as_runs, dataset_keys
-from workbench.analysis.wording import figure, listing, row_label
+from workbench.analysis.wording import listing, rounded, row_label
 from workbench.schema.options import Limits
 from workbench.system.errors import InputError
 from workbench.system.validation import validated
@@ -121,9 +121,11 @@ class _Judge:
         rivals = {}
         for index, row in others.iterrows():
             against = contrast(row, best, self.end_to_end)
-            tied = self.by_speed or abs(against["ap_difference"]) <= AP_TIE  # so latency decides, and images do not
-            if against["latency_verdict" if tied else "ap_verdict"] == TOO_CLOSE:
-                rivals[index] = dict(row) | against | {"more_images": math.nan if tied else _more_images(row, against)}
+            tied = self.by_speed or abs(against.ap_difference) <= AP_TIE  # so latency decides, and images do not
+            if (against.latency_verdict if tied else against.ap_verdict) == TOO_CLOSE:
+                rivals[index] = (
+                    dict(row) | against._asdict() | {"more_images": math.nan if tied else _more_images(row, against)}
+                )
         if not rivals:
             return others.iloc[:0].assign(more_images=math.nan)
         return pd.DataFrame.from_dict(rivals, orient="index").sort_values("latency_ratio")
@@ -141,7 +143,7 @@ class _Judge:
         ]
 
     def _figures(self, row: pd.Series) -> str:
-        value, low, high = (figure(row[column]) for column in latency_columns(self.end_to_end))
+        value, low, high = (rounded(row[column]) for column in latency_columns(self.end_to_end))
         speed = f"Its median {self.kind} is {value} ms (95% interval {low} to {high})"
         if pd.isna(row.ap):
             return f"{speed}."
@@ -186,7 +188,7 @@ class _Judge:
 
     def _nothing_fits(self, nearest: pd.Series, misses: pd.Series) -> list[str]:
         shortfalls = [
-            f"{limit.what} of {figure(nearest[limit.column])}{limit.unit}"
+            f"{limit.what} of {rounded(nearest[limit.column])}{limit.unit}"
             if pd.notna(nearest[limit.column])
             else "no AP"
             for limit in self.limits
@@ -201,8 +203,8 @@ class _Judge:
         return row_label(row, self.runs)
 
 
-def _more_images(row: pd.Series, against: dict[str, Any]) -> float:
+def _more_images(row: pd.Series, against: Contrast) -> float:
     """The interval shrinks with the root of the count. If the difference is as measured, it must come to clear zero."""
-    difference = against["ap_difference"]
-    reach = abs(against["ap_difference_high" if difference < 0 else "ap_difference_low"] - difference)
+    difference = against.ap_difference
+    reach = abs((against.ap_difference_high if difference < 0 else against.ap_difference_low) - difference)
     return float(f"{max(10, row.images * ((POWER * reach / difference) ** 2 - 1)):.2g}")

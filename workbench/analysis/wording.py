@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 
-def figure(value: float) -> str:
+def rounded(value: float) -> str:
     """Three significant digits, and never an exponent."""
     digits = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
     return f"{value:,.{digits}f}"

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from workbench.coco.annotations import AREA, CLASS, CROWD
 from workbench.coco.dataset import Dataset
 from workbench.coco.formats import Prediction, check_box_convention, read_json, validated
+from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 from workbench.system.storage import home_expanded
 
@@ -51,14 +52,14 @@ class Evaluation:
     matches: Matches
 
 
-def evaluate(dataset: Dataset, detections: Sequence[np.ndarray]) -> Evaluation:
-    """Scores one (n, 6) array for each photo: x, y, width, height, score, class index."""
+def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
+    """Scores each photo's detections, whose classes are the dataset's."""
     if len(detections) != len(dataset.photos):
         raise ValueError(f"There are detections for {len(detections)} photos, and {len(dataset.photos)} photos.")
     # pycocotools breaks ties in score by image id, so the numbers that stand in for ids keep their order.
     order = np.array(sorted(range(len(detections)), key=lambda index: _id_order(dataset.photos[index].id)))
     truths = _numbered([dataset.truths[index] for index in order], columns=7)
-    found = _numbered([detections[index] for index in order], columns=6)
+    found = _numbered([np.asarray(detections[index]) for index in order], columns=6)
     if not np.isfinite(found).all():
         raise InputError("Some detections have a box or a score that is not a finite number.")
     if not np.isin(found[:, DETECTED_CLASS], range(len(dataset.classes))).all():
@@ -77,7 +78,7 @@ def evaluate(dataset: Dataset, detections: Sequence[np.ndarray]) -> Evaluation:
     return Evaluation(_summarise(precision, recall), by_class, Matches(dataset.key, len(order), matches))
 
 
-def read_predictions(path: str | Path, dataset: Dataset) -> list[np.ndarray]:
+def read_predictions(path: str | Path, dataset: Dataset) -> list[Detections]:
     """A COCO results file, as `evaluate` takes it."""
     path = home_expanded(path)
     entries = read_json(path)
@@ -109,7 +110,7 @@ def read_predictions(path: str | Path, dataset: Dataset) -> list[np.ndarray]:
     rows = rows[np.argsort(rows[:, -1], kind="stable")]
     owners = rows[:, -1].astype(int)
     check_box_convention(rows[:, :4], np.array([(photo.width, photo.height) for photo in dataset.photos])[owners], path)
-    return np.split(rows[:, :-1], np.searchsorted(owners, range(1, len(positions))))
+    return list(map(Detections.from_rows, np.split(rows[:, :-1], np.searchsorted(owners, range(1, len(positions))))))
 
 
 def _id_order(image_id: int | str) -> tuple[int, str]:

@@ -6,13 +6,25 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
 from onnx import numpy_helper
 
+from workbench.export.recipe import Recipe
+
 OPSET = 17  # The first with LayerNormalization. Later ones run no faster.
 DYNAMO_OPSET = 18  # The lowest that the dynamo exporter writes without converting.
+
+
+def write(recipe: Recipe, methods: dict[str, Any], calibration: list[np.ndarray], path: Path) -> dict[str, Any]:
+    from workbench.export.onnx_int8 import quantize
+
+    [(module, (example,))] = methods.values()
+    if not calibration:
+        return export(module, example, path)
+    return export(module, example, in_float := path.with_name("float.onnx")) | quantize(in_float, path, calibration)
 
 
 def export(module: torch.nn.Module, example: torch.Tensor, path: Path) -> dict[str, Any]:

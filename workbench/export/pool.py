@@ -14,7 +14,7 @@ from pydantic import RootModel
 from workbench.export.recipe import Recipe
 from workbench.lowering import convolution_choice
 from workbench.schema.artifact import ArtifactFile
-from workbench.system.host import describe_host, usable_cores, using_host
+from workbench.system.host import library_versions, this_cpu, usable_cores, using_host
 from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
 from workbench.system.worker import StandingWorker, Worker
 
@@ -71,11 +71,10 @@ def _build(recipe: Recipe, photo: Path, path: Path) -> list[ArtifactFile]:
 
 def fastest_convolution(*, measure: bool = True) -> str | None:
     """The form of convolution that suits this CPU, measured once. Without `measure`, None until it has been."""
-    host = describe_host()
-    key = key_of(host.cpu.kind, host.cores, host.versions["executorch"], source_key("lowering/**/*"))
+    key = key_of(this_cpu().kind, usable_cores(), library_versions("executorch"), source_key("lowering/**/*"))
     path = cache_dir() / "host" / f"convolution-{key}.json"
     if read_checked(RootModel[str], path) is None and measure:
         with using_host(alone=True), Worker(time_limit=600) as worker:
-            write_text(path, RootModel[str](worker.call(convolution_choice.measure, host.cores)).model_dump_json())
+            write_text(path, RootModel[str](worker.call(convolution_choice.measure, usable_cores())).model_dump_json())
     choice = read_checked(RootModel[str], path)
     return choice.root if choice else None

@@ -7,10 +7,11 @@ from pydantic import RootModel
 
 from workbench.coco.dataset import Photo
 from workbench.models.source import Source
-from workbench.runtimes import RECIPE_SUFFIXES
+from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import Artifact, ArtifactFile
 from workbench.schema.manifest import manifest_path
-from workbench.system.host import library_versions
+from workbench.schema.precision import PRECISIONS
+from workbench.system.host import MODEL_LIBRARIES, library_versions
 from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
 
 LOADING_CODE = ("export/build", "models/loading", "models/catalogue", "processing/inputs", "processing/geometry")
@@ -31,20 +32,24 @@ class Recipe:
     calibration: tuple[Photo, ...]
 
     @property
+    def runtime(self) -> Runtime:
+        """The first that runs such a file."""
+        return next(runtime for runtime in RUNTIMES.values() if runtime.recipe == self.name)
+
+    @property
     def suffix(self) -> str:
-        return RECIPE_SUFFIXES[self.name]
+        return self.runtime.format.suffix
 
     @property
     def sizes(self) -> tuple[tuple[int, int] | None, ...]:
-        """Only a float `.pte` holds several: each int8 size is calibrated by itself."""
-        return self.source.sizes if (self.suffix, self.precision) == (".pte", "fp32") else (self.source.size,)
+        """Those that share the file. A calibrated precision has a file for each."""
+        shared = self.runtime.format.has_methods and not PRECISIONS[self.precision].calibrated
+        return self.source.sizes if shared else (self.source.size,)
 
     @property
     def key(self) -> str:
-        libraries = {name: version for name, version in library_versions().items() if name != "openvino"}
-        code = source_key(
-            *LOADING_CODE, f"models/{self.source.loader}", "export/onnx*" if self.name == "onnx" else "lowering/**/*"
-        )
+        libraries = library_versions(*MODEL_LIBRARIES, *self.runtime.format.libraries)
+        code = source_key(*LOADING_CODE, f"models/{self.source.loader}", *self.runtime.format.code)
         photos = [photo.sha256 for photo in self.calibration]
         settings = (self.source.labels, self.sizes, self.name, self.precision, self.convolution, photos)
         return key_of(self.weights_key, settings, libraries, code)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from workbench.coco import bootstrap, scores
@@ -13,10 +12,12 @@ from workbench.coco.classes import ClassMatch, match_classes
 from workbench.coco.dataset import Dataset
 from workbench.measure.detections import open_store
 from workbench.measure.gallery import save_gallery
-from workbench.measure.jobs import Shot
+from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.detections import Detections
+from workbench.schema.precision import PRECISIONS
 from workbench.schema.record import Accuracy
 from workbench.system.host import Host, library_versions, using_host
 from workbench.system.storage import key_of, source_key
@@ -39,10 +40,9 @@ def has_class(classes: Mapping[int, str], name: str) -> bool:
 
 
 def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:
-    """The hosts that may share a row's photos: those with the same software and, for int8, the same kernels."""
-    return [
-        other for other in hosts if other.versions == host.versions and (precision != "int8" or other.cpu == host.cpu)
-    ]
+    """The hosts that may share a row's photos: those with the same software and, where it matters, the same kernels."""
+    any_cpu = not PRECISIONS[precision].varies_by_cpu
+    return [other for other in hosts if other.versions == host.versions and (any_cpu or other.cpu == host.cpu)]
 
 
 @dataclass
@@ -56,25 +56,24 @@ class AccuracyPass:
 
     @property
     def detections_key(self) -> str:
-        libraries = (RUNTIMES[self.runtime].library, "torch", "torchvision", "pillow")
+        libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow")
         machines = sorted({(host.cpu.kind, *(host.versions[name] for name in libraries)) for host in self.hosts})
-        program = (self.artifact.sha256, self.artifact.method, self.artifact.manifest.processing())
         code = source_key("processing/*", f"runtimes/{libraries[0]}")
-        return key_of(program, libraries, machines, self.dataset.exif, code)
+        return key_of(self.artifact.key, libraries, machines, self.dataset.exif, code)
 
     @property
     def key(self) -> str:
         data = (self.dataset.key, self.dataset.description, self.dataset.notes)
-        scoring = (library_versions()["pycocotools"], source_key("coco/scores", "coco/bootstrap"))
+        scoring = (library_versions("pycocotools"), source_key("coco/scores", "coco/bootstrap"))
         return key_of(self.detections_key, data, asdict(self.classes), scoring)
 
-    def detections(self, machines: Machines, label: str, time_limit: float) -> list[np.ndarray]:
+    def detections(self, machines: Machines, label: str, time_limit: float) -> list[Detections]:
         """For each photo, with the model's own class slots."""
         photos = self.dataset.photos
         with open_store(self.detections_key) as store:
             if new := [photo for photo in photos if store.get(photo) is None]:
-                shots = [Shot(photo.path, photo.sha256, self.dataset.exif) for photo in new]
-                found = machines.detect(self.hosts, self.artifact, self.runtime, shots, time_limit)
+                files = [PhotoFile(photo.path, photo.sha256, self.dataset.exif) for photo in new]
+                found = machines.detect(self.hosts, self.artifact, self.runtime, files, time_limit)
                 done = len(photos) - len(new)
                 for position, boxes, seconds in tqdm(
                     found, label, len(photos), initial=done, unit="image", mininterval=1
@@ -83,9 +82,9 @@ class AccuracyPass:
                     self.inference_seconds += seconds
             return [store.get(photo) for photo in photos]  # type: ignore[misc]
 
-    def score(self, detections: list[np.ndarray], folder: Path) -> Accuracy:
-        lowest = min((float(boxes[:, 4].min()) for boxes in detections if len(boxes)), default=0)
-        detections = [self._in_dataset_classes(boxes) for boxes in detections]
+    def score(self, detections: list[Detections], folder: Path) -> Accuracy:
+        lowest = min((float(found.scores.min()) for found in detections if len(found)), default=0)
+        detections = [found.relabelled(self.classes.index) for found in detections]
         with using_host(alone=False):
             evaluation = scores.evaluate(self.dataset, detections)
             resamples = bootstrap.resample(evaluation.matches)
@@ -107,7 +106,3 @@ class AccuracyPass:
             notes=self.dataset.notes,
             warnings=warnings,
         )
-
-    def _in_dataset_classes(self, boxes: np.ndarray) -> np.ndarray:
-        indices = np.array([self.classes.index.get(slot, -1) for slot in boxes[:, 5].astype(int).tolist()], np.float32)
-        return np.column_stack([boxes[:, :5], indices])[indices >= 0]

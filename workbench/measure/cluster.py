@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import distributed
-import numpy as np
 
 from workbench.measure import jobs
+from workbench.measure.host import describe_host
 from workbench.measure.machines import Result
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
-from workbench.system.host import Host, describe_host, using_host
+from workbench.system.host import Host, using_host
 from workbench.system.storage import cache_dir, replacing, source_key
 from workbench.system.worker import StandingWorker, Worker, WorkerError
 
@@ -56,19 +57,24 @@ class Cluster:
         self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
     ) -> Result:
         workers = self._supply([host], artifacts)
-        arguments = (function, artifacts, *(_portable(a) if isinstance(a, jobs.Shot) else a for a in rest))
+        arguments = (function, artifacts, *(_portable(a) if isinstance(a, jobs.PhotoFile) else a for a in rest))
         [(_, result)] = self._run(_call_here, iter([arguments]), workers)
         return result
 
     def detect(
-        self, hosts: Sequence[Host], artifact: ArtifactFile, runtime: str, shots: Sequence[jobs.Shot], time_limit: float
-    ) -> Iterator[tuple[int, np.ndarray, float]]:
+        self,
+        hosts: Sequence[Host],
+        artifact: ArtifactFile,
+        runtime: str,
+        photos: Sequence[jobs.PhotoFile],
+        time_limit: float,
+    ) -> Iterator[tuple[int, Detections, float]]:
         workers = self._supply(hosts, [artifact])
         slots = sum(self._client.nthreads(workers).values()) or 1
-        size = math.ceil(len(shots) / (slots * math.ceil(len(shots) / (slots * MAX_SHARD))))
+        size = math.ceil(len(photos) / (slots * math.ceil(len(photos) / (slots * MAX_SHARD))))
         shards = (
-            (artifact, runtime, list(map(_portable, shots[start : start + size])), time_limit)
-            for start in range(0, len(shots), size)
+            (artifact, runtime, list(map(_portable, photos[start : start + size])), time_limit)
+            for start in range(0, len(photos), size)
         )
         for shard, found in self._run(_detect_here, shards, workers):
             for offset, (detections, seconds) in enumerate(found):
@@ -145,8 +151,8 @@ def _stop(client: str) -> None:
             worker.kill()
 
 
-def _portable(shot: jobs.Shot) -> jobs.Shot:
-    return shot._replace(source=shot.content())
+def _portable(photo: jobs.PhotoFile) -> jobs.PhotoFile:
+    return photo._replace(source=photo.content())
 
 
 def _code_key() -> str:
@@ -181,7 +187,7 @@ def _call_here(function: Callable[..., Result], artifacts: Sequence[ArtifactFile
         return function(helper, list(map(_here, artifacts)), *rest)
 
 
-def _detect_here(artifact: ArtifactFile, runtime: str, shots: list[jobs.Shot], time_limit: float) -> list[Any]:
+def _detect_here(artifact: ArtifactFile, runtime: str, photos: list[jobs.PhotoFile], time_limit: float) -> list[Any]:
     """On one thread, as Dask expects of a task: it runs one for each thread of the worker."""
     with using_host(alone=False), Worker(time_limit) as worker:
-        return list(worker.stream(jobs.detect, _here(artifact), runtime, 1, shots))
+        return list(worker.stream(jobs.detect, _here(artifact), runtime, 1, photos))

@@ -11,6 +11,7 @@ import filelock
 import numpy as np
 
 from workbench.coco.dataset import Photo
+from workbench.schema.detections import Detections
 from workbench.system.storage import cache_dir
 
 CHECKPOINT_SECONDS = 1
@@ -21,12 +22,13 @@ class DetectionStore:
         self._database = database
         self._saved_at = time.monotonic()
 
-    def get(self, photo: Photo) -> np.ndarray | None:
+    def get(self, photo: Photo) -> Detections | None:
         row = self._database.execute("SELECT boxes FROM photos WHERE photo = ?", [_name(photo)]).fetchone()
-        return np.frombuffer(row[0], "<f4").reshape(-1, 6) if row else None
+        return Detections.from_rows(np.frombuffer(row[0], "<f4")) if row else None
 
-    def put(self, photo: Photo, detections: np.ndarray) -> None:
-        self._database.execute("REPLACE INTO photos VALUES (?, ?)", [_name(photo), detections.astype("<f4").tobytes()])
+    def put(self, photo: Photo, detections: Detections) -> None:
+        rows = np.asarray(detections, "<f4").tobytes()
+        self._database.execute("REPLACE INTO photos VALUES (?, ?)", [_name(photo), rows])
         if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
             self._database.commit()
             self._saved_at = time.monotonic()

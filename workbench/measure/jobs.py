@@ -1,4 +1,4 @@
-"""Work for a child process that may import torch: everything around the timed call."""
+"""Work for a child process: everything around the timed call."""
 
 import hashlib
 import statistics
@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.measure.stopwatch import wait_until_idle
+from workbench.processing.decoders import postprocess
+from workbench.processing.inputs import preprocess
 from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.detections import Detections
 from workbench.schema.manifest import Processing
 from workbench.schema.record import OperatorTotal
 from workbench.system.errors import InputError
@@ -24,7 +27,7 @@ PROFILED_CALLS = 5
 PROFILE_SECONDS = 10
 
 
-class Shot(NamedTuple):
+class PhotoFile(NamedTuple):
     """A photo as a child gets it: a path on this machine, or the bytes for another."""
 
     source: Path | bytes
@@ -40,25 +43,17 @@ class Shot(NamedTuple):
         return read_photo(content, self.exif)
 
 
-def prepare(shot: Shot, processing: Processing) -> list[np.ndarray]:
-    from workbench.processing.inputs import preprocess
-
-    inputs = preprocess(shot.pixels(), processing)
+def prepare(photo: PhotoFile, processing: Processing) -> list[np.ndarray]:
+    inputs = preprocess(photo.pixels(), processing)
     wait_until_idle()
     return inputs
 
 
-def time_processing(shot: Shot, processing: Processing, outputs: list[np.ndarray], threads: int) -> dict[str, float]:
-    import torch
-
-    from workbench.processing.decoders import postprocess
-    from workbench.processing.inputs import preprocess
-
-    photo, matrix = shot.pixels(), torch.ones(384, 384)
-    torch.set_num_threads(threads)
+def time_processing(photo: PhotoFile, processing: Processing, outputs: list[np.ndarray]) -> dict[str, float]:
+    pixels, matrix = photo.pixels(), np.ones((384, 384), np.float32)
     return {
-        "preprocess_ms": _median_ms(lambda: preprocess(photo, processing)),
-        "postprocess_ms": _median_ms(lambda: postprocess(outputs, photo.shape[:2], processing)),
+        "preprocess_ms": _median_ms(lambda: preprocess(pixels, processing)),
+        "postprocess_ms": _median_ms(lambda: postprocess(outputs, pixels.shape[:2], processing)),
         "yardstick_ms": _median_ms(lambda: matrix @ matrix),
     }
 
@@ -72,10 +67,10 @@ def _median_ms(function: Callable[[], Any]) -> float:
     return statistics.median(samples[1:])
 
 
-def profile(artifact: ArtifactFile, runtime: str, threads: int, shot: Shot) -> list[OperatorTotal]:
+def profile(artifact: ArtifactFile, runtime: str, threads: int, photo: PhotoFile) -> list[OperatorTotal]:
     """Each operator's time in a call, as the median of a few calls after the first."""
     session = RUNTIMES[runtime].session_class()(artifact, threads, profiled=True)
-    session.bind(prepare(shot, artifact.manifest))
+    session.bind(prepare(photo, artifact.manifest))
     deadline = time.monotonic() + PROFILE_SECONDS
     for call in range(PROFILED_CALLS + 1):
         if call < 2 or time.monotonic() < deadline:
@@ -93,24 +88,20 @@ def profile(artifact: ArtifactFile, runtime: str, threads: int, shot: Shot) -> l
 
 
 def detect(
-    artifact: ArtifactFile, runtime: str, threads: int, shots: Sequence[Shot]
-) -> Iterator[tuple[np.ndarray, float]]:
+    artifact: ArtifactFile, runtime: str, threads: int, photos: Sequence[PhotoFile]
+) -> Iterator[tuple[Detections, float]]:
     """For each photo in order, its detections and the seconds that inference took."""
-    import torch
 
-    from workbench.processing.decoders import postprocess
-    from workbench.processing.inputs import preprocess
+    def decode(photo: PhotoFile) -> tuple[tuple[int, int], list[np.ndarray]]:
+        pixels = photo.pixels()
+        return pixels.shape[:2], preprocess(pixels, artifact.manifest)
 
-    def decode(shot: Shot) -> tuple[tuple[int, int], list[np.ndarray]]:
-        photo = shot.pixels()
-        return photo.shape[:2], preprocess(photo, artifact.manifest)
-
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as decoder:
-        ahead = deque(decoder.submit(decode, shot) for shot in shots[:PHOTOS_AHEAD])
+    with ThreadPoolExecutor(1) as decoder:
+        ahead = deque(decoder.submit(decode, photo) for photo in photos[:PHOTOS_AHEAD])
         session = RUNTIMES[runtime].session_class()(artifact, threads)
-        for index in range(PHOTOS_AHEAD, len(shots) + PHOTOS_AHEAD):
+        for index in range(PHOTOS_AHEAD, len(photos) + PHOTOS_AHEAD):
             size, inputs = ahead.popleft().result()
-            ahead.extend(decoder.submit(decode, shot) for shot in shots[index : index + 1])
+            ahead.extend(decoder.submit(decode, photo) for photo in photos[index : index + 1])
             session.bind(inputs)
             started = time.perf_counter()
             session.execute()

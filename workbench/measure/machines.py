@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
-
 from workbench.measure import jobs
+from workbench.measure.host import describe_host
 from workbench.schema.artifact import ArtifactFile
-from workbench.system.host import Host, describe_host, using_host
+from workbench.schema.detections import Detections
+from workbench.system.host import Host, using_host
 from workbench.system.worker import StandingWorker
 
 Result = TypeVar("Result")
@@ -22,8 +22,13 @@ class Machines(Protocol):
         """`function(helper, artifacts, *rest)` on that host, with the artifacts' files there."""
 
     def detect(
-        self, hosts: Sequence[Host], artifact: ArtifactFile, runtime: str, shots: Sequence[jobs.Shot], time_limit: float
-    ) -> Iterator[tuple[int, np.ndarray, float]]:
+        self,
+        hosts: Sequence[Host],
+        artifact: ArtifactFile,
+        runtime: str,
+        photos: Sequence[jobs.PhotoFile],
+        time_limit: float,
+    ) -> Iterator[tuple[int, Detections, float]]:
         """Each photo's position, detections and inference seconds, in any order, from any of those hosts."""
 
     def close(self) -> None: ...
@@ -40,10 +45,15 @@ class ThisMachine:
         return function(self._helper, artifacts, *rest)
 
     def detect(
-        self, hosts: Sequence[Host], artifact: ArtifactFile, runtime: str, shots: Sequence[jobs.Shot], time_limit: float
-    ) -> Iterator[tuple[int, np.ndarray, float]]:
+        self,
+        hosts: Sequence[Host],
+        artifact: ArtifactFile,
+        runtime: str,
+        photos: Sequence[jobs.PhotoFile],
+        time_limit: float,
+    ) -> Iterator[tuple[int, Detections, float]]:
         with using_host(alone=False):
-            found = self._helper.get(time_limit).stream(jobs.detect, artifact, runtime, hosts[0].cores, shots)
+            found = self._helper.get(time_limit).stream(jobs.detect, artifact, runtime, hosts[0].cores, photos)
             try:
                 for position, (detections, seconds) in enumerate(found):
                     yield position, detections, seconds
@@ -56,7 +66,12 @@ class ThisMachine:
 
 
 def profile_alone(
-    helper: StandingWorker, artifacts: Sequence[ArtifactFile], runtime: str, threads: int, shot: jobs.Shot, limit: float
+    helper: StandingWorker,
+    artifacts: Sequence[ArtifactFile],
+    runtime: str,
+    threads: int,
+    photo: jobs.PhotoFile,
+    limit: float,
 ) -> Any:
     with using_host(alone=True):
-        return helper.get(limit).call(jobs.profile, artifacts[0], runtime, threads, shot)
+        return helper.get(limit).call(jobs.profile, artifacts[0], runtime, threads, photo)

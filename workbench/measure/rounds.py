@@ -25,7 +25,7 @@ MAX_CALLS_IN_TURN = 30
 MAX_PROCESSES = 32
 
 
-class Entrant(NamedTuple):
+class Configuration(NamedTuple):
     runtime: str
     threads: int
     seconds_used: float = 0  # of the time limit, in earlier generations
@@ -34,7 +34,7 @@ class Entrant(NamedTuple):
 
 @dataclass
 class Generation:
-    """Results by the entrant's position."""
+    """Results by the configuration's position."""
 
     runs: dict[int, ProcessRun] = field(default_factory=dict)
     errors: dict[int, Exception] = field(default_factory=dict)
@@ -47,8 +47,8 @@ class Generation:
 def time_generation(
     helper: StandingWorker,
     artifacts: Sequence[ArtifactFile],
-    entrants: Sequence[Entrant],
-    shot: jobs.Shot,
+    configurations: Sequence[Configuration],
+    photo: jobs.PhotoFile,
     time_limit: float,
 ) -> Generation:
     generation = Generation()
@@ -57,7 +57,7 @@ def time_generation(
         for number, batch in enumerate(_batches(artifacts)):
             with contextlib.ExitStack() as stack:
                 workers = {index: stack.enter_context(Worker(time_limit)) for index in batch}
-                _Batch(number, generation, workers, artifacts, entrants).run(helper, shot)
+                _Batch(number, generation, workers, artifacts, configurations).run(helper, photo)
         generation.seconds, generation.battery = time.monotonic() - started, on_battery()
     return generation
 
@@ -83,41 +83,39 @@ def _batches(artifacts: Sequence[ArtifactFile]) -> Iterator[list[int]]:
 class _Batch:
     number: int
     generation: Generation
-    workers: dict[int, Worker]  # those that are still well
+    workers: dict[int, Worker]  # those that have not failed
     artifacts: Sequence[ArtifactFile]
-    entrants: Sequence[Entrant]
+    configurations: Sequence[Configuration]
 
-    def run(self, helper: StandingWorker, shot: jobs.Shot) -> None:
+    def run(self, helper: StandingWorker, photo: jobs.PhotoFile) -> None:
         inputs, facts, calls = {}, dict[int, dict[str, Any]](), {}
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
-                inputs[index] = helper.get(600).call(jobs.prepare, shot, self.artifacts[index].manifest)
-                worker.hold(Stopwatch, self.entrants[index].runtime)
-                worker.seconds_used = self.entrants[index].seconds_used
+                inputs[index] = helper.get(600).call(jobs.prepare, photo, self.artifacts[index].manifest)
+                worker.hold(Stopwatch, self.configurations[index].runtime)
+                worker.seconds_used = self.configurations[index].seconds_used
         for index, worker in self._shuffled():
             with self._guarding(index):
-                entrant = self.entrants[index]
-                facts[index] = worker.call("load", self.artifacts[index], entrant.threads, inputs[index])
-                if (threads := facts[index]["threads"]) != entrant.threads:
-                    raise UnavailableError(f"{entrant.runtime} runs {threads} threads here, not {entrant.threads}.")
+                configuration = self.configurations[index]
+                facts[index] = worker.call("load", self.artifacts[index], configuration.threads, inputs[index])
                 warm_ms = facts[index].pop("warm_ms")
-                calls[index] = entrant.calls or calls_in_turn(warm_ms)
+                calls[index] = configuration.calls or calls_in_turn(warm_ms)
                 facts[index]["rounds"] = []
 
-        before, well = self._counters(), len(self.workers)
+        before, started = self._counters(), len(self.workers)
         for _ in range(ROUNDS):
             for index, worker in self._shuffled():
                 with self._guarding(index):
                     facts[index]["rounds"].append(worker.call("turn", calls[index]))
         after = self._counters()
-        if before and after and len(self.workers) == well:  # a process that died takes its CPU time with it
+        if before and after and len(self.workers) == started:  # a process that died takes its CPU time with it
             self.generation.spans.append(Counters(*(end - start for start, end in zip(before, after, strict=True))))
 
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
                 outputs, peak_mb, import_mb = worker.call("finish")
-                manifest, threads = self.artifacts[index].manifest, self.entrants[index].threads
-                facts[index] |= helper.get(600).call(jobs.time_processing, shot, manifest, outputs, threads)
+                manifest = self.artifacts[index].manifest
+                facts[index] |= helper.get(600).call(jobs.time_processing, photo, manifest, outputs)
                 run = ProcessRun(**facts[index], batch=self.number, peak_memory_mb=peak_mb, import_memory_mb=import_mb)
                 self.generation.runs[index], self.generation.seconds_used[index] = run, worker.seconds_used
 

@@ -10,6 +10,7 @@ import psutil
 
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile
+from workbench.system.errors import UnavailableError
 from workbench.system.host import system_file
 
 WARM_UP_MS = 200
@@ -26,13 +27,15 @@ class Stopwatch:
         started = time.perf_counter()
         self._session = self._session_class(artifact, threads)
         load_ms = (time.perf_counter() - started) * 1000
+        if self._session.threads not in (threads, None):
+            raise UnavailableError(f"This runtime runs {self._session.threads} threads here, not {threads}.")
         self._session.bind(inputs)
         calls = [self._call()]
         self._first_outputs = self._session.outputs()
         while calls[0] < SLOW_CALL_MS and sum(calls[1:]) < WARM_UP_MS and len(calls) < 50:
             calls.append(self._call())
         wait_until_idle()
-        return {"load_ms": load_ms, "first_call_ms": calls[0], "warm_ms": calls[-1], "threads": self._session.threads}
+        return {"load_ms": load_ms, "first_call_ms": calls[0], "warm_ms": calls[-1], "threads": threads}
 
     def turn(self, calls: int) -> list[float]:
         samples = [self._call() for _ in range(calls)]

@@ -9,7 +9,7 @@ from pydantic import RootModel
 
 from workbench.models.recognition import GUESSED, recognise, threshold_warning
 from workbench.models.signature import Signature, read_signatures
-from workbench.processing.decoders import chosen_outputs
+from workbench.processing.decoders import DECODERS, chosen_outputs
 from workbench.schema.artifact import ArtifactFile, content_sha256
 from workbench.schema.manifest import Manifest, manifest_from, manifest_path
 from workbench.system.errors import InputError, UnusableModelError
@@ -20,7 +20,7 @@ from workbench.system.worker import StandingWorker, WorkerError
 NO_DELEGATE = "This .pte has no delegate, so it runs on plain kernels, many times slower than with XNNPACK."
 QUESTIONS = {
     "size": "[height, width]",
-    "decoder": "softmax, sigmoid, yolo-raw, yolo-end-to-end or boxes-scores-labels",
+    "decoder": " or ".join(DECODERS),
     "classes": "[name of slot 0, name of slot 1, ...]",
     "extra_inputs": "[for each input after the image: pixel-mask, height-width or width-height]",
     "outputs": "[positions of the outputs that the decoder reads: boxes first, then logits or scores, then labels]",

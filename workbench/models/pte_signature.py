@@ -1,7 +1,7 @@
 """The methods of a `.pte`, and whether each can be run again and again on fixed buffers."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
 from executorch.exir import schema
@@ -15,7 +15,7 @@ _DTYPES = {"BYTE": "uint8", "CHAR": "int8", "SHORT": "int16", "INT": "int32", "L
 _DTYPES |= {"HALF": "float16", "FLOAT": "float32", "DOUBLE": "float64"}
 
 
-def read_methods(path: Path) -> list[Signature]:
+def read(path: Path) -> list[Signature]:
     program = deserialize_pte_binary(path.read_bytes()).program
     return [_signature(plan, program) for plan in program.execution_plan if plan.inputs]
 
@@ -62,7 +62,7 @@ def _refusal(plan: Any, names: dict[int, str]) -> str | None:
     return None
 
 
-def _precision(plan: Any, program: Any) -> Literal["fp32", "fp16", "int8"]:
+def _precision(plan: Any, program: Any) -> str:
     blobs = [
         program.backend_delegate_data[delegate.processed.index].data
         for delegate in plan.delegates

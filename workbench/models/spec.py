@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from workbench.models.catalogue import CATALOGUE
+from workbench.schema.format import PROGRAM_SUFFIXES
 from workbench.schema.manifest import MAX_SIDE
 from workbench.system.errors import InputError, unknown
 from workbench.system.storage import home_expanded
 
 HUB_PREFIX = "hf:"
-PROGRAM_SUFFIXES = (".onnx", ".pte")
 CHECKPOINT_SUFFIXES = (".pth", ".ckpt")
 _SIZE = r"\d+(?:[x×]\d+)?"
 
@@ -70,7 +70,8 @@ def parse_spec(text: str, base: Path = Path()) -> Spec:
 
 
 def _split_files(text: str) -> tuple[str, ...]:
-    marked = re.sub(r"(\.onnx|\.pte(?:#\w+)?)\s*\+\s*", "\\1\0", text.strip(), flags=re.IGNORECASE)
+    suffix = "|".join(map(re.escape, PROGRAM_SUFFIXES))
+    marked = re.sub(rf"((?:{suffix})(?:#\w+)?)\s*\+\s*", "\\1\0", text.strip(), flags=re.IGNORECASE)
     return tuple(marked.split("\0"))
 
 

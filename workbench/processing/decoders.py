@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
 
 from workbench.processing.geometry import place
+from workbench.processing.nms import suppress
+from workbench.schema.detections import Detections
 from workbench.schema.manifest import Processing
-from workbench.system.errors import InputError
+from workbench.system.errors import InputError, unknown
 
 # Ultralytics validates with these.
 YOLO_MIN_SCORE = 0.001
@@ -26,27 +27,24 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
 
 def _softmax(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
     """(queries, 4), (queries, classes + 1): one class for each query; the last slot means "no object"."""
-    probabilities = softmax(logits, axis=-1)[:, :-1]
-    return boxes, probabilities.max(axis=-1), probabilities.argmax(axis=-1)
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return boxes, odds[:, :-1].max(axis=-1) / odds.sum(axis=-1), odds[:, :-1].argmax(axis=-1)
 
 
 def _sigmoid(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
     """(queries, 4), (queries, classes): the best pairs of query and class."""
     queries, slots = np.divmod(_best(logits.ravel(), processing.top_k), logits.shape[1])
-    return boxes[queries], expit(logits[queries, slots]), slots
+    return boxes[queries], np.exp(-np.logaddexp(0, -logits[queries, slots])), slots
 
 
 def _yolo_raw(processing: Processing, grid: np.ndarray) -> Candidates:
     """(4 + classes, anchors): every likely pair of anchor and class, thinned by NMS within each class."""
-    import torch
-    from torchvision.ops import batched_nms
-
-    slots, anchors = np.nonzero(grid[4:] > YOLO_MIN_SCORE)
+    slots, anchors = np.divmod(np.flatnonzero(grid[4:] > YOLO_MIN_SCORE), grid.shape[1])
     likely = _best(grid[4 + slots, anchors], YOLO_MAX_CANDIDATES)
     slots, anchors = slots[likely], anchors[likely]
     boxes, scores = grid[:4, anchors].T, grid[4 + slots, anchors]
     corners = _corners(boxes, processing.box_format or "cxcywh")
-    kept = batched_nms(*map(torch.tensor, (corners, scores, slots)), YOLO_NMS_IOU).numpy()
+    kept = suppress(corners, slots, YOLO_NMS_IOU, processing.top_k)
     return boxes[kept], scores[kept], slots[kept]
 
 
@@ -81,6 +79,8 @@ DECODERS = {
 
 def chosen_outputs(shapes: Sequence[Sequence[int | None]], processing: Processing) -> Sequence[int]:
     """Positions of the outputs that the decoder reads. Raises InputError if their shapes do not suit it."""
+    if processing.decoder not in DECODERS:
+        raise unknown("decoder", processing.decoder, DECODERS)
     needed = DECODERS[processing.decoder].shapes
     positions = processing.outputs or range(len(needed))
 
@@ -100,10 +100,10 @@ def chosen_outputs(shapes: Sequence[Sequence[int | None]], processing: Processin
     return positions
 
 
-def postprocess(outputs: Sequence[np.ndarray], photo_size: tuple[int, int], processing: Processing) -> np.ndarray:
-    """(n, 6) float32, best first: x, y, width, height, score, class slot."""
-    decoder = DECODERS[processing.decoder]
+def postprocess(outputs: Sequence[np.ndarray], photo_size: tuple[int, int], processing: Processing) -> Detections:
+    """Best first, with the model's own class slots."""
     positions = chosen_outputs([output.shape for output in outputs], processing)
+    decoder = DECODERS[processing.decoder]
     arrays = [
         outputs[position].astype(np.float32, copy=False).reshape(outputs[position].shape[-len(pattern) :])
         for position, pattern in zip(positions, decoder.shapes, strict=True)
@@ -120,11 +120,11 @@ def postprocess(outputs: Sequence[np.ndarray], photo_size: tuple[int, int], proc
     corners = (corners - (inner.left, inner.top)) * (width / inner.width, height / inner.height)
     if processing.clip:
         corners = corners.clip(0, (width, height))
-    return np.column_stack([corners[:, 0], corners[:, 1] - corners[:, 0], scores[best], slots[best]]).astype(np.float32)
+    boxes = np.hstack([corners[:, 0], corners[:, 1] - corners[:, 0]])
+    return Detections(boxes.astype(np.float32), scores[best], slots[best].astype(int))
 
 
 def _corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
-    # Not torchvision's box_convert, whose import alone takes longer than scoring a small dataset.
     first, second = boxes[:, :2], boxes[:, 2:]
     if box_format == "cxcywh":
         return np.hstack([first - second / 2, first + second / 2])

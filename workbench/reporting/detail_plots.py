@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from workbench.analysis.frame import record_of
-from workbench.analysis.wording import figure, row_label
+from workbench.analysis.wording import rounded, row_label
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import FAINT, INK, label_log_axis, legend_beside, new_axes, plain, runtime_style
 from workbench.schema import latency
@@ -93,7 +93,7 @@ def plot_groups(groups: pd.DataFrame, ax: Axes | None = None) -> Axes:
             "edgecolor": "white",
         }
         bars = ax.barh(places - 0.4 + (index + 0.5) * thickness, groups[runtime], thickness, label=runtime, **look)
-        ax.bar_label(bars, fmt=figure, padding=2, fontsize=8)
+        ax.bar_label(bars, fmt=rounded, padding=2, fontsize=8)
         handles.append(bars)
     ax.set(xlabel="Time in one call (ms)", ylim=(len(groups) - 0.5, -0.5))
     ax.set_yticks(places, groups.index)

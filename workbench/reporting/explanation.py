@@ -10,12 +10,12 @@ from workbench.analysis.comparison import pairs_along
 from workbench.analysis.frame import as_row, folder_of, load, record_of
 from workbench.analysis.gaps import BASELINE, gap_sentence, share_outside
 from workbench.analysis.operators import group_shares, operator_table
-from workbench.analysis.wording import figure
+from workbench.analysis.wording import rounded
 from workbench.measure.machines import ThisMachine, profile_alone
 from workbench.reporting.detail_plots import plot_groups
 from workbench.schema.artifact import locate
 from workbench.schema.record import Record
-from workbench.sweeps.stages import STAGE_SECONDS, first_shot
+from workbench.sweeps.stages import STAGE_SECONDS, first_photo
 from workbench.system.errors import InputError
 
 
@@ -51,13 +51,14 @@ def explain(row: Any) -> Explanation:
     operators = operator_table(record)
     groups = {row.runtime: group_shares(record) * row.latency_ms}
     shares = group_shares(record)
-    takes = f"{row.model} on {row.runtime} takes {figure(row.latency_ms)} ms"
+    takes = f"{row.model} on {row.runtime} takes {rounded(row.latency_ms)} ms"
     sentences = [f"{takes}, of which the largest part is {shares.idxmax()}, at {shares.max():.0%}."]
     delegates, arena = record.artifact.delegates, record.artifact.arena_bytes
     if delegates is not None:
         sentences.append(
-            f"It has {len(delegates)} delegate partition{'s' * (len(delegates) != 1)}, spends {share_outside(record):.0%} "
-            f"of its time outside them, and plans an arena of {figure((arena or 0) / 1e6)} MB."
+            f"It has {len(delegates)} delegate partition{'s' * (len(delegates) != 1)}, spends "
+            f"{share_outside(record):.0%} of its time outside them, "
+            f"and plans an arena of {rounded((arena or 0) / 1e6)} MB."
         )
     baseline_operators = None
     pairs = pairs_along(load(folder_of(row)), "runtime", BASELINE)
@@ -87,7 +88,7 @@ def _profiled(row: Any) -> Record:
     if machine.hosts[0] != record.host:
         raise InputError("This row was not profiled, and was timed on another host or with other versions.")
     try:
-        arguments = ([locate(record.artifact)], record.runtime, record.threads, first_shot(), STAGE_SECONDS)
+        arguments = ([locate(record.artifact)], record.runtime, record.threads, first_photo(), STAGE_SECONDS)
         return record.model_copy(update={"profile": machine.call(record.host, profile_alone, *arguments)})
     finally:
         machine.close()

@@ -18,6 +18,7 @@ from workbench.measure.gallery import Gallery, read_gallery
 from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
 from workbench.schema.artifact import locate
+from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 from workbench.system.host import usable_cores, using_host
 from workbench.system.storage import file_sha256, home_expanded
@@ -35,21 +36,21 @@ def show(
     if record.status != "ok" or record.artifact is None:
         raise InputError(f"{row.model} on {row.runtime} is {row.status}: {row.cause}")
     pixels, manifest = read_photo(path, exif), record.artifact.manifest
-    shots = [jobs.Shot(path, file_sha256(path), exif)]
+    photos = [jobs.PhotoFile(path, file_sha256(path), exif)]
     with using_host(alone=False), Worker() as worker:
-        [(found, _)] = worker.stream(jobs.detect, locate(record.artifact), record.runtime, usable_cores(), shots)
-    found = found[found[:, 4] >= min_score]
+        [(found, _)] = worker.stream(jobs.detect, locate(record.artifact), record.runtime, usable_cores(), photos)
+    found = found.above(min_score)
     if manifest.classes:  # the other slots are padding or background
-        found = found[np.isin(found[:, 5], list(manifest.classes))]
+        found = found[np.isin(found.classes, list(manifest.classes))]
     title = f"{row.model} on {row.runtime}" + ", untrained weights" * (not manifest.trained)
     return draw(new_axes(ax), pixels, found, manifest.classes, title)
 
 
-def draw(ax: Axes, pixels: np.ndarray, found: np.ndarray, classes: Mapping[int, str], title: str) -> Axes:
+def draw(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping[int, str], title: str) -> Axes:
     ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
     ax.set_axis_off()
     ax.set_title(plain(title, 60), fontsize=10)
-    for x, y, width, height, score, slot in found[::-1]:
+    for x, y, width, height, score, slot in np.asarray(found)[::-1]:
         colour = PALETTE[int(slot) % len(PALETTE)]
         ax.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.6))
         name = plain(f"{classes.get(int(slot), int(slot))} {score:.2f}")
@@ -66,7 +67,7 @@ def gallery_of(row: Any) -> Gallery | None:
 def disagreements(first: Gallery, second: Gallery) -> list[int]:
     """Positions of the photos on which one has a confident detection that the other lacks, the worst first."""
     counts = []
-    for one, other in zip(first.exhibits, second.exhibits, strict=True):
+    for one, other in zip(first.photos, second.photos, strict=True):
         ours, theirs = one.confident(CONFIDENT), other.confident(CONFIDENT)
         counts.append(len(ours) + len(theirs) - 2 * count_pairs(overlaps(ours, theirs) >= 0.5))
     return sorted((position for position, count in enumerate(counts) if count), key=lambda position: -counts[position])
@@ -74,14 +75,14 @@ def disagreements(first: Gallery, second: Gallery) -> list[int]:
 
 def photo_figure(rows: pd.DataFrame, galleries: list[Gallery], position: int, min_score: float = CONFIDENT) -> Figure:
     """One scored photo as each row saw it, with the true boxes dashed in white."""
-    pixels = read_photo(galleries[0].exhibits[position].path, galleries[0].exif)
+    pixels = read_photo(galleries[0].photos[position].path, galleries[0].exif)
     height = min(WIDTH / len(rows) * pixels.shape[0] / pixels.shape[1], 5) + 0.4
     figure = Figure((WIDTH, height), layout="constrained")
     for ax, row, gallery in zip(
         figure.subplots(1, len(rows), squeeze=False)[0], rows.itertuples(), galleries, strict=True
     ):
-        exhibit = gallery.exhibits[position]
-        for x, y, width, height, _ in exhibit.truth:
+        scored = gallery.photos[position]
+        for x, y, width, height, _ in scored.truth:
             ax.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor="white", linestyle="--", linewidth=0.9))
-        draw(ax, pixels, exhibit.confident(min_score), dict(enumerate(gallery.classes)), row_label(row, rows))
+        draw(ax, pixels, scored.confident(min_score), dict(enumerate(gallery.classes)), row_label(row, rows))
     return figure

@@ -10,7 +10,7 @@ from workbench.analysis.comparison import TOO_CLOSE, contrast
 from workbench.analysis.frame import as_runs, folder_of
 from workbench.analysis.gaps import BASELINE
 from workbench.analysis.recommendation import latency_columns
-from workbench.analysis.wording import figure, row_label
+from workbench.analysis.wording import rounded, row_label
 from workbench.runtimes import RUNTIMES
 from workbench.system.errors import InputError
 
@@ -49,7 +49,7 @@ def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
             if row.status != "ok":
                 line[heading, row.runtime] = row.status
                 continue
-            value, low, high = (figure(getattr(row, column)) for column in latency)
+            value, low, high = (rounded(getattr(row, column)) for column in latency)
             line[heading, row.runtime] = f"{value}{' ⚠' * bool(row.warnings)}\n{low}–{high}"
             if row.runtime != BASELINE and BASELINE in measured:
                 line[RATIO, row.runtime] = ratio_cell(row, measured[BASELINE], end_to_end)
@@ -80,8 +80,8 @@ def fitting_a_page(cells: pd.DataFrame) -> list[pd.DataFrame]:
 
 def ratio_cell(row: Any, base: Any, end_to_end: bool = False) -> str:
     against = contrast(row, base, end_to_end)
-    marks = "≈ " * (against["latency_verdict"] == TOO_CLOSE), "*" * (not against["paired"])
-    return f"{marks[0]}{against['latency_ratio']:.2f}{marks[1]}\n{against['ratio_low']:.2f}–{against['ratio_high']:.2f}"
+    marks = "≈ " * (against.latency_verdict == TOO_CLOSE), "*" * (not against.paired)
+    return f"{marks[0]}{against.latency_ratio:.2f}{marks[1]}\n{against.ratio_low:.2f}–{against.ratio_high:.2f}"
 
 
 def table_legend(cells: pd.DataFrame) -> str:
@@ -113,7 +113,7 @@ def costs(runs: pd.DataFrame) -> pd.DataFrame:
         "peak_memory_mb": "Peak memory, MB",
         "size_mb": "File, MB",
     }
-    return runs[list(headings)].map(figure).rename(columns=headings)
+    return runs[list(headings)].map(rounded).rename(columns=headings)
 
 
 def comparison_text(comparison: pd.DataFrame) -> str:

@@ -67,7 +67,7 @@ def _photo_tab(runs: pd.DataFrame) -> ipywidgets.Widget:
     options = [(row_label(runs.loc[index], runs), index) for index in galleries]
     left = ipywidgets.Dropdown(options=options, description="Left")
     right = ipywidgets.Dropdown(options=options, value=options[-1][1], description="Right")
-    count = min(len(gallery.exhibits) for gallery in galleries.values())
+    count = min(len(gallery.photos) for gallery in galleries.values())
     position = ipywidgets.IntSlider(1, min=1, max=count, description="Photo", continuous_update=False)
     score = ipywidgets.FloatSlider(
         CONFIDENT, min=LOWEST_SCORE, max=1, step=0.05, description="Min. score", continuous_update=False

@@ -4,20 +4,16 @@ import importlib
 from dataclasses import dataclass
 
 from workbench.runtimes.protocol import Session
-
-RECIPE_SUFFIXES = {"onnx": ".onnx", "module": ".pt"} | dict.fromkeys(["tuned", "stock", "portable", "cpu"], ".pte")
+from workbench.schema.format import MODULE, ONNX, PTE, Format
 
 
 @dataclass(frozen=True)
 class Runtime:
     name: str
     library: str  # the distribution that runs it, and the module in this folder
+    format: Format
     recipe: str  # how a PyTorch module is exported for it
     precisions: tuple[str, ...] = ("fp32",)
-
-    @property
-    def suffix(self) -> str:
-        return RECIPE_SUFFIXES[self.recipe]
 
     def session_class(self) -> type[Session]:
         return importlib.import_module(f"workbench.runtimes.{self.library}").SESSION
@@ -26,12 +22,12 @@ class Runtime:
 RUNTIMES = {
     runtime.name: runtime
     for runtime in [
-        Runtime("onnxruntime", "onnxruntime", "onnx", ("fp32", "int8")),
-        Runtime("executorch", "executorch", "tuned", ("fp32", "int8")),
-        Runtime("executorch-stock", "executorch", "stock"),
-        Runtime("executorch-portable", "executorch", "portable"),
-        Runtime("executorch-cpu", "executorch", "cpu"),
-        Runtime("openvino", "openvino", "onnx"),
-        Runtime("torch", "torch", "module"),
+        Runtime("onnxruntime", "onnxruntime", ONNX, "onnx", ("fp32", "int8")),
+        Runtime("executorch", "executorch", PTE, "tuned", ("fp32", "int8")),
+        Runtime("executorch-stock", "executorch", PTE, "stock"),
+        Runtime("executorch-portable", "executorch", PTE, "portable"),
+        Runtime("executorch-cpu", "executorch", PTE, "cpu"),
+        Runtime("openvino", "openvino", ONNX, "onnx"),
+        Runtime("torch", "torch", MODULE, "module"),
     ]
 }

@@ -1,7 +1,6 @@
 """ExecuTorch's runtime, with whichever backends its build registers."""
 
 import bisect
-import importlib
 import os
 import re
 import sys
@@ -32,11 +31,6 @@ class ExecuTorchSession(Session):
         runtime = Runtime.get()
         for backend in set(artifact.delegates or []) - set(runtime.backend_registry.registered_backend_names):
             raise UnavailableError(f"This ExecuTorch build does not register {backend}.{BUILD_HINTS.get(backend, '')}")
-        for library in artifact.manifest.export.get("kernel_libraries", []):
-            # Manifests travel with model files, so they may not name arbitrary code to import.
-            if not library.startswith("executorch."):
-                raise UnavailableError(f"The kernel library {library!r} is not part of ExecuTorch.")
-            importlib.import_module(library)
         # XNNPACK takes the pool when the method loads, so it is sized first.
         if portable_lib._threadpool_get_thread_count() != threads:
             portable_lib._unsafe_reset_threadpool(threads)

@@ -25,7 +25,6 @@ class OnnxRuntimeSession(Session):
             options.enable_profiling = True
             options.profile_file_prefix = str(Path(self._trace_folder.name) / "trace")
         self._session = onnxruntime.InferenceSession(artifact.path, options, providers=["CPUExecutionProvider"])
-        self.threads = self._session.get_session_options().intra_op_num_threads
         self.inputs = [_spec(argument) for argument in self._session.get_inputs()]
 
     def _write_inputs(self, arrays: list[np.ndarray]) -> None:

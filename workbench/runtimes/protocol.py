@@ -22,7 +22,7 @@ class Session(ABC):
     """One loaded program. Only `execute` is timed, so everything else belongs in the other methods."""
 
     inputs: list[TensorSpec]
-    threads: int  # as the runtime reports them
+    threads: int | None = None  # as the runtime reports them, if it does
 
     @abstractmethod
     def __init__(self, artifact: ArtifactFile, threads: int, *, profiled: bool = False) -> None: ...

@@ -30,6 +30,11 @@ class Artifact(BaseModel):
     arena_bytes: int | None = None
     warnings: list[str] = []
 
+    @property
+    def key(self) -> str:
+        """The same for artifacts that compute the same."""
+        return key_of(self.sha256, self.method, self.manifest.precision, self.manifest.processing())
+
 
 class ArtifactFile(Artifact):
     """An artifact and where it lies on this machine."""

@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, with_config
+from typing_extensions import TypedDict
 
+from workbench.schema.precision import FULL, PRECISIONS
 from workbench.system.storage import write_text
-from workbench.system.validation import validated
+from workbench.system.validation import one_of, validated
 
 MAX_SIDE = 4096
 
-Decoder = Literal["softmax", "sigmoid", "yolo-raw", "yolo-end-to-end", "boxes-scores-labels"]
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Spread = Annotated[float, Field(gt=0)]
 
@@ -44,12 +45,24 @@ class Processing(BaseModel):
     channels: Literal["rgb", "bgr"] = "rgb"
     layout: Literal["nchw", "nhwc"] = "nchw"
     extra_inputs: tuple[Literal["pixel-mask", "height-width", "width-height"], ...] = ()
-    decoder: Decoder
+    decoder: str
     outputs: tuple[Annotated[int, Field(ge=0)], ...] | None = None
     box_format: Literal["cxcywh", "xyxy", "xywh", "yxyx"] | None = None
     box_units: Literal["fraction", "pixel"] | None = None
     top_k: int = Field(300, ge=1, le=10_000)
     clip: bool = False
+
+
+@with_config(extra="allow")
+class ExportNotes(TypedDict, total=False):
+    """How the workbench made a file."""
+
+    recipe: str
+    seconds: float
+    passes: dict[str, int]
+    convolution: str | None
+    opset: int
+    rewrites: dict[str, int]
 
 
 class Manifest(Processing):
@@ -58,8 +71,8 @@ class Manifest(Processing):
     family: str | None = None
     licence: str = "unknown"
     trained: bool = True
-    precision: Literal["fp32", "fp16", "int8"] = "fp32"
-    export: dict[str, Any] = {}
+    precision: Annotated[str, one_of("precision", PRECISIONS)] = FULL
+    export: ExportNotes = {}
 
     def processing(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(Processing.model_fields))

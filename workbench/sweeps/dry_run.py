@@ -5,12 +5,14 @@ import contextlib
 import pandas as pd
 
 from workbench.coco.dataset import pending_downloads
+from workbench.export.recipe import Recipe
+from workbench.models.source import Source
 from workbench.sweeps.plan import make_plan
-from workbench.sweeps.preparation import check_calibration, find_weights
+from workbench.sweeps.preparation import find_weights
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import connect, open_data
-from workbench.sweeps.variant import Variant
-from workbench.system.errors import UnavailableError
+from workbench.sweeps.variant import Failure, Ready, Variant
+from workbench.system.errors import status_of
 
 
 def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
@@ -19,12 +21,12 @@ def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
         plan = make_plan(settings, machines.hosts)
     downloads = pending_downloads(settings.data, settings.images, seed=settings.seed) if plan.scores_anything else []
     dataset = open_data(settings) if plan.scores_anything and not downloads else None
-    find_weights(plan, dataset, check_calibration(plan, dataset), download=False)
+    plan = find_weights(plan, dataset, download=False)
     for variant in plan.variants:
-        if (source := variant.source) and not variant.error and not variant.artifact:
-            if source.on_hub and not variant.recipe:
-                downloads.append(f"{source.reference} will be downloaded from the Hugging Face hub.")
-            elif source.trained and variant.recipe and not variant.recipe.weights:
+        match variant.state:
+            case Source(reference=reference):
+                downloads.append(f"{reference} will be downloaded from the Hugging Face hub.")
+            case Recipe(source=source, weights=None) if source.trained:
                 downloads.append(f"The weights of {source.name} will be downloaded, unless rfdetr has them already.")
     rows = [
         (variant.model, variant.runtime.name, variant.precision, threads, host.name, _state(variant))
@@ -37,6 +39,9 @@ def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
 
 
 def _state(variant: Variant) -> str:
-    if variant.error:
-        return f"{'unavailable' if isinstance(variant.error, UnavailableError) else 'failed'}: {variant.error}"
-    return "to export" if not variant.artifact else "cached" if variant.source else "given"
+    match variant.state:
+        case Failure(error):
+            return f"{status_of(error)}: {error}"
+        case Ready(_, recipe):
+            return "cached" if recipe else "given"
+    return "to export"

@@ -40,17 +40,19 @@ class ResultsFolder:
     def save_draft(self, row: Record) -> None:
         row.save(self._drafts)
 
-    def save(self, row: Record) -> None:
+    def save(self, row: Record) -> Record:
         """A finished row is never lost: one that other measurements replace moves to `replaced/`."""
         old = _read(row.path_in(self.path))
         asked = {"measured_at", "command", "position"}
         same = old is not None and old.model_dump(exclude=asked) == row.model_dump(exclude=asked)
-        row.measured_at = old.measured_at if old and same else datetime.now(UTC).isoformat(timespec="milliseconds")
+        moment = old.measured_at if old and same else datetime.now(UTC).isoformat(timespec="milliseconds")
+        row = row.model_copy(update={"measured_at": moment})
         if old and not same and old.status == "ok":
             old.save(self.path / "replaced")
         if not (old and same and (old.command, old.position) == (row.command, row.position)):
             row.save(self.path)
         row.path_in(self._drafts).unlink(missing_ok=True)
+        return row
 
     def save_log(self, row: Record, log: str) -> None:
         write_text(self.path / "logs" / f"{row.slot}.log", log)

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from workbench.models.files import open_file
-from workbench.models.spec import CHECKPOINT_SUFFIXES, PROGRAM_SUFFIXES, Spec, size_label, split_method
+from workbench.models.spec import CHECKPOINT_SUFFIXES, Spec, size_label, split_method
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.format import PROGRAM_SUFFIXES
+from workbench.schema.precision import FULL, PRECISIONS
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.variant import Variant
+from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError, UnusableModelError
 from workbench.system.worker import StandingWorker
 
@@ -45,25 +47,25 @@ def file_variants(
                         name += f"@{size_label(size)}"
                     opened.append(artifact)
                     variants += [
-                        Variant(name, runtime, artifact.manifest.precision, artifact=artifact)
+                        Variant(name, runtime, artifact.manifest.precision, Ready(artifact))
                         for runtime in runtimes
                         if _reads(runtime, artifact, settings.runtimes)
                     ]
         except UnusableModelError as error:
-            if not any(runtime.suffix == path.suffix.lower() for runtime in runtimes):
+            if not any(runtime.format.suffix == path.suffix.lower() for runtime in runtimes):
                 raise
             name, suffix = spec.name or _default_name(spec, files, path), path.suffix.lower()
             variants += [
-                Variant(name, runtime, "fp32", error=error) for runtime in runtimes if runtime.suffix == suffix
+                Variant(name, runtime, FULL, Failure(error)) for runtime in runtimes if runtime.format.suffix == suffix
             ]
     if not variants:
         able = [name for name, runtime in RUNTIMES.items() if any(_reads(runtime, file, []) for file in opened)]
         raise InputError(f"None of {', '.join(settings.runtimes)} can run {spec}. These can: {', '.join(able)}.")
-    if "int8" in settings.precisions:
-        as_it_is = UnavailableError("An exported file runs as it is, and this one is not int8.")
-        quantised = {(variant.model, variant.runtime) for variant in variants if variant.precision == "int8"}
-        others = dict.fromkeys((v.model, v.runtime) for v in variants if (v.model, v.runtime) not in quantised)
-        variants += [Variant(model, runtime, "int8", error=as_it_is) for model, runtime in others]
+    for precision in (name for name in settings.precisions if PRECISIONS[name].reduced):
+        as_it_is = Failure(UnavailableError(f"An exported file runs as it is, and this one is not {precision}."))
+        have = {(variant.model, variant.runtime) for variant in variants if variant.precision == precision}
+        others = dict.fromkeys((v.model, v.runtime) for v in variants if (v.model, v.runtime) not in have)
+        variants += [Variant(model, runtime, precision, as_it_is) for model, runtime in others]
     return variants
 
 
@@ -76,7 +78,7 @@ def _default_name(spec: Spec, files: list[tuple[Path, str | None]], path: Path) 
 
 def _reads(runtime: Runtime, artifact: ArtifactFile, asked: list[str]) -> bool:
     """A file never runs under the name of a recipe or a backend that is not its own."""
-    if runtime.suffix != artifact.path.suffix.lower():
+    if runtime.format.suffix != artifact.path.suffix.lower():
         return False
     if recipe := artifact.manifest.export.get("recipe"):
         return recipe == runtime.recipe and artifact.manifest.precision in runtime.precisions

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -11,17 +12,25 @@ from workbench.coco.dataset import Dataset, Photo, calibration_photos
 from workbench.export.pool import fastest_convolution
 from workbench.export.recipe import Recipe
 from workbench.measure.accuracy import has_class, match_model
+from workbench.models.custom import Model
 from workbench.models.source import Source, transformers_config, weights_key, weights_path
+from workbench.schema.precision import PRECISIONS
 from workbench.sweeps.plan import Plan
+from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError, unknown
 from workbench.system.worker import StandingWorker, WorkerError
 
 UNTRAINED_CALIBRATION_PHOTOS = 4
 
 
-def check_calibration(plan: Plan, dataset: Dataset | None) -> tuple[Photo, ...]:
+class Weights(NamedTuple):
+    path: Path | None
+    key: str
+
+
+def _calibration(plan: Plan, dataset: Dataset | None) -> tuple[Photo, ...]:
     settings = plan.settings
-    to_quantise = [v for v in plan.variants if v.source and v.precision == "int8" and v.error is None]
+    to_quantise = [v for v in plan.variants if isinstance(v.state, Source) and PRECISIONS[v.precision].calibrated]
     if not to_quantise:
         return ()
     if not any(variant.gets_ap for variant in to_quantise):
@@ -35,35 +44,35 @@ def check_calibration(plan: Plan, dataset: Dataset | None) -> tuple[Photo, ...]:
     return tuple(photos)
 
 
-def find_weights(plan: Plan, dataset: Dataset | None, calibration: tuple[Photo, ...], *, download: bool) -> None:
-    """Give each variant its recipe and any cached artifact, after checking that the classes fit the dataset."""
-    to_export = [variant for variant in plan.variants if variant.source and variant.error is None]
-    weights: dict[str, tuple[Path | None, str] | Exception] = {}
-    for source in (variant.source for variant in to_export if variant.source):
-        if source.reference not in weights:
-            try:
-                path = weights_path(source, download=download)
-                if path or not source.on_hub:
-                    weights[source.reference] = path, weights_key(source, path)
-            except (OSError, InputError) as error:
-                weights[source.reference] = error
-        if dataset and isinstance(found := weights.get(source.reference), tuple) and source.name not in plan.classes:
-            with contextlib.suppress(WorkerError, InputError, UnavailableError):  # the export will say why
-                plan.classes[source.name] = _classes(source, found[0])
+def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan:
+    """Each source as a recipe or a cached artifact, once its classes are known to fit the dataset."""
+    calibration = _calibration(plan, dataset)
+    sources = {v.state.reference: v.state for v in plan.variants if isinstance(v.state, Source)}
+    weights = {reference: _weights(source, download) for reference, source in sources.items()}
     if dataset:
-        _check_classes(plan, dataset)
-
-    tuned = any(variant.runtime.recipe == "tuned" for variant in to_export)
+        _check_classes(plan, dataset, weights)
+    tuned = any(isinstance(v.state, Source) and v.runtime.recipe == "tuned" for v in plan.variants)
     convolution = _convolution(plan.settings.convolution, measure=download) if tuned else None
-    for variant in to_export:
-        assert variant.source is not None
-        if isinstance(found := weights.get(variant.source.reference), Exception):
-            variant.error = found
-        elif found:
-            name, precision = variant.runtime.recipe, variant.precision
-            form, photos = convolution if name == "tuned" else None, calibration if precision == "int8" else ()
-            variant.recipe = Recipe(variant.source, *found, name, precision, form, photos)
-            variant.artifact = variant.recipe.cached()
+
+    def with_recipe(variant: Variant) -> Variant:
+        if not isinstance(source := variant.state, Source) or (found := weights[source.reference]) is None:
+            return variant
+        if isinstance(found, Failure):
+            return variant.at(found)
+        name, photos = variant.runtime.recipe, calibration if PRECISIONS[variant.precision].calibrated else ()
+        recipe = Recipe(source, *found, name, variant.precision, convolution if name == "tuned" else None, photos)
+        return variant.at(Ready(artifact, recipe) if (artifact := recipe.cached()) else recipe)
+
+    return plan.after(with_recipe)
+
+
+def _weights(source: Source, download: bool) -> Weights | Failure | None:
+    """None if they are still on the hub."""
+    try:
+        path = weights_path(source, download=download)
+        return Weights(path, weights_key(source, path)) if path or not source.on_hub else None
+    except (OSError, InputError) as error:
+        return Failure(error)
 
 
 def _convolution(asked: str, *, measure: bool) -> str | None:
@@ -89,14 +98,18 @@ def _checkpoint_classes(source: Source, weights: Path) -> dict[int, str]:
     return load_module(source, weights, source.size)[1].classes
 
 
-def _check_classes(plan: Plan, dataset: Dataset) -> None:
-    classes = [
-        (v.model, v.artifact.manifest.classes if v.artifact else plan.classes.get(v.model)) for v in plan.variants
-    ]
-    known = [(model, names) for (model, names), v in zip(classes, plan.variants, strict=True) if names and v.gets_ap]
+def _check_classes(plan: Plan, dataset: Dataset, weights: dict[str, Weights | Failure | None]) -> None:
+    own = {model.name: model.manifest.classes for model in plan.settings.models if isinstance(model, Model)}
+    known = []
+    for variant in (variant for variant in plan.variants if variant.gets_ap):
+        if isinstance(state := variant.state, Source) and isinstance(found := weights[state.reference], Weights):
+            with contextlib.suppress(WorkerError, InputError, UnavailableError):  # the export will say why
+                own[state.name] = own.get(state.name) or _classes(state, found.path)
+        if names := state.artifact.manifest.classes if isinstance(state, Ready) else own.get(variant.model):
+            known.append((variant.model, names))
     for name in plan.settings.class_map:
         if known and not any(has_class(names, name) for _, names in known):
-            raise unknown("model class", name, {own for _, names in known for own in names.values()})
+            raise unknown("model class", name, {each for _, names in known for each in names.values()})
     for model, names in known:
         try:
             match_model(names, dataset, plan.settings.class_map)

@@ -5,29 +5,26 @@ import re
 import shlex
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from workbench.lowering.convolution_choice import CHOICES
 from workbench.models.custom import Model
 from workbench.models.spec import parse_spec, rebase
+from workbench.processing.photos import ExifPolicy
 from workbench.runtimes import RUNTIMES
 from workbench.schema.options import Count, Positive, ReportOptions
-from workbench.system.errors import InputError, unknown
+from workbench.schema.precision import FULL, PRECISIONS
+from workbench.system.errors import InputError
 from workbench.system.storage import home_expanded, key_of
-from workbench.system.validation import parse_yaml, read_yaml, validated
+from workbench.system.validation import one_of, parse_yaml, read_yaml, validated
 
+EXPORTED = [name for name, precision in PRECISIONS.items() if precision.exported]
 MAX_ROWS = 1000
 MAX_THREADS = 1024
 NAMED_DATASETS = ("sample", "coco-val2017")
 QUICKSTART_MODELS = ["detr-r50@320", "detr-r50@480", "detr-r50@640"]
-KNOWN_NAMES = {
-    "runtimes": list(RUNTIMES),
-    "precisions": ["fp32", "int8"],
-    "convolution": ["auto", *CHOICES],
-    "exif": ["apply", "ignore"],
-}
 
 
 def as_list(value: Any) -> list[Any]:
@@ -61,10 +58,12 @@ class Settings(ReportOptions):
     models: Annotated[list[str | Model], Listed] = Field(
         [*QUICKSTART_MODELS], min_length=1, description="Names, hf:ORG/NAME@SIZE, or paths."
     )
-    runtimes: Annotated[list[str], Listed] = Field(
+    runtimes: Annotated[list[Annotated[str, one_of("runtime", RUNTIMES)]], Listed] = Field(
         ["onnxruntime", "executorch"], min_length=1, description=f"From {', '.join(RUNTIMES)}."
     )
-    precisions: Annotated[list[str], Listed] = Field(["fp32"], min_length=1, description="fp32, int8 or both.")
+    precisions: Annotated[list[Annotated[str, one_of("precision", EXPORTED)]], Listed] = Field(
+        [FULL], min_length=1, description=f"From {', '.join(EXPORTED)}."
+    )
     threads: Annotated[list[Annotated[Count, Field(le=MAX_THREADS)]], Listed] = Field(
         [], description="Thread counts. The default is every usable core."
     )
@@ -76,23 +75,17 @@ class Settings(ReportOptions):
     class_map: Annotated[dict[str, str], BeforeValidator(_as_mapping)] = Field(
         {}, description="MODEL_CLASS=DATASET_CLASS pairs, where the names differ."
     )
-    exif: Literal["apply", "ignore"] = Field("apply", description="Whether to apply or ignore EXIF orientation.")
-    convolution: str = Field("auto", description=f"Tuned ExecuTorch's convolutions: auto, {', '.join(CHOICES)}.")
+    exif: Annotated[ExifPolicy, one_of("exif", get_args(ExifPolicy))] = Field(
+        "apply", description="Whether to apply or ignore EXIF orientation."
+    )
+    convolution: Annotated[str, one_of("convolution", ["auto", *CHOICES])] = Field(
+        "auto", description=f"Tuned ExecuTorch's convolutions: auto, {', '.join(CHOICES)}."
+    )
     profile: bool = Field(True, description="Also profile each row, in a run of its own.")
     time_budget: Positive = Field(20, description="Seconds of timing for each row, at most, after two processes.")
     time_limit: Positive | None = Field(None, description="Seconds after which a stage of a row is stopped.")
     cluster: str | None = Field(None, description="Address of a Dask scheduler.")
     out: str | None = Field(None, description="Folder for the results.")
-
-    @field_validator(*KNOWN_NAMES, mode="before")
-    @classmethod
-    def _known(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = str(info.field_name)
-        names = [str(name).lower() for name in (as_list(value) if kind.endswith("s") else [value])]
-        for name in names:
-            if name not in KNOWN_NAMES[kind]:
-                raise unknown(kind.removesuffix("s"), name, KNOWN_NAMES[kind])
-        return names if kind.endswith("s") else names[0]
 
     @model_validator(mode="after")
     def _bounded(self) -> "Settings":

@@ -7,11 +7,12 @@ from tqdm import tqdm
 
 from workbench.coco.dataset import Dataset, open_dataset
 from workbench.export.pool import export_all
-from workbench.measure.jobs import Shot
+from workbench.export.recipe import Recipe
+from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines, ThisMachine
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.variant import Variant
+from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError
 
 STAGE_SECONDS = 1800
@@ -31,23 +32,27 @@ def open_data(settings: Settings) -> Dataset:
     return open_dataset(settings.data, settings.images, seed=settings.seed, exif=settings.exif)
 
 
-def first_shot(dataset: Dataset | None = None) -> Shot:
+def first_photo(dataset: Dataset | None = None) -> PhotoFile:
     dataset = dataset or open_dataset("sample", 1)
-    return Shot(dataset.photos[0].path, dataset.photos[0].sha256, dataset.exif)
+    return PhotoFile(dataset.photos[0].path, dataset.photos[0].sha256, dataset.exif)
 
 
-def export_missing(plan: Plan) -> None:
-    """Give every variant its artifact, or its error."""
-    waiting: dict[str, list[Variant]] = {}
-    for variant in plan.variants:
-        if variant.recipe and not variant.artifact:
-            waiting.setdefault(variant.recipe.key, []).append(variant)
-    if not waiting:
-        return
-    recipes = [variants[0].recipe for variants in waiting.values() if variants[0].recipe]
-    exports = export_all(recipes, Path(str(first_shot().source)), plan.settings.time_limit or STAGE_SECONDS)
-    with contextlib.closing(exports):
-        for recipe, error in tqdm(exports, "Exporting", len(recipes), unit="file", smoothing=0):
-            for variant in waiting[recipe.key]:
-                variant.stage, variant.error = "export", error
-                variant.artifact = variant.recipe.cached() if variant.recipe and not error else None
+def export_missing(plan: Plan) -> Plan:
+    """Each recipe as its artifact, or as what went wrong."""
+    recipes = {variant.state.key: variant.state for variant in plan.variants if isinstance(variant.state, Recipe)}
+    if not recipes:
+        return plan
+    photo, limit = Path(str(first_photo().source)), plan.settings.time_limit or STAGE_SECONDS
+    with contextlib.closing(export_all(list(recipes.values()), photo, limit)) as exports:
+        errors = {
+            recipe.key: error for recipe, error in tqdm(exports, "Exporting", len(recipes), unit="file", smoothing=0)
+        }
+
+    def exported(variant: Variant) -> Variant:
+        if not isinstance(recipe := variant.state, Recipe):
+            return variant
+        if artifact := recipe.cached():
+            return variant.at(Ready(artifact, recipe))
+        return variant.at(Failure(errors[recipe.key] or OSError("The export has gone from the cache."), "export"))
+
+    return plan.after(exported)

@@ -1,6 +1,7 @@
-"""The unit of a plan."""
+"""The unit of a plan. Each stage takes a variant, and returns it in its next state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from workbench.export.recipe import Recipe
 from workbench.models.source import Source
@@ -8,20 +9,36 @@ from workbench.runtimes import Runtime
 from workbench.schema.artifact import ArtifactFile
 
 
-@dataclass
+class Ready(NamedTuple):
+    artifact: ArtifactFile
+    recipe: Recipe | None = None  # None for the user's own file
+
+
+class Failure(NamedTuple):
+    error: Exception
+    stage: str = "load"
+
+
+State = Source | Recipe | Ready | Failure
+
+
+@dataclass(frozen=True)
 class Variant:
-    """A model on a runtime at a precision. It has one artifact, and a row for each host and thread count."""
+    """A model on a runtime at a precision. It gets one artifact, and a row for each host and thread count."""
 
     model: str
     runtime: Runtime
     precision: str
-    source: Source | None = None
-    artifact: ArtifactFile | None = None
-    recipe: Recipe | None = None
-    error: Exception | None = None
-    stage: str = "load"
+    state: State
+
+    def at(self, state: State) -> "Variant":
+        return replace(self, state=state)
 
     @property
     def gets_ap(self) -> bool:
-        described = self.artifact.manifest if self.artifact else self.source
-        return self.error is None and described is not None and described.trained
+        match self.state:
+            case Ready(artifact):
+                return artifact.manifest.trained
+            case (Source() as source) | Recipe(source=source):
+                return source.trained
+        return False

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
 
 
 class InputError(ValueError):
@@ -14,6 +15,10 @@ class UnusableModelError(InputError):
 
 class UnavailableError(RuntimeError):
     """A model or runtime cannot be had on this machine. The message says what it needs."""
+
+
+def status_of(error: Exception) -> Literal["failed", "unavailable"]:
+    return "unavailable" if isinstance(error, UnavailableError) else "failed"
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -18,8 +18,7 @@ from tqdm import tqdm
 
 from workbench.system.storage import cache_dir, key_of, read_checked, write_text
 
-LIBRARIES = ["detector-workbench", "executorch", "onnxruntime", "openvino", "torch", "torchao", "torchvision", "onnx"]
-LIBRARIES += ["onnxscript", "transformers", "timm", "rfdetr", "rfdetr-plus", "pycocotools", "numpy", "pillow"]
+MODEL_LIBRARIES = ("torch", "torchvision", "transformers", "timm", "rfdetr", "rfdetr-plus", "numpy", "pillow")
 # The instruction sets that decide which kernels run, spelt without underscores.
 KERNEL_FEATURES = {"avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "avx512bf16", "amxint8", "amxbf16"}
 KERNEL_FEATURES |= {"asimd", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme"}
@@ -45,31 +44,17 @@ class Host(BaseModel):
     versions: dict[str, str]
 
 
-def describe_host() -> Host:
-    cpu = _cpu()
-    # Reports get passed around, so the machine's own name appears only as a digest.
-    name = os.environ.get("WORKBENCH_HOST") or f"{cpu.name} {key_of(platform.node(), cpu.kind, length=4)}"
-    return Host(
-        name=name,
-        cpu=cpu,
-        cores=usable_cores(),
-        memory_gb=round(psutil.virtual_memory().total / 1e9, 1),
-        system=f"{platform.system()} {platform.machine()}",
-        versions=library_versions(),
-    )
-
-
 @functools.cache
-def library_versions() -> dict[str, str]:
+def library_versions(*libraries: str) -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for library in LIBRARIES:
+    for library in libraries:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
     return versions
 
 
 @functools.cache
-def _cpu() -> Cpu:
+def this_cpu() -> Cpu:
     # Asking takes over a second, and the answer holds until the next boot.
     path = cache_dir() / "host" / f"cpu-{key_of(platform.node(), round(psutil.boot_time()))}.json"
     if (cpu := read_checked(Cpu, path)) is None:

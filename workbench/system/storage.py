@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import pkgutil
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -61,6 +62,11 @@ def source_key(*patterns: str) -> str:
     if not all(matches):
         raise FileNotFoundError(f"No source file matches {patterns[matches.index([])]!r}.")
     return key_of([file.read_text(encoding="utf-8") for files in matches for file in files])
+
+
+def function_named(name: str) -> Any:
+    """Such as "export.onnx:write", within this package."""
+    return pkgutil.resolve_name(f"workbench.{name}")
 
 
 def read_checked(kind: type[Stored], path: Path) -> Stored | None:

@@ -1,10 +1,11 @@
 """Turn what users typed into checked values, or into one message that names the cause."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from workbench.system.errors import InputError, unknown
 
@@ -51,10 +52,21 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(name): value for name, value in fields.items()}
 
 
+def one_of(kind: str, known: Collection[str]) -> BeforeValidator:
+    """For a field that takes one of these names, in any case."""
+
+    def check(name: Any) -> str:
+        if str(name).lower() not in known:
+            raise unknown(kind, str(name), known)
+        return str(name).lower()
+
+    return BeforeValidator(check)
+
+
 def check_names(kind: type[BaseModel], fields: dict[str, Any], source: str = "") -> None:
     for name in fields:
         if name not in kind.model_fields:
-            raise InputError(f"{source}{': ' * bool(source)}{unknown('parameter', name, kind.model_fields)}")
+            raise InputError(": ".join(filter(None, [source, str(unknown("parameter", name, kind.model_fields))])))
 
 
 def validated(kind: type[Checked], fields: dict[str, Any], source: str = "") -> Checked:

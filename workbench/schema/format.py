@@ -1,0 +1,28 @@
+"""The kinds of model file. Their functions are named and not imported, because only child processes load them."""
+
+from typing import NamedTuple
+
+
+class Format(NamedTuple):
+    suffix: str
+    libraries: tuple[str, ...]  # whose versions decide the exported bytes
+    code: tuple[str, ...]  # likewise, the parts of this package
+    exporter: str
+    inspector: str | None = None  # None: users cannot bring or ship such a file
+    has_methods: bool = False  # one file can hold several input sizes
+
+
+ONNX = Format(
+    ".onnx", ("onnx", "onnxscript", "onnxruntime"), ("export/onnx*",), "export.onnx:write", "models.onnx_signature:read"
+)
+PTE = Format(
+    ".pte",
+    ("executorch", "torchao"),
+    ("export/pte", "lowering/**/*"),
+    "export.pte:write",
+    "models.pte_signature:read",
+    True,
+)
+MODULE = Format(".pt", (), ("export/module",), "export.module:write")
+FORMATS = {each.suffix: each for each in [ONNX, PTE, MODULE]}
+PROGRAM_SUFFIXES = tuple(suffix for suffix, each in FORMATS.items() if each.inspector)

@@ -1,0 +1,26 @@
+"""The number formats that a row can compute in."""
+
+from typing import NamedTuple
+
+
+class Precision(NamedTuple):
+    name: str
+    calibrated: bool = False  # made from the float model and photos
+    varies_by_cpu: bool = False  # its detections do not carry over to another kind of CPU
+    exported: bool = True  # a sweep can ask for it; otherwise only a user's own file has it
+
+    @property
+    def reduced(self) -> bool:
+        """Whether it can cost accuracy, and is therefore set against the full precision."""
+        return self.name != FULL
+
+
+FULL = "fp32"
+PRECISIONS = {
+    precision.name: precision
+    for precision in [
+        Precision(FULL),
+        Precision("fp16", exported=False),
+        Precision("int8", calibrated=True, varies_by_cpu=True),
+    ]
+}

@@ -1,0 +1,69 @@
+"""A variant on one host at one thread count, and its record so far."""
+
+import itertools
+import sys
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from workbench.measure.host import describe_host
+from workbench.schema.artifact import Artifact, ArtifactFile
+from workbench.schema.record import Record
+from workbench.sweeps.folder import ResultsFolder
+from workbench.sweeps.plan import Plan, not_installed
+from workbench.sweeps.settings import Settings
+from workbench.sweeps.variant import Failure, Ready
+from workbench.system.errors import InputError, UnavailableError, status_of
+from workbench.system.worker import WorkerError
+
+ROW_ERRORS = (WorkerError, InputError, UnavailableError, OSError)
+
+
+class Row(NamedTuple):
+    record: Record
+    artifact: ArtifactFile
+
+    def having(self, **fields: Any) -> "Row":
+        return Row(self.record.model_copy(update=fields), self.artifact)
+
+
+Rows = list[Row | Record]  # a bare record is finished
+
+
+def rows_of(plan: Plan, folder: ResultsFolder) -> Rows:
+    rows: Rows = []
+    for variant, host in itertools.product(plan.variants, plan.hosts):
+        for threads in plan.threads(host):
+            names: dict[str, Any] = {
+                "model": variant.model,
+                "runtime": variant.runtime.name,
+                "precision": variant.precision,
+            }
+            record = Record(**names, threads=threads, host=host, command=plan.settings.command(), position=len(rows))
+            state = variant.state if variant.runtime.library in host.versions else not_installed(variant.runtime)
+            if isinstance(state, Failure):
+                rows.append(fail(record, state.stage, state.error, folder))
+            elif isinstance(state, Ready):
+                rows.append(_with_file(record, state, plan.settings))
+    return rows
+
+
+def fail(record: Record, stage: str, error: Exception, folder: ResultsFolder) -> Record:
+    status, cause = status_of(error), str(error)
+    if status == "unavailable" and record.model_key and record.artifact:
+        cause += f" The exported file is kept in the cache, as artifacts/{record.artifact.sha256}."
+    tqdm.write(f"{record.model} on {record.runtime}, {record.precision}: {status}. {cause}", sys.stderr)
+    if isinstance(error, WorkerError) and error.log:
+        folder.save_log(record, error.log)
+    return folder.save(record.model_copy(update={"status": status, "stage": stage, "cause": cause}))
+
+
+def _with_file(record: Record, ready: Ready, settings: Settings) -> Row:
+    (artifact, recipe), host, warnings = ready, record.host, []
+    if record.threads > host.cores:
+        warnings.append(f"{record.threads} threads share {host.cores} usable cores.")
+    if recipe and recipe.convolution and settings.convolution == "auto" and host.cpu != describe_host().cpu:
+        warnings.append("The form of convolution was chosen on another kind of CPU. Try each `convolution`.")
+    artifact.remember()
+    stored = Artifact(**dict(artifact))
+    return Row(record, artifact).having(artifact=stored, model_key=recipe and recipe.weights_key, warnings=warnings)

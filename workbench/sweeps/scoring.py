@@ -1,0 +1,44 @@
+"""The last stage of a sweep: score each row, and save it."""
+
+from workbench.coco.dataset import Dataset
+from workbench.measure.accuracy import AccuracyPass, match_model, peers
+from workbench.measure.gallery import gallery_path
+from workbench.measure.machines import Machines
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.record import Accuracy, Record
+from workbench.sweeps.folder import ResultsFolder
+from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
+from workbench.sweeps.settings import Settings
+from workbench.sweeps.stages import STAGE_SECONDS
+
+SECONDS_PER_IMAGE = 10
+
+
+def score_rows(
+    rows: Rows, settings: Settings, machines: Machines, dataset: Dataset | None, folder: ResultsFolder
+) -> list[Record]:
+    scored: dict[str, Accuracy] = {}
+
+    def accuracy(record: Record, artifact: ArtifactFile) -> Accuracy | None:
+        if not (dataset and artifact.manifest.trained):
+            return None
+        hosts = peers(record.host, machines.hosts, artifact.manifest.precision)
+        classes = match_model(artifact.manifest.classes, dataset, settings.class_map)
+        job = AccuracyPass(artifact, record.runtime, hosts, dataset, classes)
+        if gallery_path(folder.path, job.key).exists():
+            scored.update({old.accuracy.key: old.accuracy for old in folder.earlier(record) if old.accuracy})
+        if job.key not in scored:
+            limit = settings.time_limit or STAGE_SECONDS + SECONDS_PER_IMAGE * len(dataset.photos)
+            detections = job.detections(machines, f"{record.model} on {record.runtime}, {record.precision}", limit)
+            scored[job.key] = job.score(detections, folder.path)
+        return scored[job.key]
+
+    def finished(row: Row) -> Record:
+        try:
+            row = row.having(accuracy=accuracy(*row))
+            row.artifact.verify()  # latency and AP must come from the same bytes
+        except ROW_ERRORS as error:
+            return fail(row.having(accuracy=None).record, "accuracy", error, folder)
+        return folder.save(row.record)
+
+    return sorted((finished(row) if isinstance(row, Row) else row for row in rows), key=lambda record: record.position)

@@ -1,0 +1,80 @@
+"""The timing stage of a sweep, and the profiles that follow it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+
+from workbench.measure.jobs import PhotoFile
+from workbench.measure.machines import Machines, profile_alone
+from workbench.measure.rounds import Configuration
+from workbench.measure.timing import METHOD, time_side_by_side
+from workbench.schema.record import Record
+from workbench.sweeps.folder import ResultsFolder
+from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
+from workbench.sweeps.settings import Settings
+from workbench.sweeps.stages import STAGE_SECONDS
+from workbench.system.host import Host
+from workbench.system.storage import key_of
+from workbench.system.worker import WorkerError
+
+
+def time_rows(rows: Rows, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder) -> Rows:
+    def on_host(host: Host) -> Rows:
+        own = [row for row in rows if isinstance(row, Row) and row.record.host == host]
+        timed = _timed(own, host, settings, machines, photo, folder)
+        if not (settings.profile and any(isinstance(row, Row) and row.record.profile is None for row in timed)):
+            return timed
+        return [_profiled(row, settings, machines, photo, folder) for row in tqdm(timed, "Profiling", unit="row")]
+
+    threads = ThreadPoolExecutor(len(machines.hosts))
+    try:  # one host stays on this thread, which is the one that Ctrl-C reaches
+        timed = (threads.map if len(machines.hosts) > 1 else map)(on_host, machines.hosts)
+        return [row for row in rows if isinstance(row, Record)] + [row for own in timed for row in own]
+    finally:
+        threads.shutdown(wait=False)  # after Ctrl-C, closing the cluster is what ends them
+
+
+def _timed(
+    rows: list[Row], host: Host, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder
+) -> Rows:
+    # Rows are compared only with those that took turns with them, so a change to any one times them all again.
+    programs = sorted((record.slot, artifact.key) for record, artifact in rows)
+    key = key_of(METHOD, host.model_dump(), programs, photo.sha256, photo.exif, settings.time_budget)
+    done: Rows = []
+    untimed = []
+    for row in rows:
+        same = [old for old in folder.earlier(row.record) if old.timing and old.timing.key == key]
+        if same:
+            done.append(row.having(timing=same[-1].timing, profile=same[-1].profile))
+        else:
+            untimed.append(row)
+    if not untimed:
+        return done
+    artifacts = [row.artifact for row in untimed]
+    configurations = [Configuration(row.record.runtime, row.record.threads) for row in untimed]
+    limits = {"time_budget": settings.time_budget, "time_limit": settings.time_limit or STAGE_SECONDS}
+    try:
+        timings = time_side_by_side(machines, host, artifacts, configurations, photo, key=key, **limits)
+    except WorkerError as error:  # the host is gone
+        timings = [error] * len(untimed)
+    for row, timing in zip(untimed, timings, strict=True):
+        if isinstance(timing, Exception):
+            done.append(fail(row.record, "timing", timing, folder))
+        else:
+            done.append(row := row.having(timing=timing))
+            folder.save_draft(row.record)
+    return done
+
+
+def _profiled(
+    row: Row | Record, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder
+) -> Row | Record:
+    if isinstance(row, Record) or (record := row.record).profile is not None:
+        return row
+    arguments = ([row.artifact], record.runtime, record.threads, photo, settings.time_limit or STAGE_SECONDS)
+    try:
+        row = row.having(profile=machines.call(record.host, profile_alone, *arguments))
+    except ROW_ERRORS as error:  # the row's numbers stand without it
+        row = row.having(warnings=[*record.warnings, f"Profiling failed: {error}"])
+    folder.save_draft(row.record)
+    return row
