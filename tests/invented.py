@@ -3,9 +3,10 @@
 import numpy as np
 
 from workbench.coco.scores import METRICS
+from workbench.schema.accuracy import Accuracy, Resamples
 from workbench.schema.artifact import Artifact
 from workbench.schema.manifest import Manifest
-from workbench.schema.record import Accuracy, OperatorTotal, ProcessRun, Record, Resamples, Timing
+from workbench.schema.record import OperatorTotal, ProcessRun, Record, Timing
 from workbench.system.host import Cpu, Host
 from workbench.system.storage import key_of
 
@@ -63,3 +64,15 @@ def saved(folder, *records):
     for position, each in enumerate(records):
         each.model_copy(update={"position": position}).save(folder)
     return folder
+
+
+def assert_holds(read, stored):
+    """Later formats may add fields, and may neither drop nor change one."""
+    if isinstance(stored, dict):
+        for name, value in stored.items():
+            assert_holds(read[name], value)
+    elif isinstance(stored, list):
+        for pair in zip(read, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert read == stored

@@ -13,7 +13,7 @@ import click
 
 from workbench.schema.options import ReportOptions
 from workbench.sweeps.settings import Settings, as_list, read_preset
-from workbench.system.errors import InputError, UnavailableError, status_of, unknown
+from workbench.system.errors import InputError, SweepError, UnavailableError, status_of, unknown
 from workbench.system.storage import cache_dir, cache_in_use, home_expanded
 from workbench.system.validation import validated
 
@@ -29,6 +29,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (InputError, UnavailableError) as error:
             message, code = f"Error: {error}", 2
+        except SweepError as error:
+            message, code = f"Error: {error}", 1
         except KeyboardInterrupt:
             message, code = f"Interrupted. {KEPT}", 130
         except OSError as error:
@@ -97,19 +99,24 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     runs = run_sweep(settings)
     from workbench.analysis.frame import load
     from workbench.analysis.panels import panels_of
+    from workbench.analysis.wording import listing, row_label
+    from workbench.sweeps.outcome import check_outcome
 
     if earlier := len(everything := load(settings.folder)) - len(runs):
         click.echo(f"{settings.folder} also holds {earlier} row(s) of earlier sweeps, which the report includes.")
     for panel in panels_of(everything, settings):
         click.echo("\n".join(filter(None, [panel.title, *panel.advice.sentences])))
+    for warning in dict.fromkeys(line for lines in runs.warnings for line in lines.splitlines()):
+        rows = [row_label(row, runs) for row in runs.itertuples() if warning in row.warnings.splitlines()]
+        click.echo(f"Warning for {listing(rows, 3)}: {warning}", err=True)
     _render([settings.folder])
-    if failed := int((runs.status == "failed").sum()):
-        raise click.ClickException(f"{failed} of {len(runs)} rows failed. The report gives their causes.")
+    check_outcome(runs, settings, any_failure=True)
 
 
 @main.command()
 @click.argument("folders", type=home_expanded, nargs=-1, required=True)
 @click.option("--out", help="Where to write. The default is the folder itself or, for several, results/merged.")
+@click.option("--notebook", type=home_expanded, help="Render this notebook of your own in place of the standard one.")
 @_flags(ReportOptions.model_fields)
 def report(folders: tuple[Path, ...], **flags: Any) -> None:
     """Render the report again from the records in FOLDERS, measuring nothing."""
@@ -144,22 +151,19 @@ def compare(before: Path, after: Path, fail_on_regression: bool, tolerance: floa
 @main.command()
 @click.argument("data")
 @click.argument("predictions", type=home_expanded)
-@_flags(["images", "seed"])
+@_flags(["images", "seed", "max_detections"])
 def score(data: str, predictions: Path, **flags: Any) -> None:
     """Print the 12 COCO metrics of the results file PREDICTIONS on DATA, as one JSON object."""
-    from workbench.coco import scores
-    from workbench.coco.dataset import open_dataset
+    from workbench.coco.predictions import score_file
 
-    subset = validated(Settings, flags)
-    dataset = open_dataset(data, subset.images, seed=subset.seed, photos=False)
-    metrics = scores.evaluate(dataset, scores.read_predictions(predictions, dataset)).metrics
-    click.echo(" ".join([f"Scored on {dataset.description}.", *dataset.notes]), err=True)
+    metrics, notes = score_file(predictions, data, **validated(Settings, flags).model_dump(include=set(flags)))
+    click.echo("\n".join(notes), err=True)
     click.echo(json.dumps(metrics))
 
 
 @main.command()
 @click.argument("preset", type=home_expanded, required=False)
-@_flags(["models", "runtimes", "precisions", "calibration", "untrained", "convolution", "time_limit"])
+@_flags(["models", "runtimes", "precisions", "calibration", "max_ap_loss", "untrained", "convolution", "time_limit"])
 @click.option("--out", "folder", type=home_expanded, required=True, help="Folder for the files and their manifests.")
 def export(preset: Path | None, folder: Path, **flags: Any) -> None:
     """Export without measuring. On another machine, `workbench run --models FOLDER` runs the files."""

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from tests.invented import record, saved
+from tests.invented import assert_holds, record, saved
 from workbench.analysis.frame import write_csv
 from workbench.schema.record import read_record
 
@@ -71,6 +71,6 @@ def test_names_are_not_formulas_in_the_csv(tmp_path):
 @pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)
 def test_stored_results_open_whole(folder):
     for path in (folder / "records").glob("*.json"):
-        assert read_record(path).model_dump(mode="json") == json.loads(path.read_bytes())
+        assert_holds(read_record(path).model_dump(mode="json"), json.loads(path.read_bytes()))
     stored, runs = pd.read_csv(folder / "results.csv"), wb.load(folder)
     pd.testing.assert_frame_equal(runs[["latency_ms", "ap"]], stored[["latency_ms", "ap"]], rtol=1e-4)

@@ -6,8 +6,9 @@ import pytest
 from workbench.coco import bootstrap
 from workbench.coco.bootstrap import difference, interval, resample, weighted_ap
 from workbench.coco.dataset import open_dataset
-from workbench.coco.scores import evaluate, read_predictions
-from workbench.schema.record import Resamples
+from workbench.coco.predictions import read_predictions
+from workbench.coco.scores import evaluate
+from workbench.schema.accuracy import Resamples
 from workbench.system.errors import InputError
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from workbench.coco.dataset import open_dataset
-from workbench.coco.scores import METRICS, evaluate, read_predictions
+from workbench.coco.predictions import read_predictions
+from workbench.coco.scores import METRICS, evaluate
 from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 

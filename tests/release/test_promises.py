@@ -9,22 +9,11 @@ import pandas as pd
 import pytest
 
 import workbench as wb
+from tests.invented import assert_holds
 from tests.test_commands import papermill
 from workbench.analysis.frame import record_of
 
 RELEASE = Path(__file__).with_name("b45fdf4")
-
-
-def assert_holds(read, stored):
-    """Later formats may add fields, and may neither drop nor change one."""
-    if isinstance(stored, dict):
-        for name, value in stored.items():
-            assert_holds(read[name], value)
-    elif isinstance(stored, list):
-        for pair in zip(read, stored, strict=True):
-            assert_holds(*pair)
-    else:
-        assert read == stored
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Records as a plain DataFrame, and the way back from a row to its record."""
 
 import functools
+import re
 import statistics
 import warnings
 from collections.abc import Sequence
@@ -9,27 +10,26 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.analysis.standing import Standing, standings_of
 from workbench.coco import bootstrap
 from workbench.coco.scores import METRICS
 from workbench.runtimes import RUNTIMES
 from workbench.schema import latency
-from workbench.schema.precision import FULL, PRECISIONS
 from workbench.schema.record import NewerFormatError, Record, read_record
 from workbench.system.errors import InputError, unknown
-from workbench.system.storage import home_expanded, replacing
-
-# A row of reduced precision has collapsed when it loses more than both of these to its float twin.
-COLLAPSE_POINTS = 3
-COLLAPSE_SHARE = 0.1
+from workbench.system.storage import home_expanded, replacing, stamp_of
 
 _PROCESS_COSTS = ["preprocess_ms", "postprocess_ms", "load_ms", "first_call_ms", "import_memory_mb"]
 _LATENCIES = ["latency_ms", "latency_low", "latency_high", "p90_ms", "p90_low", "p90_high"]
 _END_TO_END = ["end_to_end_ms", "end_to_end_low", "end_to_end_high", "end_to_end_p90_ms"]
 _NUMBERS = [*_LATENCIES, "ap", "ap_low", "ap_high", *METRICS[1:], *_END_TO_END, *_PROCESS_COSTS]
 _NUMBERS += ["peak_memory_mb", "size_mb", "height", "width", "images", "processes", "rounds", "partitions", "arena_mb"]
+_THRESHOLD = ["threshold", "threshold_precision", "threshold_recall", "f1"]
+_LOSS = ["ap_loss", "ap_loss_low", "ap_loss_high"]
+_NUMBERS += [*_THRESHOLD, *_LOSS, "max_detections"]
 _TEXTS = ["artifact_sha256", "family", "licence", "weights", "data", "host", "runtime_version", "stage", "cause"]
-_TEXTS += ["warnings", "measured_at", "record"]
-COLUMNS = ["model", "runtime", "precision", "threads", "status", *_NUMBERS, *_TEXTS]
+_TEXTS += ["warnings", "measured_at", "file", "record"]
+COLUMNS = ["model", "runtime", "precision", "threads", "status", *_NUMBERS, *_TEXTS, "stale"]
 
 
 def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
@@ -59,8 +59,11 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
 
 
 def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
-    everyone = [record for record, _ in records]
-    rows = [_columns(record, everyone) | {"record": str(path.resolve())} for record, path in records]
+    standings = standings_of([record for record, _ in records])
+    rows = [
+        _columns(standing) | {"record": str(path.resolve())}
+        for standing, (_, path) in zip(standings, records, strict=True)
+    ]
     runs = pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
     runs[_TEXTS] = runs[_TEXTS].astype(object).fillna("").astype(str)
     return runs
@@ -114,15 +117,19 @@ def folder_of(row: Any) -> Path:
 
 def write_csv(runs: pd.DataFrame, path: Path) -> None:
     table = runs.drop(columns="record")
-    for column in table.select_dtypes(exclude="number"):  # or a spreadsheet would run such a name as a formula
+    table["file"] = table.file.str.replace(
+        f"^{re.escape(str(Path.home()))}(?=[/\\\\])", "~", regex=True
+    )  # it gets shared
+    for column in table.select_dtypes(
+        exclude=["number", "bool"]
+    ):  # or a spreadsheet would run such a name as a formula
         table[column] = table[column].str.replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True)
     with replacing(path) as scratch:
         table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")
 
 
 def _read(path: Path) -> Record:
-    status = path.stat()
-    return _read_unless_changed(path, (status.st_mtime_ns, status.st_size, status.st_ino))
+    return _read_unless_changed(path, stamp_of(path))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -130,11 +137,13 @@ def _read_unless_changed(path: Path, stamp: tuple[int, ...]) -> Record:
     return read_record(path)
 
 
-def _columns(record: Record, everyone: Sequence[Record]) -> dict[str, Any]:
+def _columns(standing: Standing) -> dict[str, Any]:
+    record = standing.record
     row = record.model_dump(include={"model", "runtime", "precision", "threads", "status", "stage", "cause"})
     library = RUNTIMES[record.runtime].library
     row |= {"host": record.host.name, "runtime_version": record.host.versions.get(library)}
-    row |= {"measured_at": record.measured_at, "warnings": "\n".join(_warnings(record, everyone))}
+    row |= {"measured_at": record.measured_at, "warnings": "\n".join(standing.warnings), "stale": standing.stale}
+    row |= {"file": str(standing.file or "")}
     if artifact := record.artifact:
         manifest = artifact.manifest
         row |= {"artifact_sha256": artifact.sha256, "size_mb": artifact.size_bytes / 1e6, "licence": manifest.licence}
@@ -151,37 +160,12 @@ def _columns(record: Record, everyone: Sequence[Record]) -> dict[str, Any]:
         row |= {"peak_memory_mb": max(process.peak_memory_mb for process in processes), "processes": len(processes)}
         row |= {"rounds": sum(len(process.rounds) for process in processes)}
     if accuracy := record.accuracy:
-        row |= accuracy.metrics | {"data": accuracy.data, "images": accuracy.images}
+        row |= accuracy.metrics | {
+            "data": accuracy.data,
+            "images": accuracy.images,
+            "max_detections": accuracy.max_detections,
+        }
         row["ap_low"], row["ap_high"] = bootstrap.interval(accuracy.resamples)
-    return row
-
-
-def _warnings(record: Record, everyone: Sequence[Record]) -> list[str]:
-    parts = (record.artifact, record.timing, record.accuracy) if record.status == "ok" else ()
-    found = record.warnings + [warning for part in parts if part for warning in part.warnings]
-    kin = [other for other in everyone if other.model == record.model and other.status == "ok"]
-    if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in kin):
-        found.append("Later rows of this name come from other weights.")
-    if PRECISIONS[record.precision].reduced and record.status == "ok":
-        found += _precision_warnings(record, kin)
-    return found
-
-
-def _other_weights(one: Record, other: Record) -> bool:
-    if one.model_key or other.model_key:
-        return None not in (one.model_key, other.model_key) and one.model_key != other.model_key
-    same_kind = (one.runtime, one.precision, one.host.name) == (other.runtime, other.precision, other.host.name)
-    return bool(same_kind and one.artifact and other.artifact and one.artifact.sha256 != other.artifact.sha256)
-
-
-def _precision_warnings(record: Record, kin: Sequence[Record]) -> list[str]:
-    if not record.accuracy:
-        return [f"The accuracy of {record.precision} is untested."]
-    own = record.accuracy.resamples
-    floats = [other.accuracy.resamples for other in kin if other.accuracy and other.precision == FULL]
-    best = max((other.ap or 0 for other in floats if other.dataset_key == own.dataset_key), default=None)
-    if best is None:
-        return [f"No {FULL} row of this model shows how much AP {record.precision} has cost."]
-    if own.ap is not None and best - own.ap > max(COLLAPSE_POINTS, COLLAPSE_SHARE * best):
-        return [f"AP collapsed in {record.precision}: {own.ap:.1f} against {best:.1f} in float."]
-    return []
+        if best := accuracy.threshold:
+            row |= dict(zip(_THRESHOLD, (best.value, best.precision, best.recall, best.f1), strict=True))
+    return row | dict(zip(_LOSS, standing.ap_loss, strict=True))

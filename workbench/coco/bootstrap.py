@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from workbench.coco.scores import ClassMatches, Matches
-from workbench.schema.record import Resamples
+from workbench.schema.accuracy import Resamples
 from workbench.system.errors import InputError
 
 RECALL_LEVELS = np.linspace(0, 1, 101)

@@ -41,6 +41,7 @@ class Dataset:
     key: str
     notes: list[str]
     exif: ExifPolicy
+    max_detections: int
     classes: list[str] = field(repr=False)
     photos: tuple[Photo, ...] = field(repr=False)
     truths: tuple[np.ndarray, ...] = field(repr=False)  # For each photo, (n, 7): x, y, w, h, class, area, crowd.
@@ -64,6 +65,7 @@ def open_dataset(
     seed: int | None = None,
     exif: ExifPolicy = "apply",
     photos: bool = True,
+    max_detections: int = 100,
 ) -> Dataset:
     """The first `images` of "sample", "coco-val2017", a COCO folder or an annotation file, or a seeded draw of them.
 
@@ -105,6 +107,7 @@ def open_dataset(
         key=key_of(content, annotations.classes, exif),
         notes=notes,
         exif=exif,
+        max_detections=max_detections,
         classes=annotations.classes,
         photos=chosen,
         truths=truths,

@@ -4,20 +4,16 @@ import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from pydantic import TypeAdapter
 
 from workbench.coco.annotations import AREA, CLASS, CROWD
 from workbench.coco.dataset import Dataset
-from workbench.coco.formats import Prediction, check_box_convention, read_json, validated
 from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
-from workbench.system.storage import home_expanded
 
 METRICS = (
     "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",
@@ -76,41 +72,6 @@ def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
         by_class[dataset.classes[index]] = 100 * float(precision[-1][:, :, 0, 0, -1].mean())
         matches.append(_class_matches(scored, own_truths, own_found, order))
     return Evaluation(_summarise(precision, recall), by_class, Matches(dataset.key, len(order), matches))
-
-
-def read_predictions(path: str | Path, dataset: Dataset) -> list[Detections]:
-    """A COCO results file, as `evaluate` takes it."""
-    path = home_expanded(path)
-    entries = read_json(path)
-    if not isinstance(entries, list):
-        raise InputError(f"{path} is not a COCO results file: a list of {{image_id, category_id, bbox, score}}.")
-    positions = {str(photo.id): position for position, photo in enumerate(dataset.photos)}
-    schema = TypeAdapter(Prediction)
-    rows = np.full((len(entries), 7), -1.0)
-    for number, entry in enumerate(entries):
-        where = f"{path}, prediction {number + 1:,}"
-        each = validated(schema, entry, where)
-        image_id, category_id = str(each.image_id), str(each.category_id)
-        if image_id not in dataset.image_ids:
-            raise InputError(
-                f"{where}: {dataset.name} has no image with the id {each.image_id!r}. "
-                f"Its ids look like {dataset.photos[0].id!r}."
-            )
-        if category_id not in dataset.categories:
-            raise InputError(
-                f"{where}: {dataset.name} has no category with the id {each.category_id!r}. Predictions use the ids "
-                "of the annotation file, not a model's class indices. Leave out the classes that it does not have."
-            )
-        if min(each.bbox[2:]) < 0:
-            raise InputError(f"{where}: the box {each.bbox} has a negative width or height.")
-        if image_id in positions and (index := dataset.categories[category_id]) is not None:
-            rows[number] = (*each.bbox, each.score, index, positions[image_id])
-
-    rows = rows[rows[:, -1] >= 0]
-    rows = rows[np.argsort(rows[:, -1], kind="stable")]
-    owners = rows[:, -1].astype(int)
-    check_box_convention(rows[:, :4], np.array([(photo.width, photo.height) for photo in dataset.photos])[owners], path)
-    return list(map(Detections.from_rows, np.split(rows[:, :-1], np.searchsorted(owners, range(1, len(positions))))))
 
 
 def _id_order(image_id: int | str) -> tuple[int, str]:

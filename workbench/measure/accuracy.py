@@ -10,20 +10,19 @@ from tqdm import tqdm
 from workbench.coco import bootstrap, scores
 from workbench.coco.classes import ClassMatch, match_classes
 from workbench.coco.dataset import Dataset
+from workbench.measure.contradictions import contradictions
 from workbench.measure.detections import open_store
 from workbench.measure.gallery import save_gallery
 from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines
 from workbench.runtimes import RUNTIMES
+from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.schema.precision import PRECISIONS
-from workbench.schema.record import Accuracy
 from workbench.system.host import Host, library_versions, using_host
 from workbench.system.storage import key_of, source_key
 
-# A decoder that is handed boxes gets hundreds of faint ones, unless the file drops them.
-SUSPECT_LOWEST_SCORE = 0.1
 SUSPECT_AP = 1
 
 
@@ -64,8 +63,8 @@ class AccuracyPass:
     @property
     def key(self) -> str:
         data = (self.dataset.key, self.dataset.description, self.dataset.notes)
-        scoring = (library_versions("pycocotools"), source_key("coco/scores", "coco/bootstrap"))
-        return key_of(self.detections_key, data, asdict(self.classes), scoring)
+        scoring = (library_versions("pycocotools"), source_key("coco/*", "measure/accuracy", "measure/contradictions"))
+        return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
 
     def detections(self, machines: Machines, label: str, time_limit: float) -> list[Detections]:
         """For each photo, with the model's own class slots."""
@@ -83,15 +82,12 @@ class AccuracyPass:
             return [store.get(photo) for photo in photos]  # type: ignore[misc]
 
     def score(self, detections: list[Detections], folder: Path) -> Accuracy:
-        lowest = min((float(found.scores.min()) for found in detections if len(found)), default=0)
+        warnings = contradictions(self.artifact, detections)
         detections = [found.relabelled(self.classes.index) for found in detections]
         with using_host(alone=False):
             evaluation = scores.evaluate(self.dataset, detections)
             resamples = bootstrap.resample(evaluation.matches)
         save_gallery(folder, self.key, self.dataset, detections)
-        warnings = []
-        if lowest >= SUSPECT_LOWEST_SCORE and self.artifact.manifest.decoder not in ("softmax", "sigmoid"):
-            warnings.append(f"No detection scores below {lowest:.2f}: a confidence threshold seems to be baked in.")
         if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
             warnings.append("AP has collapsed to near zero. Check the weights, the manifest and the class names.")
         return Accuracy(

@@ -1,12 +1,13 @@
 """One model file with its manifest: the thing that is both timed and scored."""
 
+import functools
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from workbench.schema.manifest import Manifest
 from workbench.system.errors import InputError
-from workbench.system.storage import cache_dir, file_sha256, key_of, write_text
+from workbench.system.storage import cache_dir, file_sha256, key_of, stamp_of, write_text
 
 
 class TensorSpec(BaseModel):
@@ -29,6 +30,7 @@ class Artifact(BaseModel):
     delegates: list[str] | None = None  # one backend name for each partition of a .pte
     arena_bytes: int | None = None
     warnings: list[str] = []
+    place: str | None = None
 
     @property
     def key(self) -> str:
@@ -44,29 +46,44 @@ class ArtifactFile(Artifact):
     def files(self) -> list[Path]:
         return [self.path, *(self.path.parent / name for name in self.weight_files)]
 
+    def is_intact(self) -> bool:
+        return all(file.is_file() for file in self.files()) and content_sha256(self.files()) == self.sha256
+
     def verify(self) -> None:
-        if not all(file.is_file() for file in self.files()) or content_sha256(self.files()) != self.sha256:
+        if not self.is_intact():
             raise InputError(f"{self.path} was changed or removed since it was first read. Run the sweep again.")
 
-    def remember(self) -> None:
-        """Note the place, which records leave out because they travel."""
-        write_text(_pointer(self.sha256), str(self.path.absolute()))
+    def remembered(self) -> Artifact:
+        """What a record keeps. Records travel, so the path stays in the cache, and they hold only a digest of it."""
+        stored = Artifact(**dict(self) | {"place": key_of(str(self.path.absolute()), length=8)})
+        write_text(_pointer(stored), str(self.path.absolute()))
+        return stored
 
 
 def content_sha256(files: list[Path]) -> str:
     """The file's SHA-256 or, with external weights, a digest of all the files' own."""
-    digests = [file_sha256(file) for file in files]
+    digests = [_sha256_unless_changed(file, stamp_of(file)) for file in files]
     return digests[0] if len(digests) == 1 else key_of(digests, length=64)
 
 
+@functools.lru_cache(maxsize=4096)
+def _sha256_unless_changed(path: Path, stamp: tuple[int, ...]) -> str:
+    return file_sha256(path)
+
+
+def last_seen(artifact: Artifact) -> ArtifactFile | None:
+    """Where the file lay when it was measured, if that was on this machine."""
+    if not (pointer := _pointer(artifact)).is_file():
+        return None
+    return ArtifactFile(**dict(artifact), path=Path(pointer.read_text(encoding="utf-8")))
+
+
 def locate(artifact: Artifact) -> ArtifactFile:
-    pointer = _pointer(artifact.sha256)
-    if not pointer.is_file():
+    if (located := last_seen(artifact)) is None:
         raise InputError("This row's model file is not on this machine. Run its sweep here first.")
-    located = ArtifactFile(**dict(artifact), path=Path(pointer.read_text(encoding="utf-8")))
     located.verify()
     return located
 
 
-def _pointer(sha256: str) -> Path:
-    return cache_dir() / "artifacts" / "places" / key_of(sha256)
+def _pointer(artifact: Artifact) -> Path:
+    return cache_dir() / "artifacts" / "places" / key_of(*filter(None, [artifact.sha256, artifact.place]))

@@ -61,6 +61,8 @@ class ExportNotes(TypedDict, total=False):
     seconds: float
     passes: dict[str, int]
     convolution: str | None
+    max_ap_loss: float
+    float_layers: list[str] | int  # format 1 counted them
     opset: int
     rewrites: dict[str, int]
 

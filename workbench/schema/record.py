@@ -4,14 +4,16 @@ import json
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
+from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import Artifact
 from workbench.system.errors import InputError
 from workbench.system.host import Host
 from workbench.system.storage import key_of, write_text
 
-FORMAT = 1
+FORMAT = 2  # adds fields to format 1, each with a default
+FROM_FILE = "file:"  # before a hash, the `model_key` of a row that was converted from the user's own file
 
 
 class ProcessRun(BaseModel):
@@ -42,32 +44,6 @@ class OperatorTotal(BaseModel):
     provider: str
     calls: int
     ms: float
-
-
-class Resamples(BaseModel):
-    """AP on each resample. Rows on the same dataset get the same resamples, which pairs them."""
-
-    model_config = ConfigDict(frozen=True)
-
-    dataset_key: str
-    photos: int
-    labelled_photos: int
-    ap: float | None
-    optimism: float  # About how many points the AP owes to having few objects in each class.
-    values: list[float]
-
-
-class Accuracy(BaseModel):
-    key: str
-    data: str  # a phrase such as "the first 50 of 5,000 images of coco-val2017"
-    images: int
-    metrics: dict[str, float | None]
-    by_class: dict[str, float]
-    resamples: Resamples
-    unmatched_model_classes: list[str]
-    unmatched_data_classes: list[str]
-    notes: list[str]
-    warnings: list[str] = []
 
 
 class Record(BaseModel):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from workbench.measure.host import describe_host
-from workbench.schema.artifact import Artifact, ArtifactFile
+from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import Record
 from workbench.sweeps.folder import ResultsFolder
 from workbench.sweeps.plan import Plan, not_installed
@@ -64,6 +64,5 @@ def _with_file(record: Record, ready: Ready, settings: Settings) -> Row:
         warnings.append(f"{record.threads} threads share {host.cores} usable cores.")
     if recipe and recipe.convolution and settings.convolution == "auto" and host.cpu != describe_host().cpu:
         warnings.append("The form of convolution was chosen on another kind of CPU. Try each `convolution`.")
-    artifact.remember()
-    stored = Artifact(**dict(artifact))
+    stored = artifact.remembered()
     return Row(record, artifact).having(artifact=stored, model_key=recipe and recipe.weights_key, warnings=warnings)

@@ -10,6 +10,7 @@ import pandas as pd
 from workbench.analysis.frame import frame_of, load, write_csv
 from workbench.models.custom import Model
 from workbench.sweeps.folder import ResultsFolder
+from workbench.sweeps.outcome import check_outcome
 from workbench.sweeps.plan import make_plan
 from workbench.sweeps.preparation import find_weights
 from workbench.sweeps.rows import rows_of
@@ -18,16 +19,16 @@ from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import connect, export_missing, first_photo, open_data
 from workbench.sweeps.timing import time_rows
 from workbench.system.storage import cache_in_use
-from workbench.system.validation import validated
+from workbench.system.validation import documented_by, validated
 
 
+@documented_by(Settings)
 def sweep(models: Sequence[str | Path | Model] | str | Path | Model | None = None, **parameters: Any) -> pd.DataFrame:
-    """Measure every model on every runtime, and return the rows. Run it again to resume.
-
-    The parameters are those of `workbench run --help`, with underscores: runtimes, precisions, threads, data, images,
-    calibration, untrained, cluster, out, and so on.
-    """
-    return run_sweep(validated(Settings, {"models": models, **parameters}))
+    """Measure every model on every runtime, and return the rows. Run it again to resume."""
+    runs = run_sweep(settings := validated(Settings, {"models": models, **parameters}))
+    if settings.strict:
+        check_outcome(runs, settings)
+    return runs
 
 
 def run_sweep(settings: Settings) -> pd.DataFrame:

@@ -4,8 +4,9 @@ from workbench.coco.dataset import Dataset
 from workbench.measure.accuracy import AccuracyPass, match_model, peers
 from workbench.measure.gallery import gallery_path
 from workbench.measure.machines import Machines
+from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
-from workbench.schema.record import Accuracy, Record
+from workbench.schema.record import Record
 from workbench.sweeps.folder import ResultsFolder
 from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
 from workbench.sweeps.settings import Settings

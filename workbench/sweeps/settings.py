@@ -67,10 +67,14 @@ class Settings(ReportOptions):
     threads: Annotated[list[Annotated[Count, Field(le=MAX_THREADS)]], Listed] = Field(
         [], description="Thread counts. The default is every usable core."
     )
-    data: str = Field("sample", description="sample, coco-val2017, or a COCO folder or annotation file.")
+    data: str = Field("sample", description="sample, coco-val2017, or a COCO, YOLO or VOC dataset, perhaps zipped.")
     images: Count | None = Field(None, description="Score only the first N images.")
     seed: int | None = Field(None, description="Draw those images at random with this seed.")
     calibration: str | None = Field(None, description="Photos to calibrate int8 on, apart from the scored ones.")
+    max_ap_loss: Annotated[float, Field(ge=0, le=100)] = Field(0.5, description="AP points that int8 may lose.")
+    max_detections: Annotated[Count, Field(le=10_000)] = Field(
+        100, description="How many count in a photo, for each class."
+    )
     untrained: bool = Field(False, description="Measure latency alone, on seeded weights.")
     class_map: Annotated[dict[str, str], BeforeValidator(_as_mapping)] = Field(
         {}, description="MODEL_CLASS=DATASET_CLASS pairs, where the names differ."
@@ -84,6 +88,7 @@ class Settings(ReportOptions):
     profile: bool = Field(True, description="Also profile each row, in a run of its own.")
     time_budget: Positive = Field(20, description="Seconds of timing for each row, at most, after two processes.")
     time_limit: Positive | None = Field(None, description="Seconds after which a stage of a row is stopped.")
+    strict: bool = Field(False, description="Fail, after saving, if any row fails or no row fits the limits.")
     cluster: str | None = Field(None, description="Address of a Dask scheduler.")
     out: str | None = Field(None, description="Folder for the results.")
 

@@ -29,7 +29,9 @@ def connect(settings: Settings) -> Machines:
 
 
 def open_data(settings: Settings) -> Dataset:
-    return open_dataset(settings.data, settings.images, seed=settings.seed, exif=settings.exif)
+    return open_dataset(
+        settings.data, settings.images, seed=settings.seed, exif=settings.exif, max_detections=settings.max_detections
+    )
 
 
 def first_photo(dataset: Dataset | None = None) -> PhotoFile:

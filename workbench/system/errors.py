@@ -17,6 +17,10 @@ class UnavailableError(RuntimeError):
     """A model or runtime cannot be had on this machine. The message says what it needs."""
 
 
+class SweepError(RuntimeError):
+    """A sweep ran to its end and saved its rows, and they are not what was asked for."""
+
+
 def status_of(error: Exception) -> Literal["failed", "unavailable"]:
     return "unavailable" if isinstance(error, UnavailableError) else "failed"
 

@@ -1,6 +1,7 @@
 """Turn what users typed into checked values, or into one message that names the cause."""
 
-from collections.abc import Collection
+import inspect
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +12,7 @@ from workbench.system.errors import InputError, unknown
 
 MAX_YAML_BYTES = 1_000_000
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Checked = TypeVar("Checked", bound=BaseModel)
 
 
@@ -61,6 +63,26 @@ def one_of(kind: str, known: Collection[str]) -> BeforeValidator:
         return str(name).lower()
 
     return BeforeValidator(check)
+
+
+def documented_by(options: type[BaseModel]) -> Callable[[Function], Function]:
+    """Shows a function's `**options` as that model's fields, with their meanings, to `help` and to Shift-Tab."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        fields = sorted(options.model_fields.items(), key=lambda item: item[0] not in options.__annotations__)
+        own = [each.replace(annotation=each.empty) for each in signature.parameters.values()][:-1]
+        named = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            for name, field in fields
+            if name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=own + named)
+        meanings = "\n".join(f"{name}: {field.description}" for name, field in fields)
+        function.__doc__ = f"{inspect.getdoc(function)}\n\n{meanings}"
+        return function
+
+    return decorate
 
 
 def check_names(kind: type[BaseModel], fields: dict[str, Any], source: str = "") -> None:

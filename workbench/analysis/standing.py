@@ -1,0 +1,91 @@
+"""What must be said of a row that its record cannot tell: whether it is out of date, and what its precision cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from workbench.coco import bootstrap
+from workbench.runtimes import RUNTIMES
+from workbench.schema.artifact import last_seen
+from workbench.schema.precision import FULL, PRECISIONS
+from workbench.schema.record import FROM_FILE, Record
+
+# A row of reduced precision has collapsed when it loses more than both of these.
+COLLAPSE_POINTS = 3
+COLLAPSE_SHARE = 0.1
+UNKNOWN = (math.nan, math.nan, math.nan)
+
+
+class Standing(NamedTuple):
+    record: Record
+    file: Path | None  # if the measured bytes are on this machine
+    stale: bool
+    ap_loss: tuple[float, float, float]  # to the same weights in full precision, with its paired interval
+    warnings: list[str]
+
+
+def standings_of(records: Sequence[Record]) -> list[Standing]:
+    by_model = defaultdict(list)
+    for record in records:
+        if record.status == "ok":
+            by_model[record.model].append(record)
+    return [_standing(record, by_model[record.model]) for record in records]
+
+
+def _standing(record: Record, kin: Sequence[Record]) -> Standing:
+    seen = last_seen(record.artifact) if record.artifact else None
+    file = seen.path if seen and seen.is_intact() else None
+    if record.status != "ok":
+        return Standing(record, file, False, UNKNOWN, record.warnings)
+    parts = (record.artifact, record.timing, record.accuracy)
+    warnings = record.warnings + [warning for part in parts if part for warning in part.warnings]
+    stale = True
+    if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in kin):
+        warnings.append("Out of date, and never recommended: later rows of this name come from other weights.")
+    elif seen and not file and seen.path.exists():
+        warnings.append(f"Out of date, and never recommended: {seen.path.name} has changed since it was measured.")
+    else:
+        stale = False
+    loss, doubts = _loss(record, kin) if PRECISIONS[record.precision].reduced else (UNKNOWN, [])
+    return Standing(record, file, stale, loss, warnings + doubts)
+
+
+def _other_weights(one: Record, other: Record) -> bool:
+    (kind, weights), (other_kind, other_weights) = _origin(one), _origin(other)
+    return kind == other_kind and weights != other_weights
+
+
+def _origin(record: Record) -> tuple[tuple[object, ...], str]:
+    """What the row was made from, and a hash of that. One name may cover several kinds, such as a.onnx+a.pte."""
+    assert record.artifact is not None
+    suffix, precision = RUNTIMES[record.runtime].format.suffix, PRECISIONS[record.precision]
+    if record.model_key and record.model_key.startswith(FROM_FILE):
+        return (suffix, None, FULL), record.model_key.removeprefix(FROM_FILE)
+    if record.model_key:
+        return (), record.model_key
+    in_file = FULL if precision.exported and not precision.calibrated else precision.name
+    return (suffix, record.artifact.manifest.export.get("recipe"), in_file), record.artifact.sha256
+
+
+def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, float], list[str]]:
+    if not (record.accuracy and record.artifact):
+        return UNKNOWN, [f"The accuracy of {record.precision} is untested."]
+    own = record.accuracy.resamples
+    twins = [
+        other.accuracy.resamples
+        for other in sorted(kin, key=lambda other: (other.runtime != record.runtime, other.host != record.host))
+        if other.precision == FULL and not _other_weights(record, other)
+        if other.accuracy and other.accuracy.resamples.dataset_key == own.dataset_key
+    ]
+    if not twins:
+        return UNKNOWN, [f"No {FULL} row of this model shows how much AP {record.precision} has cost."]
+    points, low, high = loss = bootstrap.difference(twins[0], own)
+    if points > max(COLLAPSE_POINTS, COLLAPSE_SHARE * (twins[0].ap or 0)):
+        return loss, [f"AP collapsed in {record.precision}: {own.ap:.1f} against {twins[0].ap:.1f} in float."]
+    if low > (budget := record.artifact.manifest.export.get("max_ap_loss", math.inf)):
+        return loss, [
+            f"It loses {points:.1f} AP ({low:.1f} to {high:.1f}), surely more than max_ap_loss of {budget:g}."
+        ]
+    return loss, []

@@ -1,0 +1,51 @@
+"""What scoring a row gave."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Resamples(BaseModel):
+    """AP on each resample. Rows on the same dataset get the same resamples, which pairs them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    dataset_key: str
+    photos: int
+    labelled_photos: int
+    ap: float | None
+    optimism: float  # About how many points the AP owes to having few objects in each class.
+    values: list[float]
+
+
+class Curve(BaseModel):
+    """Precision and recall at IoU 0.5, from 0 to 1, of the detections that score at least each threshold."""
+
+    threshold: list[float]
+    precision: list[float]
+    recall: list[float]
+
+
+class Threshold(BaseModel):
+    """The confidence threshold of best F1."""
+
+    value: float
+    precision: float
+    recall: float
+    f1: float
+    doubt: str | None = None  # a sentence, if the photos are too few to trust it
+
+
+class Accuracy(BaseModel):
+    key: str
+    data: str  # a phrase such as "the first 50 of 5,000 images of coco-val2017"
+    images: int
+    metrics: dict[str, float | None]
+    by_class: dict[str, float]
+    resamples: Resamples
+    unmatched_model_classes: list[str]
+    unmatched_data_classes: list[str]
+    notes: list[str]
+    warnings: list[str] = []
+    max_detections: int = 100
+    objects: dict[str, int] = {}  # in each class of `by_class`
+    threshold: Threshold | None = None
+    curve: Curve | None = None
