@@ -1,137 +1,183 @@
-"""int8 linear layers and convolutions, through torchao's PT2E flow.
+"""Which operators compute in int8, and on which grids.
 
-Weights have a scale for each output channel. XNNPACK finds the range of each input as it runs, and everything between
-the layers stays in float.
+A layer is static where it has an int8 neighbour and calibration shows that 256 fixed values serve its tensors. What
+lies between static layers then stays in int8. Any other layer is dynamic.
 """
 
+import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
-from torchao.quantization.pt2e import PerChannelMinMaxObserver, PlaceholderObserver
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
+from workbench.lowering import calibration
 from workbench.lowering.passes.affine import weights
-from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
-from workbench.lowering.xnnpack.operators import LAYERS, is_supported
-from workbench.system.errors import InputError
+from workbench.lowering.passes.graph import Graph, arguments, aten, shape
+from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_supported
+from workbench.lowering.xnnpack.quantization import Grid, Step
 
-HEAD_DEPTH = 3  # The usual box head has three layers.
-MIN_CHANNELS = 16  # Fewer do not average out rounding, and gain little time.
-
-
-def quantize(graph: Graph, example: tuple[Tensor, ...], calibration: Sequence[Tensor]) -> Counter[str]:
-    """Give the layers of `graph` int8 weights, and count those quantised and those left in float.
-
-    The samples that are shaped like `example` measure the mean error of each layer, which its bias then cancels.
-    """
-    _pointwise_as_linear(graph)
-    layers = [node for node in graph.find(*LAYERS) if weights(graph, node) and is_supported(graph, node)]
-    wide = [node for node in layers if min(shape(arguments(node)[1])[:2]) >= MIN_CHANNELS]
-    heads = _heads(graph)
-    # A model that is all head is quantised whole: a file called int8 must not be plain float.
-    chosen = {node.name for node in [node for node in wide if node not in heads] or wide or layers}
-    if not chosen:
-        raise InputError("This model has no convolution or linear layer to quantise. Use fp32.")
-
-    module = prepare_pt2e(graph.module(), _Layers(chosen))
-    samples = [(sample, *example[1:]) for sample in calibration if sample.shape == example[0].shape]
-    for inputs in samples or [example]:
-        module(*inputs)
-    means = {n.name: module.get_submodule(n.args[0].target).mean() for n in module.graph.nodes if n.name in chosen}
-    module = convert_pt2e(module)
-
-    rounded = {node.name: node.args[1] for node in module.graph.nodes if node.name in chosen}
-    for node in graph.find(*LAYERS):
-        if node.name in chosen and (found := weights(graph, node)):
-            weight, bias = found
-            dequantize = rounded[node.name]
-            operands = fx.node.map_arg(dequantize.args, lambda constant: getattr(module, str(constant.target)))
-            if samples:
-                bias = bias + _response(weight - dequantize.target(*operands), means[node.name])
-            source, _, _, *options = arguments(node)
-            graph.replace(
-                node, graph.call(node.target, source, graph.call(dequantize.target, *operands), bias, *options)
-            )
-    return Counter(int8_layers=len(chosen), float_layers=len(layers) - len(chosen), calibration_images=len(samples))
+# These only move or pick values, so their result lies on their operand's grid.
+MOVES = (aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.max_pool2d.default, *CLAMPS)
+# XNNPACK turns these into a table of 256 entries, and so also SiLU's `x * sigmoid(x)`.
+TABLES = (aten.sigmoid.default, aten.gelu.default, aten.hardswish.default, aten.tanh.default)
+JOINS = (aten.add.Tensor, aten.mul.Tensor, aten.cat.default)
+MAX_ERROR = 0.08  # that a grid may cause, over the mean size of the tensor's values
+MIN_WORK = 16  # multiplications for each input value of a dynamic layer. With fewer, rounding it costs what they save.
+MIN_PRODUCT = 2**24  # multiplications of an attention product. Smaller ones do not repay the conversions.
 
 
-def _pointwise_as_linear(graph: Graph) -> None:
-    """A linear layer gets a range for each pixel, where a convolution has one for the whole image."""
-    for node in graph.find(aten.conv2d.default):
-        source, _, _, stride, padding, _, groups = arguments(node)
-        if not (found := weights(graph, node)) or len(shape(node)) != 4:
-            continue
-        weight, bias = found
-        if weight.shape[2:] == (1, 1) and pair(stride) == [1, 1] and pair(padding) == [0, 0] and groups == 1:
-            pixels = graph.call(aten.linear.default, graph.permute(source, [0, 2, 3, 1]), weight.flatten(1), bias)
-            graph.replace(node, graph.permute(pixels, [0, 3, 1, 2]))
+class Quantizer:
+    """A tuned graph's layers and their statistics, from which to plan any choice of float layers."""
+
+    def __init__(self, graph: Graph, samples: Sequence[Sequence[Tensor]]) -> None:
+        self.graph = graph
+        self.nodes = [node for node in graph.find() if is_supported(graph, node)]
+        self.carriers = {node for node in self.nodes if self._is_carrier(node)}
+        self.names = self._names()
+        self.statistics = calibration.measure(graph, {*self.names, *self._wanted(self.names)}, samples)
+        self.grid = functools.cache(self._grid)
+        self.narrow: Collection[fx.Node] = [node for node in self.names if node.target in LAYERS and _is_narrow(node)]
+        if not self.plan(()):  # A file called int8 must not be plain float.
+            self.narrow = ()
+        whole = self.plan(())
+        self.names = {node: name for node, name in self.names.items() if node in whole}
+
+    def layers(self) -> Counter[str]:
+        """The multiplications of each layer, in the graph's order."""
+        counts: Counter[str] = Counter()
+        for node, name in self.names.items():
+            counts[name] += multiplications(node)
+        return counts
+
+    def plan(self, float_layers: Collection[str]) -> dict[fx.Node, Step]:
+        """A step for each operator that is not plain float."""
+        layers = {node for node, name in self.names.items() if name not in float_layers}
+        wanted, inner = self._wanted(layers), _ancestors(layers - set(self.narrow))
+        steps: dict[fx.Node, Step] = {}
+        grids: dict[fx.Node, Grid] = {}
+        for node in self.nodes:
+            fed = any(source in grids for source in node.all_input_nodes)
+            step = None
+            if node in layers:
+                # The last layers are dynamic, as a float result costs them no more, and is what gets decoded.
+                if node.target in PRODUCTS or node in wanted or (fed and node in inner):
+                    step = self._static(node, grids)
+                if not step and node.target in LAYERS and node not in self.narrow:
+                    step = Step()
+                if step and node in self.statistics:
+                    step = step._replace(mean=self.statistics[node].mean)
+            elif fed and node in self.carriers and (node.target in MOVES or node in wanted):
+                step = self._static(node, grids)
+            if step:
+                steps[node] = step
+                if step.result:
+                    grids[node] = step.result
+        return steps
+
+    def _static(self, node: fx.Node, grids: dict[fx.Node, Grid]) -> Step | None:
+        sources = node.all_input_nodes[:1] if node.target in LAYERS else node.all_input_nodes
+        if node.target in MOVES:
+            return Step([grids[sources[0]]], grids[sources[0]])
+        if not (result := self.grid(self._destination(node))):
+            return None
+        operands = {}
+        for source in sources:
+            grid = result if node.target is aten.cat.default else grids.get(source) or self.grid(source)
+            if grid and grid.zero_point and node.target in PRODUCTS and source is node.args[1]:
+                grid = self.grid(source)
+            if not grid:
+                return None
+            operands[source] = grid
+        # XNNPACK rescales in fixed point, within these bounds.
+        ratios = [grid.scale / result.scale for grid in operands.values()]
+        if node.target in LAYERS:
+            ratios = [ratios[0] * max(self._largest(node), 2**-16 / ratios[0])]
+        elif node.target in (aten.mul.Tensor, *PRODUCTS):
+            ratios = [math.prod(operands[each].scale for each in arguments(node)) / result.scale]
+        least = 2**-10 if node.target is aten.add.Tensor else 2**-17
+        return Step(list(operands.values()), result) if all(least <= ratio < 2**7 for ratio in ratios) else None
+
+    @functools.cache
+    def _largest(self, node: fx.Node) -> float:
+        return float(self.graph.value(node.args[1]).abs().max()) / 127
+
+    def _destination(self, node: fx.Node) -> fx.Node:
+        """The node whose grid `node` should be written on: a ReLU's or a concatenation's, if only that reads it."""
+        [user, *others] = node.users
+        if others or user not in self.statistics or user not in self.carriers:
+            return node
+        if user.target in (*CLAMPS, aten.cat.default, aten.permute.default, aten.reshape.default):
+            further = self._destination(user)
+            return further if self.grid(further) else node
+        return node
+
+    def _grid(self, node: fx.Node) -> Grid | None:
+        """The grid for `node`, unless it would lose too much."""
+        if node not in self.statistics:
+            return None
+        lows, highs, values, _ = self.statistics[node]
+        low, high = float(lows.mean()), float(highs.mean())
+        if not (math.isfinite(high - low) and high > low):
+            return None
+        grid = Grid(max(-low, high) / 127, 0) if self._is_right_factor(node) else Grid.over(low, high)
+        # An error in a score is a relative error in the weight that softmax gives it.
+        size = 1 if any(user.target is aten.softmax.int for user in node.users) else values.abs().mean()
+        return grid if (grid.round(values) - values).abs().mean() <= MAX_ERROR * size else None
+
+    def _is_right_factor(self, node: fx.Node) -> bool:
+        """XNNPACK takes the right factor of a product as it takes weights, with no zero point."""
+        return any(
+            self._is_right_factor(user) if user.target in MOVES else user.target in PRODUCTS and user.args[1] is node
+            for user in node.users
+            if user in self.carriers or user in self.names
+        )
+
+    def _is_carrier(self, node: fx.Node) -> bool:
+        if node.target in (aten.add.Tensor, aten.mul.Tensor) and not all(isinstance(a, fx.Node) for a in node.args):
+            return False
+        return node.target in (*MOVES, *TABLES, *JOINS) and self._is_variable(node)
+
+    def _is_variable(self, node: fx.Node) -> bool:
+        return all(self.graph.value(source) is None for source in node.all_input_nodes)
+
+    def _wanted(self, layers: Collection[fx.Node]) -> set[fx.Node]:
+        """The nodes from which int8 can be carried into one of `layers`."""
+        wanted: set[fx.Node] = set()
+        for node in reversed(self.nodes):
+            if node in layers or (node in wanted and node in self.carriers):
+                wanted.update(source for source in node.all_input_nodes if self.graph.value(source) is None)
+        return wanted
+
+    def _names(self) -> dict[fx.Node, str]:
+        names, uses = {}, Counter[str]()
+        for node in self.nodes:
+            path = node.meta["module"] or "model"
+            if weights(self.graph, node):
+                uses[path] += 1
+                names[node] = path if uses[path] == 1 else f"{path}#{uses[path]}"
+            elif node.target in PRODUCTS and self._is_variable(node) and multiplications(node) >= MIN_PRODUCT:
+                mixes = node.all_input_nodes[0].target is aten.softmax.int
+                names[node] = f"{path}#{'values' if mixes else 'scores'}"
+        return names
 
 
-def _heads(graph: Graph) -> set[fx.Node]:
-    """The last layers before an output, an index or a sampling position, back to the nearest normalisation."""
-    allowance: Counter[fx.Node] = Counter()
-    heads = set()
-    for node in reversed(graph.fx.nodes):
-        left = allowance[node]
-        values = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
-        if node.op == "output" or any(not value.is_floating_point() for value in values):
-            left = HEAD_DEPTH
-        elif node.target is aten.grid_sampler.default:
-            allowance[node.all_input_nodes[-1]] = HEAD_DEPTH
-        if node.target is aten.layer_norm.default or any(n.target is aten.rsqrt.default for n in node.all_input_nodes):
-            continue
-        if left and node.target in LAYERS:
-            heads.add(node)
-            left -= 1
-        for source in node.all_input_nodes:
-            allowance[source] = max(allowance[source], left)
-    return heads
+def multiplications(node: fx.Node) -> int:
+    source, weight, *_ = arguments(node)
+    return math.prod(shape(node)) * (math.prod(shape(weight)[1:]) if node.target in LAYERS else shape(source)[-1])
 
 
-def _response(weight: Tensor, mean: Tensor) -> Tensor:
-    """What a layer with no bias gives for an input that equals `mean` everywhere."""
-    groups = len(mean) // weight.shape[1]
-    matrices = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).sum(-1)
-    return (matrices @ mean.reshape(groups, -1, 1)).flatten()
+def _is_narrow(layer: fx.Node) -> bool:
+    """Whether the layer is faster in float than dynamic. XNNPACK has no dynamic depthwise kernel."""
+    outputs, inputs, *_ = shape(arguments(layer)[1])
+    return min(outputs, inputs) < MIN_WORK
 
 
-class _MeanObserver(PlaceholderObserver):
-    """Marks an input as quantised at run time, and records the mean of each of its channels."""
-
-    def __init__(self, channel: int, **options: Any) -> None:
-        super().__init__(**options)
-        self.channel = channel
-        self.means: list[Tensor] = []
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.means.append(x.movedim(self.channel, -1).reshape(-1, x.shape[self.channel]).mean(0))
-        return x
-
-    def mean(self) -> Tensor:
-        return torch.stack(self.means).mean(0)
-
-
-class _Layers(Quantizer):
-    def __init__(self, names: Collection[str]) -> None:
-        super().__init__()
-        self.names = names
-
-    def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
-        observer = PerChannelMinMaxObserver.with_args(eps=2**-24)
-        weight = QuantizationSpec(torch.int8, observer, -127, 127, torch.per_channel_symmetric, ch_axis=0)
-        for node in model.graph.nodes:
-            if node.name in self.names:
-                observer = _MeanObserver.with_args(channel=-1 if node.target is aten.linear.default else 1)
-                source = QuantizationSpec(torch.int8, observer, -128, 127, torch.per_tensor_affine, is_dynamic=True)
-                node.meta["quantization_annotation"] = QuantizationAnnotation(
-                    {node.args[0]: source, node.args[1]: weight}, allow_implicit_sharing=False, _annotated=True
-                )
-        return model
-
-    def validate(self, model: fx.GraphModule) -> None:
-        """Only layers that XNNPACK takes were chosen."""
+def _ancestors(nodes: Collection[fx.Node]) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    pending = list(nodes)
+    while pending:
+        sources = set(pending.pop().all_input_nodes) - found
+        found |= sources
+        pending += sources
+    return found

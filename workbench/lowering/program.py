@@ -1,9 +1,10 @@
 """Lower PyTorch modules to an ExecuTorch program."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
 from executorch.backends.transforms.addmm_mm_to_linear import AddmmToLinearTransform
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
@@ -14,13 +15,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from workbench.lowering import contract, int8, passes
+from workbench.lowering.calibration import fitted
 from workbench.lowering.convolution_choice import CHOICES
 from workbench.lowering.passes.graph import Graph
 from workbench.lowering.passes.strided import anchor_strided_views
 from workbench.lowering.xnnpack import regions
 from workbench.system.errors import InputError, UnavailableError, unknown
 
-Lowering = Literal["tuned", "stock", "portable", "cpu"]
+Recipe = Literal["tuned", "stock", "portable", "cpu"]
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
 PASSES = (*passes.NAMES, "delegate_regions")
 COPIES = {
@@ -35,39 +37,93 @@ class Lowered(NamedTuple):
 
 def lower(
     methods: Methods,
-    recipe: Lowering,
+    recipe: Recipe,
     *,
     convolution: str = "direct",
     calibration: Sequence[Tensor] | None = None,
+    float_layers: Collection[str] = (),
     skip: Collection[str] = (),
 ) -> Lowered:
     """Lower each (module, example inputs) to a method of one `.pte`, in which equal weights are stored once.
 
-    `convolution`, `calibration` (sample inputs, which ask for int8) and `skip` (names in PASSES) belong to the tuned
-    recipe. Raises InputError, naming the tensor, for a graph that cannot be run again and again on fixed buffers.
+    `convolution`, `calibration` (sample inputs, which ask for int8), `float_layers` (names in `Int8Lowering.layers`)
+    and `skip` (names in PASSES) belong to the tuned recipe. Raises InputError, naming the tensor, for a graph that
+    cannot be run again and again on fixed buffers.
     """
-    if recipe not in get_args(Lowering):
-        raise unknown("recipe", recipe, get_args(Lowering))
+    if recipe not in get_args(Recipe):
+        raise unknown("recipe", recipe, get_args(Recipe))
     if convolution not in CHOICES:
         raise unknown("convolution", convolution, CHOICES)
     for name in set(skip) - set(PASSES):
         raise unknown("pass", name, PASSES)
-    if calibration is not None and (recipe != "tuned" or "delegate_regions" in skip):
-        raise InputError("int8 needs the tuned recipe, with its pass delegate_regions.")
     if calibration is not None:
-        convolution = "direct"  # Winograd's transforms need more range than int8 has.
+        if recipe != "tuned" or "delegate_regions" in skip:
+            raise InputError("int8 needs the tuned recipe, with its pass delegate_regions.")
+        return Int8Lowering(methods, calibration, skip).lower(float_layers)
+    if float_layers:
+        raise InputError("float_layers belongs to int8. Pass calibration too.")
     with torch.no_grad():
-        if recipe == "tuned":
-            edge, fired = _tuned(methods, convolution, calibration, skip)
-        else:
-            edge, fired = _untuned(methods, recipe), Counter()
+        if recipe != "tuned":
+            return Lowered(_serialize(_untuned(methods, recipe)), {"passes": {}, "convolution": None})
+        graphs, fired = _tuned(methods, convolution, skip)
+        delegates = {name: regions.extract(graphs[name], {}) for name in methods if "delegate_regions" not in skip}
+        if delegates:
+            fired["delegate_regions"] = sum(map(len, delegates.values()))
+        return Lowered(_assemble(methods, graphs, delegates), {"passes": dict(fired), "convolution": convolution})
+
+
+class Int8Lowering:
+    """Methods that are captured, tuned and calibrated once, and then lowered with any set of layers left in float."""
+
+    @torch.no_grad()
+    def __init__(self, methods: Methods, calibration: Sequence[Tensor], skip: Collection[str] = ()) -> None:
+        self._methods = methods
+        # Winograd's transforms need more range than int8 has.
+        graphs, self._fired = _tuned(methods, "direct", skip)
+        self._quantizers = {}
+        self.layers: dict[str, int] = {}
+        """The multiplications of each layer that can be int8, in the graph's order, under its module's path."""
+        for name, (_, (example, *others)) in methods.items():
+            samples = [(sample, *others) for sample in fitted(calibration, example)]
+            self._quantizers[name] = int8.Quantizer(graphs[name], samples)
+            self._fired["calibration_images"] = max(self._fired["calibration_images"], len(samples))
+            for layer, count in self._quantizers[name].layers().items():
+                self.layers.setdefault(layer, count)
+        if not self.layers:
+            raise InputError("This model has no convolution or linear layer to quantise. Use fp32.")
+
+    def lower(self, float_layers: Collection[str] = ()) -> Lowered:
+        return self._lower(self._methods, float_layers)
+
+    def runner(self, float_layers: Collection[str] = ()) -> Callable[..., list[np.ndarray]]:
+        """The first method of that program, loaded: a function from input tensors to output arrays."""
+        from executorch.runtime import Runtime
+
+        name = next(iter(self._methods))
+        program = Runtime.get().load_program(self._lower({name: self._methods[name]}, float_layers).buffer)
+        method = program.load_method(name)
+
+        def run(*inputs: Tensor, _program: Any = program) -> list[np.ndarray]:  # The method borrows its memory.
+            return [np.asarray(output).copy() for output in method.execute([x.contiguous() for x in inputs])]
+
+        return run
+
+    @torch.no_grad()
+    def _lower(self, methods: Methods, float_layers: Collection[str]) -> Lowered:
+        for layer in set(float_layers) - set(self.layers):
+            raise unknown("layer", layer, list(self.layers))
+        graphs, delegates, kinds = {}, {}, {}
         for name in methods:
-            contract.check_lowered(edge.exported_program(name))
-        # Inputs live outside the arena, which would otherwise reuse their memory during a run.
-        config = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
-        buffer = edge.to_executorch(config).buffer
-    chosen = convolution if recipe == "tuned" else None
-    return Lowered(buffer, {"passes": dict(fired), "convolution": chosen})
+            quantizer = self._quantizers[name]
+            steps = quantizer.plan(float_layers)
+            kinds |= {layer: bool(steps[node].result) for node, layer in quantizer.names.items() if node in steps}
+            graphs[name], twins = quantizer.graph.copy()
+            delegates[name] = regions.extract(graphs[name], {twins[node]: step for node, step in steps.items()})
+        in_float = [layer for layer in self.layers if layer not in kinds]
+        counts = {"int8_layers": len(kinds), "static_layers": sum(kinds.values()), "float_layers": len(in_float)}
+        fired = {**self._fired, **counts, "delegate_regions": sum(map(len, delegates.values()))}
+        notes = {"passes": fired, "convolution": "direct", "float_layers": in_float}
+        return Lowered(_assemble(methods, graphs, delegates), notes)
 
 
 class Captured(NamedTuple):
@@ -84,7 +140,7 @@ def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Captured:
     return Captured(program, functional)
 
 
-def _untuned(methods: Methods, recipe: Lowering) -> EdgeProgramManager:
+def _untuned(methods: Methods, recipe: Recipe) -> EdgeProgramManager:
     partitioners = [XnnpackPartitioner()] if recipe == "stock" else [_cpu_partitioner()] if recipe == "cpu" else []
     return to_edge_transform_and_lower(
         {name: capture(*method).traced for name, method in methods.items()},
@@ -103,20 +159,16 @@ def _cpu_partitioner() -> Any:
     return CPUPartitioner()
 
 
-def _tuned(
-    methods: Methods, convolution: str, calibration: Sequence[Tensor] | None, skip: Collection[str]
-) -> tuple[EdgeProgramManager, Counter[str]]:
-    fired: Counter[str] = Counter()
-    programs, delegates = {}, {}
-    for name, (module, inputs) in methods.items():
-        graph = Graph(capture(module, inputs).functional)
+def _tuned(methods: Methods, convolution: str, skip: Collection[str]) -> tuple[dict[str, Graph], Counter[str]]:
+    graphs, fired = {name: Graph(capture(*method).functional) for name, method in methods.items()}, Counter[str]()
+    for graph in graphs.values():
         fired.update(passes.tune(graph, convolution, skip))
-        if calibration is not None:
-            fired.update(int8.quantize(graph, inputs, calibration))
-        if "delegate_regions" not in skip:
-            delegates[name] = regions.extract(graph)
-            fired["delegate_regions"] += len(delegates[name])
-        programs[name] = torch.export.export(graph.module(), inputs, strict=False)
+    return graphs, fired
+
+
+def _assemble(methods: Methods, graphs: Mapping[str, Graph], delegates: Mapping[str, list[Any]]) -> bytes:
+    """The program of graphs whose regions have been extracted as `delegates`."""
+    programs = {name: torch.export.export(graphs[name].module(), methods[name][1], strict=False) for name in methods}
     # ExecuTorch's partitioner takes what is left, except for plain copies, which do not repay a delegate of their own.
     configs = [config for config in ALL_PARTITIONER_CONFIGS if config.target_name not in COPIES or not delegates]
     unchecked = EdgeCompileConfig(_check_ir_validity=False)
@@ -126,4 +178,12 @@ def _tuned(
     for name in delegates:
         regions.insert(edge.exported_program(name), delegates[name])
     # A manager collects its delegates' weights when it is made.
-    return EdgeProgramManager({name: edge.exported_program(name) for name in methods}, None, unchecked), fired
+    return _serialize(EdgeProgramManager({name: edge.exported_program(name) for name in methods}, None, unchecked))
+
+
+def _serialize(edge: EdgeProgramManager) -> bytes:
+    for name in edge.methods:
+        contract.check_lowered(edge.exported_program(name))
+    # Inputs live outside the arena, which would otherwise reuse their memory during a run.
+    config = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
+    return edge.to_executorch(config).buffer

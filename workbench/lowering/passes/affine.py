@@ -59,7 +59,9 @@ def rescaled(graph: Graph, node: fx.Node, scale: Tensor, shift: Tensor) -> fx.No
         return None
     source, _, _, *options = arguments(node)
     weight = weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
-    return graph.call(node.target, source, weight, bias * scale.flatten() + shift.flatten(), *options)
+    layer = graph.call(node.target, source, weight, bias * scale.flatten() + shift.flatten(), *options)
+    layer.meta["module"] = node.meta["module"]
+    return layer
 
 
 def _absorbing_input(graph: Graph, layer: fx.Node) -> fx.Node | None:

@@ -1,5 +1,6 @@
 """An exported program in the form that the passes edit."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,8 +60,9 @@ class Graph:
     def __init__(self, program: ExportedProgram) -> None:
         """`program` has been functionalised, by `run_decompositions({})`."""
         self.fx = fx.Graph()
-        self._attributes: dict[str, Any] = {}
+        self.attributes: dict[str, Any] = {}
         self._names = (f"constant_{i}" for i in itertools.count())
+        self._module = ""  # the path of the module that the visited node came from
         state = {**program.state_dict, **program.constants}
         targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
         copies: dict[fx.Node, fx.Node] = {}
@@ -69,10 +71,11 @@ class Graph:
                 copies[node] = self.constant(state[target])
             elif node.target not in ASSERTIONS:
                 copies[node] = self.fx.node_copy(node, copies.__getitem__)
-                copies[node].meta = {"val": node.meta.get("val")}
+                paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+                copies[node].meta = {"val": node.meta.get("val"), "module": paths[-1] if paths else ""}
                 copies[node].kwargs = {k: v for k, v in copies[node].kwargs.items() if k != "memory_format"}
                 if node.op == "get_attr":  # the branches of control flow
-                    self._attributes[node.target] = getattr(program.graph_module, node.target)
+                    self.attributes[node.target] = getattr(program.graph_module, node.target)
         self.fx.eliminate_dead_code()
         for node in self.find(*RESHAPES):
             self.replace(node, self.reshape(arguments(node)[0], shape(node)))
@@ -92,17 +95,25 @@ class Graph:
             if node.op != "call_function" or not node.users or (targets and node.target not in targets):
                 continue
             if all(is_static(each.meta["val"]) for each in (node, *node.all_input_nodes)):
+                self._module = node.meta.get("module", "")
                 with self.fx.inserting_before(node):
                     yield node
 
+    def copy(self) -> tuple["Graph", dict[fx.Node, fx.Node]]:
+        """A graph to edit apart from this one, and its node for each of ours. They share their constants' memory."""
+        twin, nodes = copy.copy(self), dict[fx.Node, fx.Node]()
+        twin.fx, twin.attributes = fx.Graph(), dict(self.attributes)
+        twin.fx.output(twin.fx.graph_copy(self.fx, nodes))
+        return twin, nodes
+
     def value(self, node: Any) -> Tensor | None:
         """The tensor that `node` stands for, if it is a constant."""
-        found = self._attributes[str(node.target)] if isinstance(node, fx.Node) and node.op == "get_attr" else None
+        found = self.attributes[str(node.target)] if isinstance(node, fx.Node) and node.op == "get_attr" else None
         return found if isinstance(found, Tensor) else None
 
     def constant(self, tensor: Tensor) -> fx.Node:
         name = next(self._names)
-        self._attributes[name] = tensor.detach().contiguous()
+        self.attributes[name] = tensor.detach().contiguous()
         node = self.fx.create_node("get_attr", name)
         node.meta["val"] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return node
@@ -112,7 +123,7 @@ class Graph:
         args = tree_map_only(Tensor, self.constant, args)
         blanks = fx.node.map_arg(args, lambda n: torch.empty(shape(n), dtype=n.meta["val"].dtype, device="meta"))
         node = self.fx.call_function(operator, args, kwargs)
-        node.meta["val"] = operator(*blanks, **kwargs)
+        node.meta = {"val": operator(*blanks, **kwargs), "module": self._module}
         return node
 
     def reshape(self, node: fx.Node, size: Sequence[int]) -> fx.Node:
@@ -139,7 +150,7 @@ class Graph:
             if not node.users and node.op != "placeholder" and not node._erased:
                 unused += node.all_input_nodes
                 if node.op == "get_attr":
-                    del self._attributes[str(node.target)]
+                    del self.attributes[str(node.target)]
                 self.fx.erase_node(node)
 
     def module(self) -> fx.GraphModule:
@@ -157,7 +168,7 @@ class Graph:
         for node in self.fx.nodes:
             if self.value(node) is None:
                 if node.op == "get_attr":
-                    root.add_module(node.target, self._attributes[node.target])
+                    root.add_module(node.target, self.attributes[node.target])
                 copies[node] = graph.node_copy(node, fetch)
                 copies[node].meta = {}
         graph.eliminate_dead_code()

@@ -8,9 +8,11 @@ import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
 from torch import Tensor, fx
+from torch.nn import functional as F
 
 from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, is_static, pair, shape
-from workbench.lowering.xnnpack.subgraph import Subgraph, natural, size_in
+from workbench.lowering.xnnpack.quantization import Step, round_weights
+from workbench.lowering.xnnpack.subgraph import Order, Subgraph, natural, size_in
 
 NHWC = (0, 2, 3, 1)
 UNARY: dict[Any, Any] = {
@@ -39,6 +41,8 @@ BINARY: dict[Any, Any] = {
 }
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 LAYERS = (aten.linear.default, aten.conv2d.default)
+PRODUCTS = (aten.matmul.default, aten.bmm.default)
+DEPTH = 8  # channels that the int8 kernels multiply at once
 
 
 def is_supported(graph: Graph, node: fx.Node) -> bool:
@@ -53,7 +57,7 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
             return False
     match node.target:
         case aten.linear.default | aten.conv2d.default:
-            weight, _ = _weight(graph, rest[0])
+            weight = graph.value(rest[0])
             if weight is None or (rest[1] is not None and graph.value(rest[1]) is None):
                 return False
             if node.target is aten.linear.default:
@@ -79,7 +83,8 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
     return True
 
 
-def write(subgraph: Subgraph, node: fx.Node) -> None:
+def write(subgraph: Subgraph, node: fx.Node, step: Step | None) -> None:
+    subgraph.begin(node, step)
     WRITERS[node.target](subgraph, node, *arguments(node))
 
 
@@ -94,7 +99,9 @@ def _clamp(subgraph: Subgraph, node: fx.Node, source: fx.Node, low: Any = 0, hig
     # The schema travels as JSON, which has no infinity. XNNPACK fuses the clamp into the layer before it.
     limits = schema.OutputMinMax(*(f"{v:+}" if math.isinf(v) else float(v) for v in (min(low, high), high)))
     order = subgraph.order(source)
-    value = subgraph.emit(schema.XNNClamp, size_in(node, order), limits=limits, input_id=subgraph.fetch(source, order))
+    value, grid = subgraph.fetch(source, order), subgraph.step and subgraph.step.result
+    if not (grid and low <= grid.limits[0] and grid.limits[1] <= high + grid.scale / 2):  # else the grid has clamped it
+        value = subgraph.emit(schema.XNNClamp, size_in(node, order), limits=limits, input_id=value)
     subgraph.hold(node, value, order)
 
 
@@ -111,48 +118,64 @@ def _binary(subgraph: Subgraph, node: fx.Node, first: Any, second: Any, _alpha: 
     subgraph.hold(node, subgraph.emit(BINARY[node.target], size, input1_id=first, input2_id=second), order)
 
 
-def _weight(graph: Graph, node: fx.Node) -> tuple[Tensor | None, Tensor | None]:
-    """A layer's constant weight, and its scales if it is int8."""
-    if str(node.target) == "quantized_decomposed.dequantize_per_channel.default":
-        return graph.value(node.args[0]), graph.value(node.args[1])
-    return graph.value(node), None
+def _parameters(subgraph: Subgraph, node: fx.Node) -> tuple[Tensor, Tensor | None, int]:
+    """A layer's weight, its scales if it is int8, and the value of its bias."""
+    _, weight, bias, *_ = arguments(node)
+    weight, bias, scales = subgraph.graph.value(weight), subgraph.graph.value(bias), None
+    if step := subgraph.step:
+        grid = step.operands[0] if step.operands else None
+        weight, scales, bias = round_weights(weight, torch.zeros(len(weight)) if bias is None else bias, grid, step.mean)
+        if grid:
+            return weight, scales, subgraph.packed((bias / (scales * grid.scale)).round().int(), scales * grid.scale)
+    return weight, scales, xnn.XNN_INVALID_VALUE_ID if bias is None else subgraph.packed(bias)
 
 
-def _operands(subgraph: Subgraph, source: fx.Node, weight: fx.Node, bias: fx.Node | None, order: Any) -> dict[str, int]:
-    matrix, scales = _weight(subgraph.graph, weight)
-    assert matrix is not None
+def _layer_input(subgraph: Subgraph, source: fx.Node, order: Order, axes: int) -> int:
+    """For a dynamic layer, each block of the last `axes` axes gets its own range."""
     value = subgraph.fetch(source, order)
-    if scales is not None:
-        # One range for each row of a linear layer's input, and for each image of a convolution's.
-        ranges = schema.PerTokenDynamicQuant(num_nonbatch_dims=matrix.ndim - 1)
-        value = subgraph.emit(
-            schema.XNNConvert, subgraph.value(size_in(source, order), "qdint8", ranges), input_id=value
-        )
-    offsets = subgraph.graph.value(bias)
-    return {
-        "input1_id": value,
-        "filter_id": subgraph.packed(matrix.permute(NHWC) if matrix.ndim == 4 else matrix, scales),
-        "bias_id": xnn.XNN_INVALID_VALUE_ID if offsets is None else subgraph.packed(offsets),
-    }
+    if not subgraph.step or subgraph.step.operands:
+        return value
+    rounded = subgraph.value(size_in(source, order), "qdint8", schema.PerTokenDynamicQuant(axes))
+    return subgraph.emit(schema.XNNConvert, rounded, input_id=value)
 
 
-def _linear(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: fx.Node, bias: fx.Node | None) -> None:
-    order = _with_last(subgraph, source, -1)
-    operands = _operands(subgraph, source, weight, bias, order)
+def _linear(subgraph: Subgraph, node: fx.Node, source: fx.Node, *_: Any, channel: int = -1) -> None:
+    order = _with_last(subgraph, source, channel)
+    weight, scales, bias = _parameters(subgraph, node)
+    operands = {"input1_id": _layer_input(subgraph, source, order, 1), "bias_id": bias}
+    operands["filter_id"] = subgraph.packed(weight.flatten(1), scales)
     subgraph.hold(node, subgraph.emit(schema.XNNFullyConnected, size_in(node, order), **operands), order)
 
 
-def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: fx.Node, bias: Any, *options: Any) -> None:
-    stride, padding, dilation, groups = options
+def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: Any, bias: Any, *options: Any) -> None:
+    stride, padding, dilation, groups = pair(options[0]), pair(options[1]), pair(options[2]), options[3]
     outputs, inputs, *kernel = shape(weight)
+    if subgraph.step and not subgraph.step.operands and [*kernel, *stride, groups] == [1] * 5 and not any(padding):
+        return _linear(subgraph, node, source, channel=1)  # which gets a range for each pixel, not for each image
+    weight, scales, bias = _parameters(subgraph, node)
+    weight, value = weight.permute(NHWC), _layer_input(subgraph, source, NHWC, 3)
+    window = _window(padding, kernel=kernel, subsampling=stride, dilation=dilation, adjustment=[0])
+    batch, height, width, _ = size_in(source, NHWC)
+    fold = stride[1]
+    is_stem = groups == dilation[1] == 1 and inputs < fold * inputs <= DEPTH and width % fold == 0
+    if is_stem and subgraph.step and subgraph.step.operands:
+        # A photo's three channels leave most of DEPTH idle, so the pixels of one stride are read as one.
+        before = -padding[1] % fold
+        weight = F.pad(weight, [0, 0, before, -(before + kernel[1]) % fold]).reshape(outputs, kernel[0], -1, fold * inputs)
+        value = subgraph.reshape(value, [batch, height, width // fold, fold * inputs])
+        left, columns = (padding[1] + before) // fold, weight.shape[2]
+        right = shape(node)[3] - 1 + columns - left - width // fold
+        window |= {"padding_left": left, "padding_right": right, "kernel_width": columns, "subsampling_width": 1}
     value = subgraph.emit(
         schema.XNNConv2d,
         size_in(node, NHWC),
         groups=groups,
-        group_input_channels=inputs,
+        group_input_channels=weight.shape[3],
         group_output_channels=outputs // groups,
-        **_operands(subgraph, source, weight, bias, NHWC),
-        **_window(padding, kernel=kernel, subsampling=stride, dilation=dilation, adjustment=[0]),
+        input1_id=value,
+        filter_id=subgraph.packed(weight, scales),
+        bias_id=bias,
+        **window,
     )
     subgraph.hold(node, value, NHWC)
 
@@ -255,12 +278,11 @@ WRITERS: dict[Any, Callable[..., None]] = {
     **dict.fromkeys(UNARY, _unary),
     **dict.fromkeys(BINARY, _binary),
     **dict.fromkeys(CLAMPS, _clamp),
-    aten.bmm.default: _matmul,
+    **dict.fromkeys(PRODUCTS, _matmul),
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.conv2d.default: _convolution,
     aten.linear.default: _linear,
-    aten.matmul.default: _matmul,
     aten.max_pool2d.default: _max_pool,
     aten.mean.dim: _mean,
     aten.permute.default: _permute,

@@ -7,7 +7,7 @@ crosses those steps as one opaque call.
 import json
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 
 from workbench.lowering.passes.graph import Graph, aten, shape
 from workbench.lowering.xnnpack.operators import is_supported, write
+from workbench.lowering.xnnpack.quantization import Step
 from workbench.lowering.xnnpack.subgraph import Subgraph
 
 torch.library.define("workbench::region", "(Tensor[] inputs, int index, str shapes) -> Tensor[]")
@@ -45,7 +46,7 @@ class _Signature:
         return lambda *inputs: _blank_results(list(inputs), 0, self.shapes)
 
 
-def extract(graph: Graph) -> list[LoweredBackendModule]:
+def extract(graph: Graph, steps: Mapping[fx.Node, Step]) -> list[LoweredBackendModule]:
     """Replace each region of supported operators with a placeholder call, and return the regions as delegates."""
     delegates: list[LoweredBackendModule] = []
     end = graph.fx.output_node()
@@ -57,7 +58,7 @@ def extract(graph: Graph) -> list[LoweredBackendModule]:
         subgraph, inside = Subgraph(graph), set(nodes)
         results = [node for node in nodes if not inside.issuperset(node.users)]
         for node in nodes:
-            write(subgraph, node)
+            write(subgraph, node, steps.get(node))
         blob, shapes = subgraph.serialize(results), json.dumps([shape(node) for node in results])
         with graph.fx.inserting_before(end):
             call = graph.call(

@@ -14,6 +14,7 @@ from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import Tensor, fx
 
 from workbench.lowering.passes.graph import Graph, shape
+from workbench.lowering.xnnpack.quantization import Grid, Step
 
 Order = tuple[int, ...]
 """A tensor's axes as they lie in memory, outermost first."""
@@ -30,43 +31,60 @@ def size_in(node: fx.Node, order: Order) -> list[int]:
 
 
 class Subgraph:
-    """Values are numbers. A node has a value for each order that it was made in or asked for.
+    """Values are numbers. A node has a value for each order and grid that it was made in or asked for.
 
-    So a permute costs nothing until an operator needs another order, and convolutions chain in NHWC.
+    So a permute costs nothing until an operator needs another order, and convolutions chain in NHWC and in int8.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.inputs: dict[int, fx.Node | Tensor] = {}
         self.weights = NamedDataStore()
-        self._held: dict[fx.Node, dict[Order, int]] = {}
+        self.step: Step | None = None
+        self._operands: dict[fx.Node, Grid] = {}
+        self._held: dict[fx.Node, dict[tuple[Order, Grid | None], int]] = {}
+        self._grids: dict[int, Grid] = {}
         self._tensors: list[Any] = []
         self._xnn = schema.XNNGraph("0", [], [], 0, [], [], [schema.ConstantDataOffset(0, 0)])
 
+    def begin(self, node: fx.Node, step: Step | None) -> None:
+        """Start on `node`. If it has an int8 step, `fetch` and `emit` follow that step's grids."""
+        self.step = step
+        self._operands = dict(zip(node.all_input_nodes, step.operands if step else (), strict=False))
+
     def order(self, node: fx.Node) -> Order:
         """The order in which `node` is at hand without a copy."""
-        return next(iter(self._held.get(node, [natural(node)])))
+        return self._first(node)[0]
 
     def hold(self, node: fx.Node, value: int, order: Order | None = None) -> None:
-        self._held.setdefault(node, {})[order or natural(node)] = value
+        self._held.setdefault(node, {})[order or natural(node), self._grids.get(value)] = value
 
     def fetch(self, node: fx.Node, order: Order | None = None) -> int:
         """The value of `node` in `order`. Only a constant can be asked for with more axes than it has."""
-        order = order or natural(node)
-        if order in self._held.get(node, {}):
-            return self._held[node][order]
-        size = size_in(node, order)
+        return self._fetch(node, order or natural(node), self._operands.get(node))
+
+    def _first(self, node: fx.Node) -> tuple[Order, Grid | None]:
+        return next(iter(self._held.get(node, [(natural(node), None)])))
+
+    def _fetch(self, node: fx.Node, order: Order, grid: Grid | None) -> int:
+        if (order, grid) in self._held.get(node, {}):
+            return self._held[node][order, grid]
+        size, (first_order, first_grid) = size_in(node, order), self._first(node)
         if (constant := self.graph.value(node)) is not None:
             value = self.input(constant.reshape(size_in(node, tuple(sorted(order)))).permute(order))
-        elif (current := self.order(node)) == order:
+        elif (order, grid) == (first_order, first_grid):
             value = self.input(node)
+        elif order == first_order or (first_grid and not grid):  # Of the two ways round, transpose the int8.
+            source = self._fetch(node, order, None if grid else first_grid)
+            value = self.emit(schema.XNNConvert, self.activation(size, grid), input_id=source)
         else:
-            source, moves = self.fetch(node, current), [current.index(axis) for axis in order]
+            source, moves = self._fetch(node, first_order, grid), [first_order.index(axis) for axis in order]
             moved = [axis for axis, length in zip(moves, size, strict=True) if length > 1]
             if moved == sorted(moved):
                 value = self.reshape(source, size)
             else:
-                value = self.emit(schema.XNNStaticTranspose, size, input_id=source, num_dims=len(size), perm=moves)
+                value = self.activation(size, grid)
+                self.emit(schema.XNNStaticTranspose, value, input_id=source, num_dims=len(size), perm=moves)
         self.hold(node, value, order)
         return value
 
@@ -77,11 +95,18 @@ class Subgraph:
         return value
 
     def packed(self, weight: Tensor, scales: Tensor | None = None) -> int:
-        """A weight that XNNPACK packs when the program loads: float, or int8 with a scale for each output channel."""
+        """A weight that XNNPACK packs when the program loads: float, or integers with a scale for each channel."""
         if scales is None:
             return self.value(weight.shape, buffer=self._store(weight))
         quantization = schema.PerChannelQuant([], 0, self._store(scales.float()), len(scales))
-        return self.value(weight.shape, "qcint8", quantization, self._store(weight))
+        return self.value(weight.shape, f"qcint{8 * weight.itemsize}", quantization, self._store(weight))
+
+    def activation(self, size: Sequence[int], grid: Grid | None) -> int:
+        if not grid:
+            return self.value(size)
+        value = self.value(size, "qint8", schema.PerTensorQuant(*grid))
+        self._grids[value] = grid
+        return value
 
     def value(self, size: Sequence[int], kind: str = "fp32", quantization: Any = None, buffer: int = 0) -> int:
         value, size = len(self._tensors), list(size) or [1]
@@ -94,19 +119,20 @@ class Subgraph:
 
     def emit(self, operator: Any, output: Sequence[int] | int, *, limits: Any = None, **fields: Any) -> int:
         """Add an operator that writes a given value, or a new one of a given shape."""
-        output = output if isinstance(output, int) else self.value(output)
+        output = output if isinstance(output, int) else self.activation(output, self.step.result if self.step else None)
         call = operator(output_id=output, **{"flags": 0, **fields})
         self._xnn.xnodes.append(schema.XNode(call, len(self._xnn.xnodes), limits))
         return output
 
     def reshape(self, value: int, size: Sequence[int]) -> int:
-        return self.emit(schema.XNNStaticReshape, size, input_id=value, num_dims=len(size), new_shape=list(size))
+        output = self.activation(size, self._grids.get(value))
+        return self.emit(schema.XNNStaticReshape, output, input_id=value, num_dims=len(size), new_shape=list(size))
 
     def serialize(self, results: Sequence[fx.Node]) -> bytes:
         """The delegate's blob. It takes `inputs`, in order, and returns `results`, contiguous."""
         outputs: list[int] = []
         for node in results:
-            value = self.fetch(node)
+            value = self._fetch(node, natural(node), None)
             outputs.append(self.reshape(value, shape(node)) if value in self.inputs or value in outputs else value)
         for position, value in enumerate([*self.inputs, *outputs]):
             flags = xnn.XNN_VALUE_FLAG_EXTERNAL_INPUT if value in self.inputs else xnn.XNN_VALUE_FLAG_EXTERNAL_OUTPUT
