@@ -250,26 +250,3 @@ def test_a_channels_last_output_is_right_or_refused(recipe):
 def test_bad_options_are_refused(recipe, options, message):
     with pytest.raises(InputError, match=message):
         lower({"forward": (nn.ReLU(), (torch.ones(2),))}, recipe, **options)
-
-
-def test_int8_is_small_and_close_and_keeps_stem_and_head_in_float():
-    module, inputs = Detector(width=128), (torch.randn(1, 3, 16, 16),)
-    lowered = check(module, inputs, tolerance=0.05, calibration=[torch.randn(1, 3, 16, 16) for _ in range(2)])
-    counts = [lowered.notes["passes"][name] for name in ("int8_layers", "float_layers", "calibration_images")]
-    assert counts == [3, 2, 2]
-    assert len(lowered.buffer) < 0.35 * sum(parameter.nbytes for parameter in module.parameters())
-
-
-@pytest.mark.parametrize("options", [{"groups": 8}, {"groups": 2, "stride": 2}])
-def test_a_model_of_one_narrow_layer_is_still_quantised(options):
-    module, x = Call(lambda x, layer: [layer(x)], nn.Conv2d(8, 8, 3, **options)), torch.randn(2, 8, 6, 6)
-    assert check(module, (x,), tolerance=0.05, calibration=[x]).notes["passes"]["int8_layers"] == 1
-
-
-def test_calibration_cancels_the_mean_error_of_rounding():
-    layer, x = nn.Linear(64, 64), 5 + 0.01 * torch.randn(8, 64)
-    errors = [
-        (run(lower({"forward": (layer, (x,))}, "tuned", calibration=samples).buffer, [x])[0] - layer(x)).abs().mean()
-        for samples in ([], [x + 0.01 * torch.randn(8, 64)])
-    ]
-    assert errors[1] < errors[0] / 3

@@ -11,7 +11,7 @@ from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from workbench.lowering import contract, int8, passes
@@ -19,7 +19,8 @@ from workbench.lowering.calibration import fitted
 from workbench.lowering.convolution_choice import CHOICES
 from workbench.lowering.passes.graph import Graph
 from workbench.lowering.passes.strided import anchor_strided_views
-from workbench.lowering.xnnpack import regions
+from workbench.lowering.xnnpack import execution, regions
+from workbench.lowering.xnnpack.quantization import Step
 from workbench.system.errors import InputError, UnavailableError, unknown
 
 Recipe = Literal["tuned", "stock", "portable", "cpu"]
@@ -92,38 +93,34 @@ class Int8Lowering:
         if not self.layers:
             raise InputError("This model has no convolution or linear layer to quantise. Use fp32.")
 
-    def lower(self, float_layers: Collection[str] = ()) -> Lowered:
-        return self._lower(self._methods, float_layers)
-
-    def runner(self, float_layers: Collection[str] = ()) -> Callable[..., list[np.ndarray]]:
-        """The first method of that program, loaded: a function from input tensors to output arrays."""
-        from executorch.runtime import Runtime
-
-        name = next(iter(self._methods))
-        program = Runtime.get().load_program(self._lower({name: self._methods[name]}, float_layers).buffer)
-        method = program.load_method(name)
-
-        def run(*inputs: Tensor, _program: Any = program) -> list[np.ndarray]:  # The method borrows its memory.
-            return [np.asarray(output).copy() for output in method.execute([x.contiguous() for x in inputs])]
-
-        return run
-
     @torch.no_grad()
-    def _lower(self, methods: Methods, float_layers: Collection[str]) -> Lowered:
-        for layer in set(float_layers) - set(self.layers):
-            raise unknown("layer", layer, list(self.layers))
-        graphs, delegates, kinds = {}, {}, {}
-        for name in methods:
-            quantizer = self._quantizers[name]
-            steps = quantizer.plan(float_layers)
-            kinds |= {layer: bool(steps[node].result) for node, layer in quantizer.names.items() if node in steps}
-            graphs[name], twins = quantizer.graph.copy()
-            delegates[name] = regions.extract(graphs[name], {twins[node]: step for node, step in steps.items()})
-        in_float = [layer for layer in self.layers if layer not in kinds]
-        counts = {"int8_layers": len(kinds), "static_layers": sum(kinds.values()), "float_layers": len(in_float)}
+    def lower(self, float_layers: Collection[str] = ()) -> Lowered:
+        graphs, delegates, static = {}, {}, {}
+        for name, quantizer in self._quantizers.items():
+            steps = self._plan(quantizer, float_layers)
+            static |= {layer: bool(steps[node].result) for node, layer in quantizer.names.items() if node in steps}
+            graphs[name], delegates[name] = _extracted(quantizer.graph, steps)
+        in_float = [layer for layer in self.layers if layer not in static]
+        counts = {"int8_layers": len(static), "static_layers": sum(static.values()), "float_layers": len(in_float)}
         fired = {**self._fired, **counts, "delegate_regions": sum(map(len, delegates.values()))}
         notes = {"passes": fired, "convolution": "direct", "float_layers": in_float}
-        return Lowered(_assemble(methods, graphs, delegates), notes)
+        return Lowered(_assemble(self._methods, graphs, delegates), notes)
+
+    @torch.no_grad()
+    def runner(self, float_layers: Collection[str] = ()) -> Callable[..., list[np.ndarray]]:
+        """What the first method of `lower(float_layers)` computes, on the same kernels, and quicker to make."""
+        quantizer = next(iter(self._quantizers.values()))
+        return execution.load(*_extracted(quantizer.graph, self._plan(quantizer, float_layers)))
+
+    def _plan(self, quantizer: int8.Quantizer, float_layers: Collection[str]) -> dict[fx.Node, Step]:
+        for layer in set(float_layers) - set(self.layers):
+            raise unknown("layer", layer, list(self.layers))
+        return quantizer.plan(float_layers)
+
+
+def _extracted(graph: Graph, steps: Mapping[fx.Node, Step]) -> tuple[Graph, list[Any]]:
+    graph, twins = graph.copy()
+    return graph, regions.extract(graph, {twins[node]: step for node, step in steps.items()})
 
 
 class Captured(NamedTuple):

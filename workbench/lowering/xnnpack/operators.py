@@ -124,7 +124,9 @@ def _parameters(subgraph: Subgraph, node: fx.Node) -> tuple[Tensor, Tensor | Non
     weight, bias, scales = subgraph.graph.value(weight), subgraph.graph.value(bias), None
     if step := subgraph.step:
         grid = step.operands[0] if step.operands else None
-        weight, scales, bias = round_weights(weight, torch.zeros(len(weight)) if bias is None else bias, grid, step.mean)
+        weight, scales, bias = round_weights(
+            weight, torch.zeros(len(weight)) if bias is None else bias, grid, step.mean
+        )
         if grid:
             return weight, scales, subgraph.packed((bias / (scales * grid.scale)).round().int(), scales * grid.scale)
     return weight, scales, xnn.XNN_INVALID_VALUE_ID if bias is None else subgraph.packed(bias)
@@ -161,7 +163,9 @@ def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: Any
     if is_stem and subgraph.step and subgraph.step.operands:
         # A photo's three channels leave most of DEPTH idle, so the pixels of one stride are read as one.
         before = -padding[1] % fold
-        weight = F.pad(weight, [0, 0, before, -(before + kernel[1]) % fold]).reshape(outputs, kernel[0], -1, fold * inputs)
+        weight = F.pad(weight, [0, 0, before, -(before + kernel[1]) % fold]).reshape(
+            outputs, kernel[0], -1, fold * inputs
+        )
         value = subgraph.reshape(value, [batch, height, width // fold, fold * inputs])
         left, columns = (padding[1] + before) // fold, weight.shape[2]
         right = shape(node)[3] - 1 + columns - left - width // fold

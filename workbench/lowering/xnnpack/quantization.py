@@ -36,7 +36,9 @@ class Step(NamedTuple):
     mean: Tensor | None = None  # of each input channel of a layer
 
 
-def round_weights(weight: Tensor, bias: Tensor, grid: Grid | None, mean: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def round_weights(
+    weight: Tensor, bias: Tensor, grid: Grid | None, mean: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """int8 weights, a scale for each output channel, and a bias that cancels the mean error of that rounding."""
     rows = weight.flatten(1)
     scales = (rows.abs().amax(1) / 127).clamp(min=2**-24)

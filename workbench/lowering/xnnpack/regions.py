@@ -23,6 +23,7 @@ from workbench.lowering.xnnpack.quantization import Step
 from workbench.lowering.xnnpack.subgraph import Subgraph
 
 torch.library.define("workbench::region", "(Tensor[] inputs, int index, str shapes) -> Tensor[]")
+REGION = torch.ops.workbench.region.default
 
 
 @torch.library.register_fake("workbench::region")
@@ -61,9 +62,7 @@ def extract(graph: Graph, steps: Mapping[fx.Node, Step]) -> list[LoweredBackendM
             write(subgraph, node, steps.get(node))
         blob, shapes = subgraph.serialize(results), json.dumps([shape(node) for node in results])
         with graph.fx.inserting_before(end):
-            call = graph.call(
-                torch.ops.workbench.region.default, list(subgraph.inputs.values()), len(delegates), shapes
-            )
+            call = graph.call(REGION, list(subgraph.inputs.values()), len(delegates), shapes)
             for position, node in enumerate(results):
                 result = graph.fx.call_function(operator.getitem, (call, position))
                 result.meta["val"] = node.meta["val"]

@@ -1,0 +1,56 @@
+"""int8 programs, run by ExecuTorch, against eager."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.lowering.test_program import Call, Detector, check, run
+from workbench.lowering.program import Int8Lowering, lower
+from workbench.system.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def error(found, wanted):
+    return float((torch.as_tensor(found) - wanted).abs().mean() / wanted.abs().mean())
+
+
+def test_int8_is_small_and_close():
+    module, inputs = Detector(width=128), (torch.randn(1, 3, 16, 16),)
+    lowered = check(module, inputs, tolerance=0.1, calibration=[torch.randn(1, 3, 16, 16) for _ in range(8)])
+    counts = [lowered.notes["passes"][name] for name in ("int8_layers", "float_layers", "calibration_images")]
+    assert counts == [5, 0, 8]
+    assert len(lowered.buffer) < 0.35 * sum(parameter.nbytes for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("options", [{"groups": 8}, {"groups": 2, "stride": 2}])
+def test_a_model_of_one_narrow_layer_is_still_quantised(options):
+    module, x = Call(lambda x, layer: [layer(x)], nn.Conv2d(8, 8, 3, **options)), torch.randn(2, 8, 6, 6)
+    assert check(module, (x,), tolerance=0.05, calibration=[x]).notes["passes"]["int8_layers"] == 1
+
+
+def test_calibration_cancels_the_mean_error_of_rounding():
+    layer, x = nn.Linear(64, 64), 5 + 0.01 * torch.randn(8, 64)
+    errors = [
+        (run(lower({"forward": (layer, (x,))}, "tuned", calibration=samples).buffer, [x])[0] - layer(x)).abs().mean()
+        for samples in ([], [x + 0.01 * torch.randn(8, 64)])
+    ]
+    assert errors[1] < errors[0] / 3
+
+
+def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results():
+    module, x = Detector().eval().requires_grad_(False), torch.randn(1, 3, 16, 16)
+    model = Int8Lowering({"forward": (module, (x,))}, [x])
+    pixels = 8 * 8
+    widths = {"stem.0": 12 * 32, "stem.3": 9 * 32 * 32, "mix": 32 * 32, "qkv": 32 * 96, "head": 32 * 20}
+    assert list(model.layers.items()) == [(name, pixels * count) for name, count in widths.items()]
+    assert error(model.runner(model.layers)(x)[0], module(x)[0]) < 1e-5 < error(model.runner()(x)[0], module(x)[0])
+    lowered = model.lower({"head", "stem.3"})
+    assert {"stem.3", "head"} <= set(lowered.notes["float_layers"])
+    for found, wanted in zip(model.runner({"head", "stem.3"})(x), run(lowered.buffer, [x]), strict=True):
+        assert error(found, wanted) < 1e-6
+    with pytest.raises(InputError, match="Did you mean 'head'"):
+        model.lower(["haed"])

@@ -1,0 +1,74 @@
+"""Run a graph's delegates without lowering the rest of it, which is where most of an export's time goes."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.exir import schema
+from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.runtime import Runtime
+from torch import Tensor
+
+from workbench.lowering.passes.graph import Graph, arguments, shape
+from workbench.lowering.xnnpack.regions import REGION
+
+ALIGNMENT = 64
+
+
+def load(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Callable[..., list[np.ndarray]]:
+    """A function in which ExecuTorch runs the extracted regions, and PyTorch what lies between them."""
+    module = graph.module()
+    for node, call in zip(
+        *(g.find_nodes(op="call_function", target=REGION) for g in (graph.fx, module.graph)), strict=True
+    ):
+        inputs, index, shapes = arguments(node)
+        buffer = _program(delegates[index], [shape(each) or [1] for each in inputs], json.loads(shapes))
+        module.add_module(name := f"region_{index}", _Region(buffer))
+        call.op, call.target, call.args = "call_module", name, call.args[:1]
+    module.recompile()
+    return lambda *inputs: [np.asarray(output) for output in module(*inputs)]
+
+
+class _Region(torch.nn.Module):
+    def __init__(self, buffer: bytes) -> None:
+        super().__init__()
+        self.program = Runtime.get().load_program(buffer)  # The method borrows its memory.
+        self.method = self.program.load_method("forward")
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        inputs = [x.detach().contiguous().view(x.shape or [1]) for x in inputs]
+        return [torch.from_numpy(np.asarray(output).copy()) for output in self.method.execute(inputs)]
+
+
+def _program(delegate: LoweredBackendModule, inputs: list[list[int]], outputs: list[list[int]]) -> bytes:
+    """A `.pte` that only calls `delegate`. All tensors lie in the arena, with room for XNNPACK to read past them."""
+    sizes = [*inputs, *outputs]
+    offsets = [0, *itertools.accumulate((4 * math.prod(size) // ALIGNMENT + 2) * ALIGNMENT for size in sizes)]
+    values = [schema.EValue(_tensor(size, offset)) for size, offset in zip(sizes, offsets, strict=False)]
+    ids = list(range(len(sizes)))
+    ends = {"inputs": ids[: len(inputs)], "outputs": ids[len(inputs) :]}
+    blob = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
+    plan = schema.ExecutionPlan(
+        name="forward",
+        container_meta_type=schema.ContainerMetadata("", ""),
+        values=values,
+        chains=[schema.Chain(instructions=[schema.Instruction(schema.DelegateCall(0, ids))], stacktrace=None, **ends)],
+        operators=[],
+        delegates=[schema.BackendDelegate(delegate.backend_id, blob, [])],
+        non_const_buffer_sizes=[0, offsets[-1]],
+        **ends,
+    )
+    blobs = [schema.BackendDelegateInlineData(delegate.processed_bytes)]
+    program = schema.Program(0, [plan], [schema.Buffer(b"")], blobs, [], schema.SubsegmentOffsets(0, []))
+    file = PTEFile(program, named_data=delegate.named_data_store_output)
+    return bytes(serialize_pte_binary(file, extract_delegate_segments=True))
+
+
+def _tensor(size: list[int], offset: int) -> Any:
+    place, static = schema.AllocationDetails(1, offset % 2**32, offset >> 32), schema.TensorShapeDynamism.STATIC
+    return schema.Tensor(schema.ScalarType.FLOAT, 0, size, list(range(len(size))), False, 0, 0, place, static)
