@@ -37,6 +37,7 @@ class Quantizer:
         self.names = self._names()
         self.statistics = calibration.measure(graph, {*self.names, *self._wanted(self.names)}, samples)
         self.grid = functools.cache(self._grid)
+        self.peaks = {node: float(found[0].abs().max()) for node in self.names if (found := weights(graph, node))}
         self.narrow: Collection[fx.Node] = [node for node in self.names if node.target in LAYERS and _is_narrow(node)]
         if not self.plan(()):  # A file called int8 must not be plain float.
             self.narrow = ()
@@ -92,15 +93,11 @@ class Quantizer:
         # XNNPACK rescales in fixed point, within these bounds.
         ratios = [grid.scale / result.scale for grid in operands.values()]
         if node.target in LAYERS:
-            ratios = [ratios[0] * max(self._largest(node), 2**-16 / ratios[0])]
+            ratios = [max(ratios[0] * self.peaks[node] / 127, 2**-16)]
         elif node.target in (aten.mul.Tensor, *PRODUCTS):
             ratios = [math.prod(operands[each].scale for each in arguments(node)) / result.scale]
         least = 2**-10 if node.target is aten.add.Tensor else 2**-17
         return Step(list(operands.values()), result) if all(least <= ratio < 2**7 for ratio in ratios) else None
-
-    @functools.cache
-    def _largest(self, node: fx.Node) -> float:
-        return float(self.graph.value(node.args[1]).abs().max()) / 127
 
     def _destination(self, node: fx.Node) -> fx.Node:
         """The node whose grid `node` should be written on: a ReLU's or a concatenation's, if only that reads it."""

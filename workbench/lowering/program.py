@@ -23,7 +23,7 @@ from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.quantization import Step
 from workbench.system.errors import InputError, UnavailableError, unknown
 
-Recipe = Literal["tuned", "stock", "portable", "cpu"]
+Lowering = Literal["tuned", "stock", "portable", "cpu"]
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
 PASSES = (*passes.NAMES, "delegate_regions")
 COPIES = {
@@ -38,7 +38,7 @@ class Lowered(NamedTuple):
 
 def lower(
     methods: Methods,
-    recipe: Recipe,
+    recipe: Lowering,
     *,
     convolution: str = "direct",
     calibration: Sequence[Tensor] | None = None,
@@ -51,8 +51,8 @@ def lower(
     and `skip` (names in PASSES) belong to the tuned recipe. Raises InputError, naming the tensor, for a graph that
     cannot be run again and again on fixed buffers.
     """
-    if recipe not in get_args(Recipe):
-        raise unknown("recipe", recipe, get_args(Recipe))
+    if recipe not in get_args(Lowering):
+        raise unknown("recipe", recipe, get_args(Lowering))
     if convolution not in CHOICES:
         raise unknown("convolution", convolution, CHOICES)
     for name in set(skip) - set(PASSES):
@@ -137,7 +137,7 @@ def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Captured:
     return Captured(program, functional)
 
 
-def _untuned(methods: Methods, recipe: Recipe) -> EdgeProgramManager:
+def _untuned(methods: Methods, recipe: Lowering) -> EdgeProgramManager:
     partitioners = [XnnpackPartitioner()] if recipe == "stock" else [_cpu_partitioner()] if recipe == "cpu" else []
     return to_edge_transform_and_lower(
         {name: capture(*method).traced for name, method in methods.items()},
