@@ -9,6 +9,8 @@ _HOMES = {
     "load": "analysis.frame",
     "compare": "analysis.comparison",
     "recommend": "analysis.recommendation",
+    "class_ap": "analysis.breakdown",
+    "threshold_curve": "analysis.breakdown",
     "explain": "reporting.explanation",
     "plot": "reporting.main_plot",
     "table": "reporting.tables",

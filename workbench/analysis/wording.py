@@ -2,9 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from workbench.schema.precision import FULL
+
+USUAL_DETECTIONS = 100
 
 
 def rounded(value: float) -> str:
@@ -13,16 +18,8 @@ def rounded(value: float) -> str:
     return f"{value:,.{digits}f}"
 
 
-def row_label(row: Any, among: pd.DataFrame) -> str:
-    """Names only what tells the row from the others."""
-    details = [row.precision] * (row.precision != "fp32" or among.precision.nunique() > 1)
-    details += [threads_label(row.threads)] * (among.threads.nunique() > 1)
-    details += [row.host] * (among.host.nunique() > 1)
-    return f"{row.model} on {row.runtime}" + (f" ({', '.join(details)})" if details else "")
-
-
-def threads_label(threads: int) -> str:
-    return f"{threads} thread{'s' * int(threads != 1)}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def listing(items: Iterable[str], most: int = 8) -> str:
@@ -30,3 +27,37 @@ def listing(items: Iterable[str], most: int = 8) -> str:
     if len(items) > most:
         items[most - 1 :] = [f"{len(items) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def row_label(row: Any, among: pd.DataFrame) -> str:
+    """Names only what tells the row from the others."""
+    details = []
+    if row.precision != FULL or among.precision.nunique() > 1:
+        details.append(row.precision)
+    if among.threads.nunique() > 1:
+        details.append(counted(row.threads, "thread"))
+    if among.host.nunique() > 1:
+        details.append(row.host)
+    if "record" in among:
+        # A record's file is named after its row, so a namesake lies in another folder.
+        namesakes = {record for record in among.record if record and record.endswith(Path(row.record).name)}
+        if len(namesakes) > 1 and row.record in namesakes:
+            details.append(folder_labels(namesakes)[row.record])
+    name = " on ".join(filter(None, [row.model, row.runtime]))
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def folder_labels(records: Iterable[str]) -> dict[str, str]:
+    """For each record's path, as much of the end of its results folder as tells the folders apart."""
+    folders = {record: Path(record).parents[1].parts for record in records}
+    distinct, depth = set(folders.values()), 1
+    while len({parts[-depth:] for parts in distinct}) < len(distinct):
+        depth += 1
+    return {record: Path(*parts[-depth:]).as_posix() for record, parts in folders.items()}
+
+
+def data_label(row: Any) -> str:
+    """What the row was scored on, with the cap on detections unless it is COCO's."""
+    if pd.isna(row.max_detections) or row.max_detections == USUAL_DETECTIONS:
+        return row.data
+    return f"{row.data} (max_detections {row.max_detections:.0f})"

@@ -7,9 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from workbench.analysis.budget import latency_columns
 from workbench.analysis.frame import as_runs, dataset_keys
-from workbench.analysis.recommendation import latency_columns
-from workbench.analysis.wording import threads_label
+from workbench.analysis.wording import counted
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import INK, label_log_axis, legend_beside, new_axes, plain, runtime_style
 from workbench.system.errors import InputError
@@ -100,7 +100,7 @@ def _draw_series(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str,
             ax.plot(line[x[0]], line[y[0]], zorder=3, **style)
         xerr, yerr = ([(series[v] - series[low]).abs(), (series[high] - series[v]).abs()] for v, low, high in (x, y))
         ax.errorbar(series[x[0]], series[y[0]], yerr, xerr, "none", ecolor=style["color"], elinewidth=0.8, alpha=0.45)
-        details = [precision] * (precision != "fp32") + [threads_label(threads)] * (runs.threads.nunique() > 1)
+        details = [precision] * (precision != "fp32") + [counted(threads, "thread")] * (runs.threads.nunique() > 1)
         details += [plain(host, 24)] * (runs.host.nunique() > 1)
         handles.append(Line2D([], [], label=", ".join([runtime, *details]), **style))
     return handles

@@ -14,7 +14,7 @@ from workbench.analysis.frame import record_of
 from workbench.analysis.gaps import gap_sentences
 from workbench.analysis.operators import group_shares
 from workbench.analysis.panels import Panel, panels_of
-from workbench.analysis.wording import listing, row_label, threads_label
+from workbench.analysis.wording import counted, listing, row_label
 from workbench.reporting import detail_plots, photos, published, tables
 from workbench.reporting.files import main_figure, save_files
 from workbench.reporting.markup import figure_html, labelled_table, table_html, tag
@@ -55,7 +55,7 @@ class Report:
             return
         yield from (tag("p", sentence) for sentence in gap_sentences(panel.measured))
         accuracies = [accuracy for row in panel.measured.itertuples() if (accuracy := record_of(row).accuracy)]
-        threads = listing(map(threads_label, sorted(panel.measured.threads.unique())))
+        threads = listing(counted(n, "thread") for n in sorted(panel.measured.threads.unique()))
         notes = [f"Measured on {panel.runs.host.iloc[0]}, with {threads}."]
         notes += dict.fromkeys(note for accuracy in accuracies for note in accuracy.notes)
         if len({timing.session for row in panel.measured.itertuples() if (timing := record_of(row).timing)}) > 1:

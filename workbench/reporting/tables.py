@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 from pandas.io.formats.style import Styler
 
+from workbench.analysis.budget import latency_columns
 from workbench.analysis.comparison import TOO_CLOSE, contrast
-from workbench.analysis.frame import as_runs, folder_of
+from workbench.analysis.frame import as_runs
 from workbench.analysis.gaps import BASELINE
-from workbench.analysis.recommendation import latency_columns
-from workbench.analysis.wording import rounded, row_label
+from workbench.analysis.wording import data_label, folder_labels, rounded, row_label
 from workbench.runtimes import RUNTIMES
 from workbench.system.errors import InputError
 
@@ -35,7 +35,9 @@ def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
 
 
 def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
-    runs = runs.assign(folder=[folder_of(row).name for row in runs.itertuples()])
+    runs = runs.assign(
+        folder=runs.record.map(folder_labels(runs.record)), data=list(map(data_label, runs.itertuples()))
+    )
     keys = ["model"] + ["precision"] * (set(runs.precision) != {"fp32"})
     keys += [name for name in ("threads", "host") if runs[name].nunique() > 1]
     keys += ["folder"] * bool(runs.duplicated([*keys, "runtime"]).any())

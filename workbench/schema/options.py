@@ -40,6 +40,9 @@ class Limits(Options):
     max_memory_mb: Positive | None = Field(None, description="Limit on the peak memory of the process.")
     max_size_mb: Positive | None = Field(None, description="Limit on the size of the model file.")
     min_ap: float | None = Field(None, ge=0, le=100, description="The lowest acceptable AP, from 0 to 100.")
+    ap_tolerance: Annotated[float, BeforeValidator(_no_boolean)] = Field(
+        0.1, ge=0, le=100, description="AP points to give up for a faster row."
+    )
     end_to_end: bool = Field(False, description="Count pre- and post-processing in the latency.")
 
 
