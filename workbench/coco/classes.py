@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from workbench.coco.formats import tidy
 from workbench.system.errors import InputError, unknown
 
 COCO_CLASSES: dict[int, str] = {
@@ -33,6 +35,17 @@ def plain_name(name: str) -> str:
     """One spelling for "Traffic Light", "traffic_light" and "trafficlight"."""
     # A hyphen only counts as spacing between two words: "Rh-" is not "Rh".
     return re.sub(r"[\s_]|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def distinct_names(names: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """A class for each category id, and notes on those that share a name."""
+    names = {key: tidy(name) for key, name in names.items()}
+    counts = Counter(names.values())
+    return [name if counts[name] == 1 else f"{name} (id {key})" for key, name in names.items()], [
+        f"{count} categories are called {name!r}. Each is a class of its own, with its id added to its name."
+        for name, count in counts.items()
+        if count > 1
+    ]
 
 
 def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Mapping[str, str]) -> ClassMatch:

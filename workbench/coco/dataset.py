@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -10,15 +10,19 @@ import numpy as np
 from tqdm import tqdm
 
 from workbench.coco import download, sample
-from workbench.coco.annotations import CLASS, CROWD, read_annotations
+from workbench.coco.annotations import AREA, CLASS, CROWD, Annotations, Split
+from workbench.coco.archives import unpacked
 from workbench.coco.formats import ImageEntry
-from workbench.coco.layouts import PhotoFinder, find_annotations, find_images, short_name
+from workbench.coco.layouts import choose_split, find_splits
+from workbench.coco.layouts.coco import read_annotations
+from workbench.coco.layouts.paths import SPLITS, find_images, is_hidden
 from workbench.processing.photos import ExifPolicy, Shape, check_photo
 from workbench.system.errors import InputError, unknown
 from workbench.system.storage import file_sha256, home_expanded, key_of
 
 VAL2017_IMAGES = 5000
 MAX_LISTED = 100
+COCO_MAX_DETECTIONS = 100  # For each photo and class.
 
 T = TypeVar("T")
 
@@ -45,15 +49,23 @@ class Dataset:
     classes: list[str] = field(repr=False)
     photos: tuple[Photo, ...] = field(repr=False)
     truths: tuple[np.ndarray, ...] = field(repr=False)  # For each photo, (n, 7): x, y, w, h, class, area, crowd.
-    image_ids: frozenset[str] = field(repr=False)  # Of the whole file.
+    file_names: dict[str, str] = field(repr=False)  # By image id, of the whole split.
     categories: dict[str, int | None] = field(repr=False)  # The file's category id -> class index, if it is a class.
 
     @property
+    def image_ids(self) -> frozenset[str]:
+        return frozenset(self.file_names)
+
+    @property
     def total(self) -> int:
-        return len(self.image_ids)
+        return len(self.file_names)
+
+    @property
+    def labelled(self) -> bool:
+        return any(len(self.boxes(index)) for index in range(len(self.photos)))
 
     def boxes(self, index: int) -> np.ndarray:
-        """(n, 5): x, y, width, height and class index of a photo's objects. Crowd regions are not objects."""
+        """(n, 5): x, y, width, height and class index of a photo's objects. Crowds and ignored ones are left out."""
         rows = self.truths[index]
         return rows[rows[:, CROWD] == 0, : CLASS + 1]
 
@@ -65,55 +77,70 @@ def open_dataset(
     seed: int | None = None,
     exif: ExifPolicy = "apply",
     photos: bool = True,
-    max_detections: int = 100,
+    max_detections: int = COCO_MAX_DETECTIONS,
 ) -> Dataset:
-    """The first `images` of "sample", "coco-val2017", a COCO folder or an annotation file, or a seeded draw of them.
+    """The first `images` of "sample", "coco-val2017" or a dataset's folder, file or zip, or a seeded draw of them.
 
-    With `photos=False` the image files are neither downloaded nor checked.
+    With `photos=False` the image files are not downloaded, and opened only if the labels need their sizes.
     """
     if exif not in get_args(ExifPolicy):
         raise unknown("EXIF policy", str(exif), get_args(ExifPolicy))
-    path = _annotation_file(data, "val")
-    annotations = read_annotations(path)
+    if max_detections < 1:
+        raise InputError(f"max_detections must be at least 1, not {max_detections}.")
+    path = _place(data, "val")
+    split = choose_split(find_splits(path), "val", path)
+    name = str(data) if data in (sample.NAME, download.NAME) else split.name
+    annotations = split.read()
     entries = _choose(annotations.images, images, seed)
-    truths = tuple(annotations.truths[str(entry.id)] for entry in entries)
-    notes = [sample.NOTE] * (data == sample.NAME) + annotations.notes
+    if annotations.fractions and not any(map(len, annotations.truths.values())):
+        raise InputError(
+            f"No photo of {name} has a label. That of images/val/1.jpg belongs in labels/val/1.txt, or beside it."
+        )
+    if photos and data == download.NAME:
+        download.fetch_photos([entry.file_name for entry in entries])
+    dataset = _dataset(name, annotations, entries, seed, exif, photos)
+
+    notes = [sample.NOTE, *dataset.notes] if data == sample.NAME else dataset.notes
+    if split.role == "train":
+        notes.append("The only split is for training, and AP on photos that a model was trained on flatters it.")
     if images is not None and images > len(entries):
         notes.append(f"{images:,} images were asked for, and the dataset has {len(entries):,}.")
-    if all(rows[:, CROWD].all() for rows in truths):
+    if not dataset.labelled:
         notes.append("These images have no boxes, so AP is undefined.")
-
-    if photos:
-        if data == download.NAME:
-            download.fetch_photos([entry.file_name for entry in entries])
-        finder = PhotoFinder(path, [entry.file_name for entry in annotations.images])
-        checked = _check_all(lambda entry: _annotated_photo(entry, finder, exif), entries)
-        chosen = tuple(photo for photo, _ in checked)
-        if turned := sum(shape.reoriented for _, shape in checked):
-            policy = "applied" if exif == "apply" else "ignored"
-            notes.append(
-                f"EXIF orientation turns or mirrors {turned:,} of the {len(chosen):,} photos, and is {policy}."
-            )
-    else:
-        chosen = tuple(Photo(entry.id, Path(entry.file_name), entry.width, entry.height, "") for entry in entries)
-
-    name = str(data) if data in (sample.NAME, download.NAME) else short_name(path)
-    if "val2017" in name and len(annotations.images) < VAL2017_IMAGES:
+    if "val2017" in name and dataset.total < VAL2017_IMAGES:
         notes.append(f"This is a subset: the whole of COCO val2017 has {VAL2017_IMAGES:,} images.")
-    content = [(str(photo.id), photo.sha256, rows.tolist()) for photo, rows in zip(chosen, truths, strict=True)]
-    return Dataset(
-        name=name,
-        description=_describe(name, len(chosen), len(annotations.images), seed),
-        key=key_of(content, annotations.classes, exif),
-        notes=notes,
-        exif=exif,
-        max_detections=max_detections,
-        classes=annotations.classes,
-        photos=chosen,
-        truths=truths,
-        image_ids=frozenset(annotations.truths),
-        categories=annotations.categories,
-    )
+    if max_detections == COCO_MAX_DETECTIONS:
+        return replace(dataset, notes=notes)
+    # Another cap gives another key, which keeps its rows from being compared with COCO's.
+    description = f"{dataset.description}, with up to {max_detections:,} detections"
+    key = key_of(dataset.key, max_detections)
+    return replace(dataset, description=description, key=key, notes=notes, max_detections=max_detections)
+
+
+def open_calibration(source: str | Path, limit: int = 50, *, exif: ExifPolicy = "apply") -> Dataset:
+    """The first photos of a dataset's train split (or its only one), of "sample", or of a plain folder, unlabelled."""
+    if source == download.NAME:
+        raise InputError(f"{source} is for scoring. Calibrate on other photos, such as a folder of training images.")
+    path = _place(source, "train")
+    if (splits := find_splits(path)) or path.is_file():
+        split = choose_split(splits, "train", path)
+    else:
+        split = Split(None, path, path.name, lambda: _unlabelled(path))
+    annotations = split.read()
+    name = sample.NAME if source == sample.NAME else split.name
+    return _dataset(name, annotations, _choose(annotations.images, limit, None), None, exif, photos=True)
+
+
+def calibration_photos(source: str | Path, *, limit: int = 50) -> list[Photo]:
+    return list(open_calibration(source, limit).photos)
+
+
+def has_train_split(data: str | Path) -> bool:
+    """Whether `open_calibration(data)` has other photos than `open_dataset(data)`."""
+    if data in (sample.NAME, download.NAME):
+        return data == sample.NAME
+    roles = [split.role for split in find_splits(_place(data, "train"))]
+    return roles.count("train") == 1 and "val" in roles
 
 
 def pending_downloads(data: str | Path, images: int | None = None, *, seed: int | None = None) -> list[str]:
@@ -129,37 +156,75 @@ def pending_downloads(data: str | Path, images: int | None = None, *, seed: int 
     return [f"{len(missing):,} of the {len(entries):,} photos of {data} {source}"] if missing else []
 
 
-def calibration_photos(source: str | Path, *, limit: int = 50) -> list[Photo]:
-    """The first photos of a plain folder, a COCO folder's train split, an annotation file or "sample"."""
-    if source == download.NAME:
-        raise InputError(f"{source} is for scoring. Calibrate on other photos, such as a folder of training images.")
-    folder = home_expanded(source).absolute()
-    if source != sample.NAME and folder.is_dir() and not find_annotations(folder, "train"):
-        if not (names := find_images(folder)):
-            raise InputError(f"{folder} has no images to calibrate on.")
-        checked = _check_all(lambda name: _photo(name, folder / name, "apply"), names[:limit])
-    else:
-        path = _annotation_file(source, "train")
-        entries = read_annotations(path).images
-        finder = PhotoFinder(path, [entry.file_name for entry in entries])
-        checked = _check_all(lambda entry: _photo(entry.id, finder.find(entry.file_name), "apply"), entries[:limit])
-    return [photo for photo, _ in checked]
-
-
-def _annotation_file(data: str | Path, split: str) -> Path:
+def _place(data: str | Path, role: str) -> Path:
+    """The file or folder in which the layouts look."""
     if data == sample.NAME:
-        return sample.sample_annotations("train" if split == "train" else "valid")
+        return sample.sample_annotations("train" if role == "train" else "valid")
     if data == download.NAME:
         return download.fetch_annotations()
     path = home_expanded(data).absolute()
-    if path.is_file():
-        # Only the folder: the file may be a link into a store, far from its images.
-        return path.parent.resolve() / path.name
-    if not path.is_dir():
+    if path.is_dir():
+        return path.resolve()
+    if not path.is_file():
         raise InputError(f"There is no {path}. {unknown('dataset', path.name, [sample.NAME, download.NAME])}")
-    if found := find_annotations(path.resolve(), split):
-        return found
-    raise InputError(f"{path} has no COCO annotation file: a .json with 'images', 'annotations' and 'categories'.")
+    if path.suffix.lower() in (".tar", ".gz", ".tgz", ".7z", ".rar"):
+        raise InputError(f"{path} is not a zip file. Unpack it, and give the folder.")
+    if path.suffix.lower() != ".zip":
+        return path.parent.resolve() / path.name  # Only the folder: the file may be a link into a store.
+    path = unpacked(path)
+    while len(inside := [each for each in path.iterdir() if not is_hidden(each.name)]) == 1:
+        if not inside[0].is_dir() or inside[0].name.casefold() in SPLITS:
+            break
+        path = inside[0]  # The folder that was zipped.
+    return path
+
+
+def _unlabelled(folder: Path) -> Annotations:
+    if not (names := find_images(folder)):
+        raise InputError(f"{folder} has no images to calibrate on.")
+    images = [ImageEntry.model_construct(id=name, file_name=name) for name in names]
+    return Annotations(images, dict.fromkeys(names, np.zeros((0, 7))), [], {}, [], folder.joinpath)
+
+
+def _dataset(
+    name: str, annotations: Annotations, entries: list[ImageEntry], seed: int | None, exif: ExifPolicy, photos: bool
+) -> Dataset:
+    notes = list(annotations.notes)
+    if photos or annotations.fractions:
+        checked = _check_all(lambda entry: _photo(entry, annotations.find_photo, exif), entries)
+        chosen = tuple(photo for photo, _ in checked)
+        if turned := sum(shape.reoriented for _, shape in checked):
+            policy = "applied" if exif == "apply" else "ignored"
+            notes.append(
+                f"EXIF orientation turns or mirrors {turned:,} of the {len(chosen):,} photos, and is {policy}."
+            )
+    else:
+        chosen = tuple(Photo(entry.id, Path(entry.file_name), entry.width, entry.height, "") for entry in entries)
+    truths = tuple(annotations.truths[str(entry.id)] for entry in entries)
+    if annotations.fractions:
+        truths = tuple(map(_in_pixels, truths, chosen))
+    content = [(str(photo.id), photo.sha256, rows.tolist()) for photo, rows in zip(chosen, truths, strict=True)]
+    return Dataset(
+        name=name,
+        description=_describe(name, len(chosen), len(annotations.images), seed),
+        key=key_of(content, annotations.classes, exif),
+        notes=notes,
+        exif=exif,
+        max_detections=COCO_MAX_DETECTIONS,
+        classes=annotations.classes,
+        photos=chosen,
+        truths=truths,
+        file_names={str(entry.id): entry.file_name for entry in annotations.images},
+        categories=annotations.categories,
+    )
+
+
+def _in_pixels(fractions: np.ndarray, photo: Photo) -> np.ndarray:
+    rows = fractions.copy()
+    # Rounding undoes that of the label file, which would tip a box of 32 by 32 pixels, or an IoU of 0.75, either way.
+    rows[:, :4] = (rows[:, :4] * (photo.width, photo.height, photo.width, photo.height)).round(2)
+    rows[:, AREA] = rows[:, 2] * rows[:, 3]
+    return rows
 
 
 def _choose(entries: list[ImageEntry], count: int | None, seed: int | None) -> list[ImageEntry]:
@@ -179,15 +244,11 @@ def _describe(name: str, count: int, total: int, seed: int | None) -> str:
     return f"a random {count:,} (seed {seed}) of {total:,} images of {name}"
 
 
-def _photo(photo_id: int | str, path: Path, exif: ExifPolicy) -> tuple[Photo, Shape]:
-    shape = check_photo(path)
-    return Photo(photo_id, path, *shape.size(exif), file_sha256(path)), shape
-
-
-def _annotated_photo(entry: ImageEntry, finder: PhotoFinder, exif: ExifPolicy) -> tuple[Photo, Shape]:
+def _photo(entry: ImageEntry, find: Callable[[str], Path], exif: ExifPolicy) -> tuple[Photo, Shape]:
     if not entry.file_name:
         raise InputError(f"The image with id {entry.id!r} has no file_name.")
-    photo, shape = _photo(entry.id, finder.find(entry.file_name), exif)
+    shape = check_photo(path := find(entry.file_name))
+    photo = Photo(entry.id, path, *shape.size(exif), file_sha256(path))
     stated = (entry.width or photo.width, entry.height or photo.height)
     if stated != (photo.width, photo.height):
         other: ExifPolicy = "ignore" if exif == "apply" else "apply"

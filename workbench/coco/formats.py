@@ -1,20 +1,25 @@
 """The fields of COCO's annotation and results files, and messages for files that break them."""
 
 import json
+import math
 import re
 import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
+from pycocotools import mask
 from pydantic import (
     AfterValidator,
+    AliasChoices,
+    AliasPath,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     FiniteFloat,
     NonNegativeInt,
+    PositiveInt,
     TypeAdapter,
     ValidationError,
     model_validator,
@@ -23,6 +28,8 @@ from pydantic import (
 from workbench.system.errors import InputError
 
 MAX_JSON_BYTES = 500_000_000  # Admits COCO's train2017.
+MAX_TEXT_BYTES = 100_000_000  # Admits a list of a million photos.
+COCO_BOXES = "COCO boxes are [x, y, width, height] in pixels."
 
 T = TypeVar("T")
 
@@ -35,7 +42,7 @@ def _id_as_written(value: Any) -> Any:
     return value
 
 
-def _tidy(name: str) -> str:
+def tidy(name: str) -> str:
     """One spelling for names that look alike, and nothing in them that breaks a line of a table."""
     return re.sub(r"[\s\x00-\x1f]+", " ", unicodedata.normalize("NFC", name)).strip()
 
@@ -57,15 +64,22 @@ class Entry(BaseModel):
 
 class ImageEntry(Entry):
     id: Id
-    file_name: str = ""
+    file_name: str = Field("", validation_alias=AliasChoices("file_name", "coco_url"))  # LVIS has only the address.
     width: NonNegativeInt = 0  # Label Studio gives no size for a photo without boxes.
     height: NonNegativeInt = 0
+    neg_category_ids: Any = None
+    not_exhaustive_category_ids: Any = None
 
 
 class Category(Entry):
     id: Id
-    name: Annotated[str, AfterValidator(_tidy)]
+    name: Annotated[str, AfterValidator(tidy)]
     supercategory: Any = None
+
+
+class Mask(Entry):
+    size: tuple[PositiveInt, PositiveInt]
+    counts: list[Annotated[int, Field(ge=0, lt=2**32)]] | Annotated[str, Field(pattern="^[0-o]*[0-O]$")]
 
 
 class Annotation(Entry):
@@ -73,9 +87,38 @@ class Annotation(Entry):
 
     image_id: Id
     category_id: Id
-    bbox: Box
+    bbox: Box | None = None
+    segmentation: list[list[FiniteFloat]] | list[FiniteFloat] | Mask | None = None  # Only where it gives the box.
+    rotation: FiniteFloat = Field(0, validation_alias=AliasChoices(AliasPath("attributes", "rotation"), "rotation"))
     area: FiniteFloat = 0
     iscrowd: bool = False
+    ignore: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_box(self) -> "Annotation":
+        if isinstance(self.segmentation, Mask):
+            runs: Any = self.segmentation.model_dump()
+            runs = runs if isinstance(runs["counts"], str) else mask.frPyObjects(runs, *runs["size"])
+            self.bbox = mask.toBbox(runs).tolist()
+        elif self.segmentation:
+            values = np.hstack(self.segmentation)
+            if len(values) < 4 or len(values) % 2:
+                raise ValueError("a polygon is a list of x, y, x, y and so on")
+            points = values.reshape(-1, 2)
+            self.bbox = [*points.min(axis=0), *np.ptp(points, axis=0)]
+        elif self.bbox is None:
+            raise ValueError("it has no bbox, and no polygon or mask to take one from")
+        elif self.rotation:
+            self.bbox = enclosing_box(self.bbox, self.rotation)
+        return self
+
+
+def enclosing_box(box: list[float], degrees: float) -> list[float]:
+    """The upright box around one that is turned about its centre."""
+    x, y, width, height = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    across, down = abs(width) * cos + abs(height) * sin, abs(width) * sin + abs(height) * cos
+    return [x + (width - across) / 2, y + (height - down) / 2, across, down]
 
 
 class AnnotationFile(Entry):
@@ -91,21 +134,38 @@ class Prediction(Entry):
     score: FiniteFloat
 
 
-def read_json(path: Path) -> Any:
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     try:
-        if (size := path.stat().st_size) <= MAX_JSON_BYTES:
-            return json.loads(path.read_bytes(), object_hook=_without_masks)
+        if (size := path.stat().st_size) <= limit:
+            return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    raise InputError(f"{path} has {size / 1e6:,.0f} MB, and the limit is {limit / 1e6:,.0f} MB. Split it.")
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return read_bytes(path).decode("utf-8-sig").rstrip().splitlines()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not text in UTF-8 (see byte {error.start:,}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> Any:
+    content = read_bytes(path, MAX_JSON_BYTES)
+    try:
+        return json.loads(content, object_hook=_box_or_mask)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not JSON in UTF-8 (see byte {error.start:,}). Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON, or is cut short: {error}.") from error
-    raise InputError(f"{path} has {size / 1e6:,.0f} MB, and the limit is {MAX_JSON_BYTES / 1e6:,.0f} MB. Split it.")
 
 
-def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
-    entry.pop("segmentation", None)  # Most of a file's weight in memory.
+def _box_or_mask(entry: dict[str, Any]) -> dict[str, Any]:
+    """Keeps a mask only in place of a box, because masks are most of a file's weight in memory."""
+    if (outline := entry.pop("segmentation", None)) and outline != [[]]:
+        box = entry.get("bbox")
+        if not box or (isinstance(box, list) and (len(box) == 5 or not any(box))):  # A fifth value is an angle.
+            entry |= {"segmentation": outline, "bbox": None}
     return entry
 
 
@@ -121,9 +181,8 @@ def validated(schema: TypeAdapter[T], content: Any, where: str) -> T:
         raise InputError(f"{where}: {place or 'the content'} {cause}.{more}") from None
 
 
-def check_box_convention(boxes: np.ndarray, sizes: np.ndarray, path: Path) -> None:
+def check_box_convention(boxes: np.ndarray, sizes: np.ndarray, path: Path, expected: str = COCO_BOXES) -> None:
     """Refuses (n, 4) boxes in another convention, which would score low without failing. `sizes` is (n, 2), or 0."""
-    expected = "COCO boxes are [x, y, width, height] in pixels."
     if len(boxes) and boxes[:, 2:].any() and boxes.max() < 2:
         raise InputError(f"The boxes in {path} are fractions of the image. {expected}")
     outside = ((boxes[:, :2] + boxes[:, 2:] > 1.1 * sizes) & (sizes > 0)).any(axis=1)

@@ -27,7 +27,7 @@ def read_predictions(path: str | Path, dataset: Dataset) -> list[Detections]:
         where = f"{path}, prediction {number + 1:,}"
         each = validated(schema, entry, where)
         image_id, category_id = str(each.image_id), str(each.category_id)
-        if image_id not in dataset.image_ids:
+        if image_id not in dataset.file_names:
             raise InputError(
                 f"{where}: {dataset.name} has no image with the id {each.image_id!r}. "
                 f"Its ids look like {dataset.photos[0].id!r}."

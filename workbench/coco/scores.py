@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from workbench.coco.annotations import AREA, CLASS, CROWD
+from workbench.coco.annotations import AREA, CLASS, CROWD, IGNORED
 from workbench.coco.dataset import Dataset
 from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
@@ -20,7 +20,6 @@ METRICS = (
     "ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large",
 )  # fmt: skip
 SCORE, DETECTED_CLASS = 4, 5
-MAX_DETECTIONS = 100  # For each photo and class. pycocotools reads no more.
 
 
 @dataclass(frozen=True)
@@ -62,11 +61,12 @@ def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
         raise ValueError(f"Some detections have a class index outside the dataset's {len(dataset.classes)} classes.")
     found[:, 2:4] = found[:, 2:4].clip(min=0)  # pycocotools would excuse a false alarm of negative area.
 
+    cap = dataset.max_detections
     by_class, matches, precision, recall = {}, [], [], []
     # Classes are scored apart anyway, and one at a time takes a fraction of the memory.
     for index in np.unique(truths[truths[:, CROWD] == 0, CLASS]).astype(int):
-        own_truths, own_found = truths[truths[:, CLASS] == index], _best(found[found[:, DETECTED_CLASS] == index])
-        scored = _score_class(own_truths, own_found)
+        own_truths, own_found = truths[truths[:, CLASS] == index], _best(found[found[:, DETECTED_CLASS] == index], cap)
+        scored = _score_class(own_truths, own_found, cap)
         precision.append(scored.eval["precision"])
         recall.append(scored.eval["recall"])
         by_class[dataset.classes[index]] = 100 * float(precision[-1][:, :, 0, 0, -1].mean())
@@ -85,10 +85,10 @@ def _numbered(arrays: Sequence[np.ndarray], columns: int) -> np.ndarray:
     return np.column_stack([rows, np.repeat(range(len(arrays)), [len(array) for array in arrays])])
 
 
-def _best(found: np.ndarray) -> np.ndarray:
+def _best(found: np.ndarray, cap: int) -> np.ndarray:
     """The detections of one class that count, by photo and then by falling score."""
     found = found[np.lexsort((-found[:, SCORE], found[:, -1]))]
-    return found[_rank(found[:, -1]) < MAX_DETECTIONS]
+    return found[_rank(found[:, -1]) < cap]
 
 
 def _rank(groups: np.ndarray) -> np.ndarray:
@@ -96,20 +96,24 @@ def _rank(groups: np.ndarray) -> np.ndarray:
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
 
 
-def _score_class(truths: np.ndarray, found: np.ndarray) -> COCOeval:
+def _score_class(truths: np.ndarray, found: np.ndarray, cap: int) -> COCOeval:
     # pycocotools spends its time per image, and most photos hold only false alarms of a class. Those between two
     # photos with boxes are packed into full images. They keep their order, so none of the 12 metrics changes.
     labelled = np.unique(truths[:, -1])
     stretch = np.searchsorted(labelled, found[:, -1], "left") + np.searchsorted(labelled, found[:, -1], "right")
-    found_in = stretch * (len(found) + 1) + _rank(stretch) // MAX_DETECTIONS
+    found_in = stretch * (len(found) + 1) + _rank(stretch) // cap
     truths_in = (2 * np.searchsorted(labelled, truths[:, -1]) + 1) * (len(found) + 1)
     images = np.union1d(truths_in, found_in).tolist()
+    # pycocotools overwrites `ignore` with `iscrowd`, and a crowd excuses any box inside it. So an ignored object gets
+    # an area outside every range of sizes, which excuses only the detection that matches it.
+    areas = np.where(truths[:, CROWD] == IGNORED, -1, truths[:, AREA])
     with redirect_stdout(io.StringIO()):
         scored = COCOeval(
-            _coco(images, image_id=truths_in, bbox=truths[:, :4], area=truths[:, AREA], iscrowd=truths[:, CROWD]),
+            _coco(images, image_id=truths_in, bbox=truths[:, :4], area=areas, iscrowd=truths[:, CROWD] == 1),
             _coco(images, image_id=found_in, bbox=found[:, :4], area=found[:, 2] * found[:, 3], score=found[:, SCORE]),
             "bbox",
         )
+        scored.params.maxDets = [1, min(10, cap), cap]
         scored.evaluate()
         scored.accumulate()
     return scored
@@ -145,7 +149,7 @@ def _class_matches(scored: Any, truths: np.ndarray, found: np.ndarray, order: np
 def _summarise(precision: list[np.ndarray], recall: list[np.ndarray]) -> dict[str, float | None]:
     if not precision:
         return dict.fromkeys(METRICS)
-    whole: Any = COCOeval(iouType="bbox")
+    whole: Any = COCOeval(iouType="bbox")  # It takes the last of the three caps for 100, whatever that was.
     whole.eval = {"precision": np.concatenate(precision, axis=2), "recall": np.concatenate(recall, axis=1)}
     with redirect_stdout(io.StringIO()):
         whole.summarize()

@@ -1,14 +1,15 @@
-"""Where the official release, Roboflow, CVAT, Label Studio and FiftyOne put annotations and images."""
+"""Finding splits and photos by the names that tools and people give them."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from workbench.coco.formats import read_json
+from workbench.coco.formats import ImageEntry
 from workbench.system.errors import InputError
 
 SPLITS = {
@@ -16,9 +17,8 @@ SPLITS = {
     "train": "train", "training": "train",
     "test": "test", "testing": "test",
 }  # fmt: skip
-OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
-TOOL_FILE_NAMES = ("_annotations.coco", "annotations", "instances", "instances_default", "labels", "result")
+PHOTO_FOLDERS = ("images", "jpegimages", "pngimages", "image", "imgs", "img")
 
 
 def split_of(name: str) -> str | None:
@@ -27,49 +27,65 @@ def split_of(name: str) -> str | None:
     return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
 
 
-def find_annotations(folder: Path, split: str) -> Path | None:
-    """The folder's annotation file for `split`, or else its only one."""
-    found = [path for depth in range(3) for path in sorted(folder.glob("*/" * depth + "*.[jJ][sS][oO][nN]"))]
-    names = {path: path.relative_to(folder).as_posix() for path in found if not path.name.startswith(OTHER_TASKS)}
-    visible = [path for path, name in names.items() if not _hidden(name)]
-    for tier in ([path for path in visible if split_of(names[path]) == split], visible):
-        candidates = [path for path in tier if _may_be_annotations(path)]
-        if len(candidates) > 1:
-            listed = ", ".join(names[path] for path in candidates[:20])
-            raise InputError(f"{folder} has several annotation files: {listed}. Give the path of one.")
-        if candidates:
-            return candidates[0]
-    return None
+def split_name(folder: Path, role: str | None) -> str:
+    """Such as "pets/val"."""
+    parts = [folder.name, role] if role else [folder.name]
+    for parent in folder.parents:
+        if parts[0].casefold() not in (*SPLITS, *PHOTO_FOLDERS, "annotations"):
+            break
+        parts.insert(0, parent.name)
+    return "/".join(parts)
 
 
-def _may_be_annotations(path: Path) -> bool:
-    if path.name.startswith(("instances_", "_annotations")):
-        return True
-    try:
-        content = read_json(path)
-    except InputError:
-        return True  # To pass over a damaged file would be to score another split in silence.
-    return isinstance(content, dict) and isinstance(content.get("images"), list)
+def find_files(folder: Path, suffixes: Collection[str]) -> list[str]:
+    """The visible files of these kinds anywhere under a folder, by relative path."""
+    found, seen = [], set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        fresh = (real := Path(parent).resolve()) not in seen  # Links may go in a circle.
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if fresh and not is_hidden(name))
+        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        found += [prefix + name for name in files if fresh and _is_one_of(name, suffixes)]
+    return sorted(found)
 
 
 def find_images(folder: Path) -> list[str]:
-    """The images anywhere under a plain folder, by relative path."""
-    paths = [path for path in folder.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES]
-    return sorted(name for path in paths if not _hidden(name := path.relative_to(folder).as_posix()))
+    return find_files(folder, IMAGE_SUFFIXES)
 
 
-def _hidden(relative_path: str) -> bool:
+def by_stem(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
+    """The folder's own files of these kinds."""
+    names = sorted(next(os.walk(folder), ("", [], []))[2], reverse=True)  # So 1.jpg goes before 1.png, often its mask.
+    return {portable(name.rpartition(".")[0]): folder / name for name in names if _is_one_of(name, suffixes)}
+
+
+def _is_one_of(name: str, suffixes: Collection[str]) -> bool:
+    return not name.startswith(".") and name[name.rfind(".") :].lower() in suffixes
+
+
+def is_hidden(relative_path: str) -> bool:
     return any(part.startswith((".", "__MACOSX")) for part in relative_path.split("/"))
 
 
-def short_name(annotations: Path) -> str:
-    """Such as "coco/instances_val2017" or "pets/valid"."""
-    base = _base(annotations)
-    parts = [base.parent.name, base.name] if base.name.casefold() in SPLITS else [base.name]
-    return "/".join(parts if annotations.stem in TOOL_FILE_NAMES else [*parts, annotations.stem])
+def counterparts(folder: Path, own: Collection[str], others: Collection[str]) -> list[Path]:
+    """Such as pets/labels/val for pets/images/val: the last part that is one of `own` becomes one of `others`."""
+    for part in (folder, *folder.parents):
+        if part.name.casefold() in own:
+            beside = sorted(part.parent.glob("*/"))
+            return [each / folder.relative_to(part) for each in beside if each.name.casefold() in others]
+    return []
 
 
-def _base(annotations: Path) -> Path:
+def named_by_stem(photos: Sequence[Path]) -> list[ImageEntry]:
+    """Entries for a layout without ids. As in Ultralytics' predictions, 007.jpg is 7 and cat.jpg is "cat"."""
+    ids: Sequence[int | str] = [int(photo.stem) if photo.stem.isdecimal() else photo.stem for photo in photos]
+    if len(set(ids)) < len(ids):
+        shared = os.path.commonpath([photo.absolute().parent for photo in photos])
+        ids = [photo.absolute().relative_to(shared).as_posix() for photo in photos]
+    return [ImageEntry.model_construct(id=key, file_name=str(photo)) for key, photo in zip(ids, photos, strict=True)]
+
+
+def base_of(annotations: Path) -> Path:
     folder = annotations.parent
     return folder.parent if folder.name.casefold() == "annotations" else folder
 
@@ -77,14 +93,14 @@ def _base(annotations: Path) -> Path:
 class PhotoFinder:
     """Finds the file that a `file_name` means, though it was written on another machine."""
 
-    def __init__(self, annotations: Path, file_names: Sequence[str]) -> None:
-        self._base = base = _base(annotations)
+    def __init__(self, annotations: Path, file_names: Sequence[str], also: Sequence[Path] = ()) -> None:
+        self._base = base = base_of(annotations)
         self._listings: dict[Path, dict[str, Path]] = {}
-        paths = {_parts(name) for name in file_names}
+        paths = {parts_of(name) for name in file_names}
         self._endings = Counter(parts[start:] for parts in paths for start in range(len(parts)))
         subset = annotations.stem.removeprefix("instances_")
         usual = [base / subset, base / "images" / subset, annotations.parent, base, base / "images", base / "data"]
-        self._usual = [folder for folder in usual if folder.is_dir()]
+        self._usual = list(dict.fromkeys([*usual, *also]))
         # Masks, previews and other splits reuse the photos' names. They must never stand in for a missing photo.
         self._others: list[Path] = []
         if not any(map(self._candidates, file_names[:100])):
@@ -104,7 +120,7 @@ class PhotoFinder:
         written = Path(file_name)
         if written.is_absolute() and (path := self._below(Path(written.anchor), written.parts[1:])):
             return [path]
-        parts = _parts(file_name)
+        parts = parts_of(file_name)
         for start in range(len(parts)):
             ending = parts[start:]
             if start and self._endings[ending] > 1:
@@ -119,21 +135,21 @@ class PhotoFinder:
     def _below(self, path: Path, parts: tuple[str, ...]) -> Path | None:
         with suppress(OSError):  # A path from another machine may be closed to this user, or too long.
             for part in parts:
-                path = path / part if (path / part).exists() else self._listing(path).get(_portable(part), path / part)
+                path = path / part if (path / part).exists() else self._listing(path).get(portable(part), path / part)
             if path.is_file():
                 return path
         return None
 
     def _listing(self, folder: Path) -> dict[str, Path]:
         if folder not in self._listings:
-            self._listings[folder] = {_portable(path.name): path for path in sorted(folder.glob("*"))}
+            self._listings[folder] = {portable(path.name): path for path in sorted(folder.glob("*"))}
         return self._listings[folder]
 
 
-def _parts(file_name: str) -> tuple[str, ...]:
+def parts_of(file_name: str) -> tuple[str, ...]:
     return tuple(part for part in re.split(r"[\\/]|\?d=", file_name) if part)  # "?d=" is Label Studio's local storage.
 
 
-def _portable(name: str) -> str:
+def portable(name: str) -> str:
     """Windows ignores case, macOS decomposes accents, and web tools write %20 for a space."""
     return unicodedata.normalize("NFC", unquote(name)).casefold()

@@ -1,0 +1,125 @@
+"""COCO's annotation file, as the official release, Roboflow, CVAT, Label Studio and FiftyOne save it.
+
+It is repaired where there is one right reading, and refused elsewhere.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from workbench.coco.annotations import AREA, IGNORED, Annotations, Split, repair
+from workbench.coco.classes import distinct_names, plain_name
+from workbench.coco.formats import Annotation, AnnotationFile, check_box_convention, read_json, validated
+from workbench.coco.layouts.paths import SPLITS, PhotoFinder, base_of, is_hidden, split_of
+from workbench.system.errors import InputError
+
+OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+TOOL_FILE_NAMES = ("_annotations.coco", "annotations", "instances", "instances_default", "labels", "result")
+PARSED_UP_TO_BYTES = 20_000_000
+LVIS_NOTE = (
+    "Each photo is labelled for some classes only, as in LVIS. COCO's rule is used here, which takes a find of any "
+    "other class for a false alarm, so AP is lower than LVIS's own evaluation would give."
+)
+
+
+def find(path: Path) -> list[Split]:
+    if path.is_file():
+        other = path.suffix.lower() in (".yaml", ".yml", ".xml") or path.parent.parent.name.lower() == "imagesets"
+        return [] if other else [_split(path, None)]
+    found = [file for depth in range(3) for file in sorted(path.glob("*/" * depth + "*.[jJ][sS][oO][nN]"))]
+    names = {file: file.relative_to(path).as_posix() for file in found if not file.name.startswith(OTHER_TASKS)}
+    visible = {file: name for file, name in names.items() if not is_hidden(name)}
+    return [_split(file, split_of(name)) for file, name in visible.items() if _may_be_annotations(file)]
+
+
+def _split(file: Path, role: str | None) -> Split:
+    """Its name is such as "coco/instances_val2017" or "pets/valid"."""
+    base = base_of(file)
+    parts = [base.parent.name, base.name] if base.name.casefold() in SPLITS else [base.name]
+    name = "/".join(parts if file.stem in TOOL_FILE_NAMES else [*parts, file.stem])
+    return Split(role, file, name, partial(read_annotations, file))
+
+
+def _may_be_annotations(path: Path) -> bool:
+    if path.name.startswith(("instances_", "_annotations")):
+        return True
+    try:
+        # Parsing a training set only to learn what it is would take longer than reading the split that is wanted.
+        if path.stat().st_size > PARSED_UP_TO_BYTES:
+            with path.open("rb") as file:
+                return not file.read(100).lstrip().startswith(b"[")
+        content = read_json(path)
+    except (InputError, OSError):
+        return True  # To pass over a damaged file would be to score another split in silence.
+    return isinstance(content, dict) and isinstance(content.get("images"), list)
+
+
+def read_annotations(path: Path) -> Annotations:
+    content = read_json(path)
+    if isinstance(content, list):
+        raise InputError(f"{path} holds a list, as predictions do. COCO annotations are an object with 'images'.")
+    file = validated(TypeAdapter(AnnotationFile), content, f"{path} is not a valid COCO annotation file")
+    _refuse_repeats("image", [image.id for image in file.images], path)
+    _refuse_repeats("category", [category.id for category in file.categories], path)
+    classes, categories, notes = _classes(file, path)
+
+    images = {str(image.id): image for image in file.images}
+    kept = [each for each in file.annotations if str(each.image_id) in images]
+    if orphans := len(file.annotations) - len(kept):
+        stray = next(each.image_id for each in file.annotations if str(each.image_id) not in images)
+        if not kept:
+            raise InputError(f"No annotation in {path} belongs to one of its images: none has the id {stray!r}.")
+        notes.append(f"Boxes left out because the file does not list their image (such as {stray!r}): {orphans:,}.")
+
+    owners = [images[str(each.image_id)] for each in kept]
+    rows = np.array(
+        [[*(each.bbox or ()), categories[str(each.category_id)], each.area, _crowd(each)] for each in kept], float
+    ).reshape(-1, 7)
+    remarks = {
+        "Boxes without an area, sized by their width times their height": (rows[:, AREA] <= 0).sum(),
+        "Polygons and masks, scored by the box that encloses them": sum(bool(each.segmentation) for each in kept),
+        "Rotated boxes, scored by the upright box that encloses them": sum(bool(each.rotation) for each in kept),
+    }
+    notes += repair(rows) + [f"{remark}: {count:,}." for remark, count in remarks.items() if count]
+    if any(image.neg_category_ids is not None or image.not_exhaustive_category_ids for image in file.images):
+        notes.append(LVIS_NOTE)
+    check_box_convention(rows[:, :4], np.array([(image.width, image.height) for image in owners]).reshape(-1, 2), path)
+
+    positions: dict[str, list[int]] = {image_id: [] for image_id in images}
+    for position, image in enumerate(owners):
+        positions[str(image.id)].append(position)
+    truths = {image_id: rows[own] for image_id, own in positions.items()}
+    finder = PhotoFinder(path, [image.file_name for image in file.images])
+    return Annotations(file.images, truths, classes, categories, notes, finder.find)
+
+
+def _crowd(annotation: Annotation) -> int:
+    return IGNORED if annotation.ignore and not annotation.iscrowd else annotation.iscrowd
+
+
+def _refuse_repeats(kind: str, ids: Sequence[int | str], path: Path) -> None:
+    if repeated := [each for each, count in Counter(map(str, ids)).items() if count > 1]:
+        listed = ", ".join(repeated[:20]) + (f" and {len(repeated) - 20:,} more" if len(repeated) > 20 else "")
+        raise InputError(f"{path} repeats {kind} ids: {listed}. Give each {kind} its own.")
+
+
+def _classes(file: AnnotationFile, path: Path) -> tuple[list[str], dict[str, int | None], list[str]]:
+    categories: dict[str, int | None] = {str(category.id): None for category in file.categories}
+    used = {str(each.category_id) for each in file.annotations}
+    if undeclared := sorted(used - set(categories)):
+        raise InputError(f"Boxes in {path} have category ids that it does not list: {', '.join(undeclared[:20])}.")
+
+    # Roboflow lists the project as a category without boxes, often under the name of a real class.
+    taken = {plain_name(category.name) for category in file.categories if str(category.id) in used}
+    taken |= {plain_name(str(each.supercategory)) for each in file.categories if each.supercategory != each.name}
+    parents = [each for each in file.categories if str(each.id) not in used and plain_name(each.name) in taken]
+    real = [each for each in file.categories if each not in parents]
+    notes = [f"The category {each.name!r} (id {each.id}) is a parent without boxes, not a class." for each in parents]
+
+    categories |= {str(each.id): index for index, each in enumerate(real)}
+    classes, repeats = distinct_names({str(each.id): each.name for each in real})
+    return classes, categories, notes + repeats

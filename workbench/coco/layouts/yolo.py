@@ -1,0 +1,214 @@
+"""YOLO: a text file of boxes for each photo, and a data.yaml or a list of classes."""
+
+import math
+import os
+import re
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.coco.annotations import Annotations, Split, by_image, repair
+from workbench.coco.archives import is_unpacked
+from workbench.coco.classes import distinct_names
+from workbench.coco.formats import read_lines
+from workbench.coco.layouts import paths
+from workbench.system.errors import InputError
+from workbench.system.storage import home_expanded
+from workbench.system.validation import read_yaml
+
+CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels", "labels/classes.txt")
+MAX_CLASSES = 100_000
+ROW = "A row is: class, centre x, centre y, width, height; or a class and a polygon's points. All are from 0 to 1."
+
+
+def find(path: Path) -> list[Split]:
+    if path.is_file():
+        if path.suffix.lower() not in (".yaml", ".yml"):
+            return []
+        if not (splits := _described(path)):
+            raise InputError(f"{path} names no photos. A YOLO data.yaml has lines such as `val: images/val`.")
+        return splits
+    for folders in ([path], sorted(path.glob("[!.]*/"))):
+        if splits := [split for folder in folders for file in _descriptions(folder) for split in _described(file)]:
+            return splits
+    return _undescribed(path)
+
+
+def _descriptions(folder: Path) -> list[Path]:
+    """The folder's data.yaml, or else any other YAML files that name classes."""
+    files = [file for file in sorted(folder.glob("[!.]*.y*ml")) if file.is_file()]
+    found = []
+    for file in files:
+        if file.stem.lower() in ("data", "dataset"):
+            return [file]  # Unread: to pass over a damaged one would be to score other photos in silence.
+        with suppress(InputError):
+            if "names" in read_yaml(file):
+                found.append(file)
+    return found
+
+
+def _described(file: Path) -> list[Split]:
+    fields = read_yaml(file)
+    entries = {paths.SPLITS[key.lower()]: value for key, value in fields.items() if key.lower() in paths.SPLITS}
+    entries = {role: value if isinstance(value, list) else [value] for role, value in entries.items() if value}
+    notes = []
+    if "val" in entries and entries.get("train") == entries["val"]:
+        del entries["train"]
+        notes.append(f"{file.name} gives the same photos for training and validation, which flatters a model.")
+    name = file.parent.name if file.stem.lower() in ("data", "dataset") else file.stem
+    splits = []
+    for role, written in entries.items():
+        places = [_locate(file, str(fields.get("path") or ""), str(each)) for each in written]
+        if role == "val" or all(place.exists() for place in places):
+            read = partial(_read, places, file, notes)
+            splits.append(Split(role, file if role == "val" else places[0], f"{name}/{role}", read))
+    return splits
+
+
+def _locate(file: Path, root: str, entry: str) -> Path:
+    """What a line of a data.yaml means here, though it may have been written for another machine."""
+    root, entry = (str(home_expanded(each.strip().replace("\\", "/"))) for each in (root, entry))
+    written = Path(entry) if re.match("[A-Za-z]:/", entry) else Path(root, entry)
+    parts = [part for part in paths.parts_of(str(written)) if part != ".."]
+    # "valid/images" must never shrink to "images", which may hold every split.
+    role = paths.split_of("/".join(parts[-2:]))
+    endings = [parts[start:] for start in range(len(parts))]
+    beside = [file.parent.joinpath(*each) for each in endings if role in (None, paths.split_of("/".join(each)))]
+    if is_unpacked(file):
+        places = [*beside, file.parent / written]
+    elif not root.strip(".") and entry.startswith("../"):  # Roboflow writes ../ before folders that lie beside it.
+        places = [*beside[:1], file.parent / written, *beside]
+    else:
+        places = [file.parent / written, *beside, file.parent.parent / written]
+    # Links stay unresolved, because the labels lie beside the link. os.path.exists takes a closed folder for absent.
+    return Path(os.path.normpath(next(filter(os.path.exists, places), places[0])))
+
+
+def _undescribed(folder: Path) -> list[Split]:
+    """A folder of photos and labels. It may be one split of a dataset, whose classes are named further up."""
+    near = [folder, *folder.parents[:2], *sorted(folder.glob("[!.]*/")), *sorted(folder.glob("labels/[!.]*/"))]
+    lists = (file for each in near for file in [*_descriptions(each), *(each / name for name in CLASS_LISTS)])
+    if not (names := next(filter(os.path.isfile, lists), None)):
+        return []
+    photos = [folder / name for name in paths.find_images(folder)]
+    homes = {home: _label_files(home) for home in sorted({photo.parent for photo in photos})}
+    if not any(paths.portable(photo.stem) in homes[photo.parent] for photo in photos):
+        return []
+    listings = [file for file in sorted(folder.glob("*.txt")) if file.stem.lower() in paths.SPLITS]
+    places: dict[str | None, list[Path]] = {paths.split_of(file.stem): [file] for file in listings}
+    for home in [] if listings else homes:
+        places.setdefault(paths.split_of(home.relative_to(folder).as_posix()), []).append(home)
+    return [
+        Split(role, own[0], paths.split_name(folder, role), partial(_read, own, names, [], nested=False))
+        for role, own in places.items()
+    ]
+
+
+def _label_files(home: Path) -> dict[str, Path]:
+    """For a folder of photos, by their stems."""
+    for folder in [*paths.counterparts(home, paths.PHOTO_FOLDERS, ["labels"]), home]:
+        files = paths.by_stem(folder, {".txt"})
+        if labels := {stem: file for stem, file in files.items() if not re.match("(classes$|readme)", stem)}:
+            return labels
+    return {}
+
+
+def _read(places: list[Path], names: Path, notes: list[str], nested: bool = True) -> Annotations:
+    fields = {"names": read_lines(names)} if names.suffix.lower() not in (".yaml", ".yml") else read_yaml(names)
+    categories, classes, repeats = _classes(fields, names)
+    photos = list(dict.fromkeys(photo for place in places for photo in _photos(place, names, nested)))
+    labels = {home: _label_files(home) for home in {photo.parent for photo in photos}}
+    files = [labels[photo.parent].get(paths.portable(photo.stem)) for photo in photos]
+
+    remarks: Counter[str] = Counter()
+    boxes = [_boxes(file, categories, "kpt_shape" in fields, remarks) if file else [] for file in files]
+    remarks["Photos without a label file, taken to show no object"] = files.count(None)
+    if all(place.is_dir() for place in places):
+        strays = {file for own in labels.values() for file in own.values()} - set(files)
+        remarks["Label files left out because no photo has their name"] = len(strays)
+    rows = np.array([(*box, 0, 0) for own in boxes for box in own], float).reshape(-1, 7)
+    notes = [*notes, *repeats, *(f"{remark}: {count:,}." for remark, count in remarks.items() if count), *repair(rows)]
+    images = paths.named_by_stem(photos)
+    truths = by_image(images, rows, list(map(len, boxes)))
+    return Annotations(images, truths, classes, dict(categories), notes, Path, fractions=True)
+
+
+def _photos(place: Path, names: Path, nested: bool) -> list[Path]:
+    if place.is_dir():
+        photos = [place / name for name in paths.find_images(place) if nested or "/" not in name]
+    elif place.is_file():
+        listed = [line.strip() for line in read_lines(place) if line.strip()]
+        finder = paths.PhotoFinder(place, listed, also=[place.parent.parent, names.parent])
+        photos = [Path(os.path.normpath(finder.find(name))) for name in listed]
+    else:
+        raise InputError(f"{names} names {place}, which is not there. Correct its `path` or `val`.")
+    if not photos:
+        raise InputError(f"{place} has no photos.")
+    return photos
+
+
+def _classes(fields: dict[str, Any], file: Path) -> tuple[dict[str, int], list[str], list[str]]:
+    names, count = fields.get("names"), str(fields.get("nc") or "")
+    if names is None and (beside := [file.parent / name for name in CLASS_LISTS if (file.parent / name).is_file()]):
+        names = read_lines(beside[0])
+    elif names is None and count.isdecimal() and int(count) <= MAX_CLASSES:
+        names = list(map(str, range(int(count))))
+    elif isinstance(names, str) and os.path.isfile(file.parent / names):  # noqa: PTH113 - it may be too long for a path
+        names = read_lines(file.parent / names)
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    if not (isinstance(names, dict) and names and all(str(number).isdecimal() for number in names)):
+        raise InputError(f"{file} must name the classes, as in `names: [cat, dog]` or `names: {{0: cat, 1: dog}}`.")
+    if unnamed := [number for number, name in names.items() if not (isinstance(name, str) and name.strip())]:
+        raise InputError(f"{file} has no plain name for class {unnamed[0]}.")
+    if count and count != str(len(names)):
+        raise InputError(f"{file} says `nc: {count}`, and names {len(names):,} classes.")
+    numbered = {str(int(number)): names[number] for number in sorted(names, key=int)}
+    return {number: index for index, number in enumerate(numbered)}, *distinct_names(numbered)
+
+
+def _boxes(file: Path, categories: dict[str, int], keypoints: bool, remarks: Counter[str]) -> list[tuple[float, ...]]:
+    """x, y, width, height and class index of each row."""
+    rows = {}
+    for number, line in enumerate(read_lines(file), start=1):
+        if not (text := line.partition("#")[0].strip()):
+            continue
+        if "." not in text and re.search(r"\d[;\s]+\d", text):  # Written where the comma is the decimal sign.
+            text = text.replace(",", ".")
+        try:
+            values = tuple(map(float, text.replace(",", " ").replace(";", " ").split()))
+        except ValueError:
+            raise InputError(f"{file}, line {number}: {line!r:.80} is not a row of numbers. {ROW}") from None
+        try:
+            box = _box(values[1:], keypoints, remarks)
+            if (category := f"{values[0]:g}") not in categories:
+                numbers = list(categories)
+                raise ValueError(f"has the class {category}, and the names are for {numbers[0]} to {numbers[-1]}.")
+        except ValueError as error:
+            raise InputError(f"{file}, line {number}: {line!r:.80} {error}") from None
+        remarks["Repeated rows, counted once as Ultralytics does"] += values in rows
+        rows[values] = (*box, categories[category])
+    return list(rows.values())
+
+
+def _box(values: tuple[float, ...], keypoints: bool, remarks: Counter[str]) -> tuple[float, float, float, float]:
+    visibility = set(values[6::3])
+    if len(values) > 4 and (keypoints or (len(values) % 3 == 1 and 2 in visibility and visibility <= {0, 1, 2})):
+        values = values[:4]
+    elif len(values) > 4 and len(values) % 2 and 0 <= values[-1] <= 1:
+        remarks["Rows that end in a confidence, as a model's own output does, all taken as true"] += 1
+        values = values[:-1]
+    if len(values) < 4 or len(values) % 2:
+        raise ValueError(f"has {len(values) + 1} values. {ROW} Keypoints need `kpt_shape` in the data.yaml.")
+    if not (math.isfinite(sum(values)) and min(values) >= -0.5 and max(values) <= 1.5):  # A box may overhang its photo.
+        raise ValueError(f"is not in fractions of the photo. {ROW}")
+    if len(values) == 4:
+        x, y, width, height = values
+        return x - width / 2, y - height / 2, width, height
+    remarks["Polygons and rotated boxes, scored by the upright box that encloses them"] += 1
+    xs, ys = values[::2], values[1::2]
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
