@@ -1,17 +1,95 @@
 """Signs in a model's detections that its manifest describes it wrongly."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 
-from workbench.schema.artifact import Artifact
+import numpy as np
+
+from workbench.processing.decoders import DECODERS, NMS_IOU, columns_of
+from workbench.processing.nms import suppress
+from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
+from workbench.schema.manifest import Manifest
 
-# A decoder that is handed boxes gets hundreds of faint ones, unless the file drops them.
-SUSPECT_LOWEST_SCORE = 0.1
+CONFIDENT = 0.3
+SUSPECT_LOWEST_SCORE = 0.1  # a model that lists its boxes gives faint ones too, unless it drops them
+SUSPECT_REPEATS = 0.4  # of the confident boxes; DETR repeats about a tenth
+PHOTOS_FOR_REPEATS = 200
+FEWEST_TO_JUDGE = 10
 
 
-def contradictions(artifact: Artifact, detections: Sequence[Detections]) -> list[str]:
+def contradictions(artifact: ArtifactFile, detections: Sequence[Detections]) -> list[str]:
     """Warnings, from every photo's detections in the model's own slots."""
-    lowest = min((float(found.scores.min()) for found in detections if len(found)), default=0)
-    if lowest >= SUSPECT_LOWEST_SCORE and artifact.manifest.decoder not in ("softmax", "sigmoid"):
-        return [f"No detection scores below {lowest:.2f}: a confidence threshold seems to be baked in."]
-    return []
+    if not any(map(len, detections)):
+        return []
+    manifest = artifact.manifest
+    scores = np.concatenate([found.scores for found in detections])
+    slots = np.concatenate([found.classes for found in detections])
+    warnings = [
+        _unnamed_slots(manifest, scores, slots),
+        _misread_scores(manifest, scores),
+        _repeats(manifest, detections[:PHOTOS_FOR_REPEATS]),
+    ]
+    if artifact.path.suffix.lower() != ".onnx":  # whose graph shows its threshold
+        warnings.append(_threshold(manifest, scores, detections))
+    return list(filter(None, warnings))
+
+
+def _unnamed_slots(manifest: Manifest, scores: np.ndarray, slots: np.ndarray) -> str | None:
+    """Faint detections fall in the gaps between named slots, and in a background slot just after them, harmlessly."""
+    suspect = scores >= CONFIDENT
+    if "class" in columns_of(manifest):
+        suspect |= slots > (manifest.slots or 0)
+    counts = Counter(slots[suspect & ~np.isin(slots, list(manifest.classes))].tolist())
+    if not counts:
+        return None
+    listed = ", ".join(f"slot {slot} ({count})" for slot, count in counts.most_common(5))
+    more = f" and {len(counts) - 5} more" if len(counts) > 5 else ""
+    return (
+        f"Detections fall where the manifest names no class, and are dropped: {listed}{more}. "
+        "If the model counts from 1 or its slots have gaps, write `classes` as `slot: name`."
+    )
+
+
+def _misread_scores(manifest: Manifest, scores: np.ndarray) -> str | None:
+    lowest, highest = float(scores.min()), float(scores.max())
+    if highest > 1.05:  # int8 may overshoot a little
+        return f"Scores reach {highest:.3g}, so they are no probabilities. Check `decoder` and `columns`."
+    # What logits between 0 and 1 can give.
+    rivals = manifest.slots or 1
+    spans = {
+        "sigmoid": (0.5, math.e / (math.e + 1)),
+        "softmax": (1 / (1 + math.e * (rivals + 1)), math.e / (math.e + rivals)),
+    }
+    low, high = spans.get(manifest.decoder, (math.inf, 0))
+    if len(scores) < FEWEST_TO_JUDGE or lowest < low - 1e-4 or highest > high + 1e-4:
+        return None
+    return (
+        f"Every score lies between {lowest:.2f} and {highest:.2f}: the model seems to give probabilities, which the "
+        f"{manifest.decoder} decoder reads as logits. Use `decoder: rows` with `columns: [box, scores]`."
+    )
+
+
+def _repeats(manifest: Manifest, detections: Sequence[Detections]) -> str | None:
+    if manifest.nms or DECODERS[manifest.decoder].nms:
+        return None
+    confident = kept = 0
+    for found in (found.above(CONFIDENT) for found in detections):
+        corners = np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]])
+        confident += len(found)
+        kept += len(suppress(corners, found.classes, NMS_IOU, len(found)))
+    if confident < FEWEST_TO_JUDGE or (share := 1 - kept / confident) < SUSPECT_REPEATS:
+        return None
+    return (
+        f"{share:.0%} of the confident boxes repeat a better one, which lowers AP. "
+        "If the model leaves NMS to its user, add `nms: true` to the manifest."
+    )
+
+
+def _threshold(manifest: Manifest, scores: np.ndarray, detections: Sequence[Detections]) -> str | None:
+    """A model that drops nothing gives as many boxes for every photo."""
+    drops = "score" in columns_of(manifest) and not manifest.nms and len(set(map(len, detections))) > 1
+    if not drops or scores.min() < SUSPECT_LOWEST_SCORE:
+        return None
+    return f"No detection scores below {scores.min():.2f}: a confidence threshold seems to be baked in."

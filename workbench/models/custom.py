@@ -8,19 +8,22 @@ from typing import Any
 
 import cloudpickle
 
+from workbench.models.manifests import read_fields
 from workbench.models.source import Source
 from workbench.schema.manifest import Manifest, manifest_from
 from workbench.system.errors import InputError
 from workbench.system.storage import cache_dir, home_expanded, key_of, replacing
-from workbench.system.validation import read_yaml
 
 
 class Model:
-    """A module that takes one float32 image batch, and its manifest: a dict, a `Manifest` or a YAML file."""
+    """A module that takes one float32 image batch, and its manifest: a dict, a `Manifest` or a YAML file.
+
+    A torchvision detector is given as it is, with the decoder `boxes-scores-labels`.
+    """
 
     def __init__(self, name: str, module: Any, manifest: Manifest | dict[str, Any] | str | Path) -> None:
         if isinstance(manifest, str | Path):
-            manifest = read_yaml(home_expanded(manifest))
+            manifest = read_fields(home_expanded(manifest))
         self.name, self.module, self.manifest = name, module, manifest_from(dict(manifest), f"The manifest of {name}")
         if self.manifest.extra_inputs:
             raise InputError(f"{name} must take the image alone. Wrap it in a module that supplies its other inputs.")
@@ -43,9 +46,8 @@ class Model:
         """Of the traced graph and the weights, so that an edit to any code that the module calls is noticed."""
         import torch
 
-        shape = (1, 3, *self.manifest.size) if self.manifest.layout == "nchw" else (1, *self.manifest.size, 3)
         try:
-            program = torch.export.export(module, (torch.zeros(shape),), strict=False)
+            program = torch.export.export(module, (torch.zeros(self.manifest.image_shape),), strict=False)
         except Exception:  # other runtimes may still take it, and it is then never found in the cache
             return uuid.uuid4().hex
         digest = hashlib.sha256()

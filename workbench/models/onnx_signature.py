@@ -5,9 +5,13 @@ from typing import Any
 
 import onnx
 
+from workbench.models.onnx_threshold import score_threshold
 from workbench.models.signature import Signature
 from workbench.schema.artifact import TensorSpec
+from workbench.schema.precision import FULL
 from workbench.system.errors import UnusableModelError
+
+NARROW_FLOATS = {onnx.TensorProto.BFLOAT16: "bf16", onnx.TensorProto.FLOAT16: "fp16"}
 
 
 def read(path: Path) -> list[Signature]:
@@ -16,7 +20,7 @@ def read(path: Path) -> list[Signature]:
     if not graph.output or not model.opset_import:
         raise ValueError("no graph")
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    constants |= {node.output[0]: _tensor(node.attribute[0]) for node in graph.node if node.op_type == "Constant"}
 
     def spec(value: Any) -> TensorSpec:
         tensor = value.type.tensor_type
@@ -37,17 +41,19 @@ def read(path: Path) -> list[Signature]:
 
     weight_types = {tensor.data_type for tensor in constants.values() if len(tensor.dims) > 1}
     quantised = any(word in node.op_type for node in graph.node for word in ("uantize", "Integer", "QLinear"))
-    thresholds = [
-        float(onnx.numpy_helper.to_array(constants[node.input[4]], str(path.parent)).max())
-        for node in graph.node
-        if node.op_type == "NonMaxSuppression" and len(node.input) > 4 and node.input[4] in constants
-    ]
+    narrow = next((name for kind, name in NARROW_FLOATS.items() if kind in weight_types), FULL)
     signature = Signature(
         inputs=[spec(value) for value in graph.input if value.name not in constants],
         outputs=[spec(value) for value in graph.output],
-        precision="int8" if quantised else "fp16" if onnx.TensorProto.FLOAT16 in weight_types else "fp32",
+        precision="int8" if quantised else narrow,
         metadata={entry.key: entry.value for entry in model.metadata_props},
         weight_files=sorted(weight_files),
-        min_score=max(thresholds, default=None),
+        min_score=score_threshold(graph, constants, path.parent),
     )
     return [signature]
+
+
+def _tensor(value: onnx.AttributeProto) -> onnx.TensorProto:
+    if value.name == "value_float":
+        return onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [value.f])
+    return value.t

@@ -1,5 +1,6 @@
 """The methods of a `.pte`, and whether each can be run again and again on fixed buffers."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from flatbuffers import number_types, table
 
 from workbench.models.signature import Signature
 from workbench.schema.artifact import TensorSpec
+from workbench.schema.precision import FULL
 
 _DTYPES = {"BYTE": "uint8", "CHAR": "int8", "SHORT": "int16", "INT": "int32", "LONG": "int64"}
 _DTYPES |= {"HALF": "float16", "FLOAT": "float32", "DOUBLE": "float64"}
@@ -68,18 +70,28 @@ def _precision(plan: Any, program: Any) -> str:
         for delegate in plan.delegates
         if delegate.id == "XnnpackBackend"
     ]
-    if any("quantize" in operator.name for operator in plan.operators) or any(map(_holds_quantised_values, blobs)):
+    delegated = {kind for blob in blobs for kind in _delegated_precisions(blob)}
+    if "int8" in delegated or any("quantize" in operator.name for operator in plan.operators):
         return "int8"
-    tensors = [value.val for value in plan.values if isinstance(value.val, schema.Tensor)]
-    # A half input that is widened at once does not make the computation half.
-    return "fp16" if sum(tensor.scalar_type.name == "HALF" for tensor in tensors) > len(plan.inputs) else "fp32"
+    kinds = [value.val.scalar_type.name for value in plan.values if isinstance(value.val, schema.Tensor)]
+    for kind, precision in (("BFLOAT16", "bf16"), ("HALF", "fp16")):
+        # A narrow input that is widened at once does not make the computation narrow.
+        if precision in delegated or kinds.count(kind) > len(plan.inputs):
+            return precision
+    return FULL
 
 
-def _holds_quantised_values(blob: bytes) -> bool:
-    """Reads XNNGraph.xvalues[].xvalue_union_type, because ExecuTorch ships a writer for this format and no reader."""
-    xvalues_field, union_type_field, quantised_value = 8, 4, 2
+def _delegated_precisions(blob: bytes) -> Iterator[str | None]:
+    """Of its quantised values and its weights. ExecuTorch ships a writer for XNNGraph, and no reader."""
+    xvalues_field, union_type_field, union_field, datatype_field, buffer_field = 8, 4, 6, 4, 10
+    quantised_value, narrow_floats = 2, {2: "fp16", 14: "bf16"}
     start = XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH]).flatbuffer_offset
     graph = table.Table(blob, table.Table(blob, 0).Indirect(start))
     field = graph.Offset(xvalues_field)
-    values = (table.Table(blob, graph.Indirect(graph.Vector(field) + 4 * i)) for i in range(graph.VectorLen(field)))
-    return any(value.GetSlot(union_type_field, 0, number_types.Uint8Flags) == quantised_value for value in values)
+    for index in range(graph.VectorLen(field)):
+        value = table.Table(blob, graph.Indirect(graph.Vector(field) + 4 * index))
+        tensor = table.Table(blob, value.Indirect(value.Pos + value.Offset(union_field)))
+        if value.GetSlot(union_type_field, 0, number_types.Uint8Flags) == quantised_value:
+            yield "int8"
+        elif tensor.GetSlot(buffer_field, 0, number_types.Uint32Flags):
+            yield narrow_floats.get(tensor.GetSlot(datatype_field, 0, number_types.Int16Flags))

@@ -7,15 +7,13 @@ from typing import Any
 
 from workbench.coco.classes import COCO_CLASSES
 from workbench.models.catalogue import RFDETR_PROCESSING
+from workbench.models.families import mask_coefficients
 from workbench.models.signature import Signature
 from workbench.system.errors import InputError
 from workbench.system.validation import read_yaml
 
 GUESSED = "Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest with a decoder."
 RFDETR_QUERIES = 300
-ULTRALYTICS_BAKED_SCORE = 0.25  # what `nms=True` bakes in unless `conf` is given
-# Validation keeps everything above 0.001, and AP barely moves up to here.
-HARMLESS_SCORE = 0.01
 
 
 def recognise(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]]:
@@ -28,12 +26,6 @@ def recognise(path: Path, signature: Signature) -> tuple[dict[str, Any], list[st
     return _rfdetr(path, signature)
 
 
-def threshold_warning(score: float | None) -> list[str]:
-    if score is None or score <= HARMLESS_SCORE:
-        return []
-    return [f"A confidence threshold of {score:.2g} is baked into the file, which lowers its AP. Export with 0.001."]
-
-
 def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     def entry(name: str) -> Any:
         value = metadata.get(name)
@@ -42,7 +34,7 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
         except (ValueError, SyntaxError):
             raise InputError(f"Cannot read the {name} in the metadata of {path}.") from None
 
-    if (task := metadata.get("task", "detect")) != "detect":
+    if (task := metadata.get("task", "detect")) not in ("detect", "segment"):
         raise InputError(f"{path} is an Ultralytics {task} model, and the workbench measures box detectors.")
     if re.search("rt-?detr", str(metadata.get("description")), re.IGNORECASE):
         return {}, []  # shaped like an end-to-end YOLO, but neither letterboxed nor in pixels
@@ -60,17 +52,17 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
     if size := entry("imgsz"):
         fields["size"] = size
     # The shape decides, because YOLO26 is exported in either layout whatever its `end2end` says.
-    shape = signature.outputs[0].shape
+    shape, masks = signature.outputs[0].shape, mask_coefficients(signature.output_shapes)
     if len(shape) == 3:
-        raw, listed = shape[1] == 4 + len(classes), shape[2] == 6
+        raw, listed = shape[1] == 4 + len(classes) + masks, shape[2] == 6 + masks
         if raw == listed and (raw or None in shape[1:]):
             listed = with_nms or str(metadata.get("end2end")).lower() == "true"
             raw = not listed
-        if raw or listed:
+        if listed and task == "segment":
+            fields |= {"decoder": "rows", "columns": ("box", "score", "class")}
+        elif raw or listed:
             fields["decoder"] = "yolo-raw" if raw else "yolo-end-to-end"
-    confidence = str(arguments.get("conf"))
-    baked = float(confidence) if confidence[0].isdigit() else signature.min_score or ULTRALYTICS_BAKED_SCORE
-    return fields, threshold_warning(baked if with_nms else None)
+    return fields, []
 
 
 def _rfdetr(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]]:
@@ -86,4 +78,4 @@ def _rfdetr(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]
     fields = RFDETR_PROCESSING | {"family": "RF-DETR", "outputs": (0, 1)}
     if logits.shape[2] == max(COCO_CLASSES) + 1:
         fields["classes"] = COCO_CLASSES
-    return fields, [GUESSED] * (not named)
+    return fields, [] if named else [GUESSED]

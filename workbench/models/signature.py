@@ -20,8 +20,14 @@ class Signature(BaseModel):
     weight_files: list[str] = []
     delegates: list[str] | None = None
     arena_bytes: int | None = None
-    min_score: float | None = None  # of an NMS inside the graph
+    min_score: float | None = None  # below which the graph drops detections
     refusal: str | None = None
+
+    @property
+    def output_shapes(self) -> list[tuple[int | None, ...]]:
+        """Empty if the file leaves any out, as ONNX may. They are then checked when it is run."""
+        shapes = [output.shape for output in self.outputs]
+        return shapes if all(shapes) else []
 
     def __str__(self) -> str:
         return f"inputs [{'; '.join(map(str, self.inputs))}] and outputs [{'; '.join(map(str, self.outputs))}]"

@@ -1,10 +1,11 @@
-"""A program's outputs as detections in the photo's own pixels."""
+"""A program's outputs as detections in the photo's own pixels. A new decoder is a function and a line of DECODERS."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from workbench.processing.columns import Shape, check_columns, named_columns, spare_columns, table_shapes
 from workbench.processing.geometry import place
 from workbench.processing.nms import suppress
 from workbench.schema.detections import Detections
@@ -12,9 +13,9 @@ from workbench.schema.manifest import Processing
 from workbench.system.errors import InputError, unknown
 
 # Ultralytics validates with these.
-YOLO_MIN_SCORE = 0.001
-YOLO_NMS_IOU = 0.7
-YOLO_MAX_CANDIDATES = 30_000
+MIN_SCORE = 0.001
+NMS_IOU = 0.7
+MAX_CANDIDATES = 30_000
 
 Candidates = tuple[np.ndarray, np.ndarray, np.ndarray]  # boxes (n, 4), scores (n,), class slots (n,)
 
@@ -33,88 +34,146 @@ def _softmax(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> C
 
 def _sigmoid(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
     """(queries, 4), (queries, classes): the best pairs of query and class."""
-    queries, slots = np.divmod(_best(logits.ravel(), processing.top_k), logits.shape[1])
+    count = MAX_CANDIDATES if processing.nms else processing.top_k
+    queries, slots = np.divmod(_best(logits.ravel(), count), logits.shape[1])
     return boxes[queries], np.exp(-np.logaddexp(0, -logits[queries, slots])), slots
 
 
-def _yolo_raw(processing: Processing, grid: np.ndarray) -> Candidates:
-    """(4 + classes, anchors): every likely pair of anchor and class, thinned by NMS within each class."""
-    slots, anchors = np.divmod(np.flatnonzero(grid[4:] > YOLO_MIN_SCORE), grid.shape[1])
-    likely = _best(grid[4 + slots, anchors], YOLO_MAX_CANDIDATES)
-    slots, anchors = slots[likely], anchors[likely]
-    boxes, scores = grid[:4, anchors].T, grid[4 + slots, anchors]
-    corners = _corners(boxes, processing.box_format or "cxcywh")
-    kept = suppress(corners, slots, YOLO_NMS_IOU, processing.top_k)
-    return boxes[kept], scores[kept], slots[kept]
-
-
-def _listed(processing: Processing, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> Candidates:
-    """(n, 4), (n,), (n,), padded with zero scores."""
+def _rows(processing: Processing, *arrays: np.ndarray) -> Candidates:
+    """(n, columns) or (n,) each: every likely pair of row and class, or every row that is not padding."""
+    table = named_columns(arrays, columns_of(processing), processing.slots)
+    if "objectness" in table:
+        likely = np.flatnonzero(table["objectness"] > MIN_SCORE)
+        table = {name: column[likely] for name, column in table.items()}
+        table |= {name: table[name] * table["objectness"] for name in table.keys() & {"score", "scores"}}
+    if "scores" in table:
+        above = table["scores"] > MIN_SCORE
+        order: Literal["C", "F"] = "F" if above.flags.f_contiguous else "C"  # as they lie in memory
+        rows, slots = np.unravel_index(np.flatnonzero(above.ravel(order)), above.shape, order)
+        return table["box"][rows], table["scores"][rows, slots], slots
+    rows = np.flatnonzero(table["score"] > 0)
+    labels = table["class"][rows, 0] if "class" in table else np.zeros(len(rows))
     if np.any(labels != np.round(labels)):
-        raise InputError("The output taken for class labels holds fractions. Check `outputs` in the manifest.")
-    real = scores > 0
-    return boxes[real], scores[real], labels[real]
+        raise InputError(
+            "The output taken for class labels holds fractions. Check `outputs` and `columns` in the manifest."
+        )
+    return table["box"][rows], table["score"][rows, 0], labels
 
 
-def _yolo_end_to_end(processing: Processing, rows: np.ndarray) -> Candidates:
-    """(n, 6): box, score, class."""
-    return _listed(processing, rows[:, :4], rows[:, 4], rows[:, 5])
+def _transposed_rows(processing: Processing, grid: np.ndarray) -> Candidates:
+    """(columns, n)."""
+    return _rows(processing, grid.T)
 
 
-class _Decoder(NamedTuple):
+class Decoder(NamedTuple):
     select: Callable[..., Candidates]
-    shapes: tuple[tuple[int | None, ...], ...]  # of the outputs that it takes, without the batch
-    box_format: str
-    box_units: str
+    shapes: tuple[Shape, ...] = ()  # of the outputs that it takes, without the batch; none leaves them to `columns`
+    columns: tuple[str, ...] = ()
+    box_format: str = "xyxy"
+    box_units: str = "pixel"
+    nms: bool = False
 
 
 DECODERS = {
-    "softmax": _Decoder(_softmax, ((None, 4), (None, None)), "cxcywh", "fraction"),
-    "sigmoid": _Decoder(_sigmoid, ((None, 4), (None, None)), "cxcywh", "fraction"),
-    "yolo-raw": _Decoder(_yolo_raw, ((None, None),), "cxcywh", "pixel"),
-    "yolo-end-to-end": _Decoder(_yolo_end_to_end, ((None, 6),), "xyxy", "pixel"),
-    "boxes-scores-labels": _Decoder(_listed, ((None, 4), (None,), (None,)), "xyxy", "pixel"),
+    "rows": Decoder(_rows),
+    "softmax": Decoder(_softmax, ((None, 4), (None, None)), box_format="cxcywh", box_units="fraction"),
+    "sigmoid": Decoder(_sigmoid, ((None, 4), (None, None)), box_format="cxcywh", box_units="fraction"),
+    "yolo-raw": Decoder(_transposed_rows, ((None, None),), ("box", "scores"), "cxcywh", nms=True),
+    "yolo-end-to-end": Decoder(_rows, ((None, 6),), ("box", "score", "class")),
+    "boxes-scores-labels": Decoder(_rows, ((None, 4), (None,), (None,)), ("box", "score", "class")),
 }
 
 
-def chosen_outputs(shapes: Sequence[Sequence[int | None]], processing: Processing) -> Sequence[int]:
-    """Positions of the outputs that the decoder reads. Raises InputError if their shapes do not suit it."""
+def decoder_of(processing: Processing) -> Decoder:
     if processing.decoder not in DECODERS:
         raise unknown("decoder", processing.decoder, DECODERS)
-    needed = DECODERS[processing.decoder].shapes
-    positions = processing.outputs or range(len(needed))
+    decoder = DECODERS[processing.decoder]
+    if not decoder.shapes:
+        check_columns(processing.columns)
+    elif processing.columns not in ((), decoder.columns):
+        raise InputError(f"The {processing.decoder} decoder takes no `columns`. They go with `decoder: rows`.")
+    return decoder
 
-    def fits(shape: Sequence[int | None], pattern: Sequence[int | None]) -> bool:
+
+def columns_of(processing: Processing) -> tuple[str, ...]:
+    return processing.columns or DECODERS[processing.decoder].columns
+
+
+def chosen_outputs(shapes: Sequence[Shape], processing: Processing) -> dict[int, Shape]:
+    """The position of each output that the decoder reads, and its shape there. Raises InputError if they do not fit."""
+    needed = decoder_of(processing).shapes
+    positions = processing.outputs or range(len(needed or shapes))
+    if len(set(positions)) < len(positions) or max(positions, default=0) >= len(shapes):
+        chosen = None
+    else:
+        given = [shapes[position] for position in positions]
+        chosen = _fixed_shapes(given, needed) if needed else _joined_shapes(given, processing)
+    if not chosen:
+        wanted = f"outputs shaped {list(needed)}"
+        if not needed:
+            wanted = f"rows of [{', '.join(processing.columns)}]"
+            wanted += f" with {processing.slots} scores" if processing.slots and "scores" in processing.columns else ""
+        raise InputError(
+            f"The {processing.decoder} decoder reads {wanted}, and the model gives {list(map(tuple, shapes))}. "
+            f"Check `{'decoder' if needed else 'columns'}` and `outputs` in the manifest.".replace("None", "n")
+        )
+    return dict(zip(positions, chosen, strict=False))
+
+
+def _fixed_shapes(shapes: Sequence[Shape], needed: Sequence[Shape]) -> list[Shape] | None:
+    def fits(shape: Shape, pattern: Shape) -> bool:
         if len(shape) == len(pattern) + 1 and shape[0] in (1, None):
             shape = shape[1:]
         return len(shape) == len(pattern) and all(None in pair or pair[0] == pair[1] for pair in zip(shape, pattern))  # noqa: B905
 
-    if len(positions) != len(needed) or not all(
-        position < len(shapes) and fits(shapes[position], pattern)
-        for position, pattern in zip(positions, needed, strict=True)
-    ):
-        raise InputError(
-            f"The {processing.decoder} decoder reads outputs shaped {list(needed)}, and the model gives "
-            f"{list(map(tuple, shapes))}. Check `decoder` and `outputs` in the manifest.".replace("None", "n")
-        )
-    return positions
+    if len(shapes) != len(needed) or not all(map(fits, shapes, needed)):
+        return None
+    shapes = [shape[-len(pattern) :] for shape, pattern in zip(shapes, needed, strict=True)]
+    return shapes if table_shapes(shapes) else None
 
 
-def postprocess(outputs: Sequence[np.ndarray], photo_size: tuple[int, int], processing: Processing) -> Detections:
-    """Best first, with the model's own class slots."""
-    positions = chosen_outputs([output.shape for output in outputs], processing)
-    decoder = DECODERS[processing.decoder]
-    arrays = [
-        outputs[position].astype(np.float32, copy=False).reshape(outputs[position].shape[-len(pattern) :])
-        for position, pattern in zip(positions, decoder.shapes, strict=True)
-    ]
+def _joined_shapes(shapes: Sequence[Shape], processing: Processing) -> list[Shape] | None:
+    """Of the first outputs, as many as fill the columns. Counts of boxes and masks may follow them."""
+    joined = next(filter(None, (table_shapes(shapes[:count]) for count in range(len(shapes), 0, -1))), [])
+    for count in range(1, len(joined) + 1):
+        if (spare_columns(joined[:count], processing.columns, processing.slots) or 0) >= 0:
+            return joined[:count]
+    return None
+
+
+def postprocess(
+    outputs: Sequence[np.ndarray],
+    photo_size: tuple[int, int],
+    processing: Processing,
+    decoder: Callable[..., tuple[Any, Any, Any]] | None = None,
+) -> Detections:
+    """Detections in a photo of that (height, width), best first, with the model's own class slots.
+
+    A `decoder` function stands in for the manifest's. It is called with the outputs as its arguments, and returns boxes
+    (n, 4) as x1, y1, x2, y2 in the input's pixels, scores (n,) and class slots (n,). `nms`, `top_k` and `clip` apply.
+    """
+    if decoder:
+        outputs = [np.asarray(part) for part in decoder(*outputs)]
+        if not _fixed_shapes(shapes := [part.shape for part in outputs], DECODERS["boxes-scores-labels"].shapes):
+            raise InputError(f"A decoder must return boxes (n, 4), scores (n,) and classes (n,), not {shapes}.")
+        as_listed = {"decoder": "boxes-scores-labels", "columns": ()}
+        processing = processing.model_copy(update=as_listed | dict.fromkeys(["outputs", "box_format", "box_units"]))
+    chosen = chosen_outputs([output.shape for output in outputs], processing)
+    arrays = [outputs[at].astype(np.float32, copy=False).reshape(shape) for at, shape in chosen.items()]  # type: ignore[arg-type]
     if any(np.isnan(array).any() for array in arrays):
         raise ValueError("The model's outputs hold NaN.")
-    boxes, scores, slots = decoder.select(processing, *arrays)
-    best = _best(scores, processing.top_k)
+    entry = DECODERS[processing.decoder]
+    boxes, scores, slots = entry.select(processing, *arrays)
 
-    corners = _corners(boxes[best], processing.box_format or decoder.box_format).reshape(-1, 2, 2)
-    if (processing.box_units or decoder.box_units) == "fraction":
+    with_nms = processing.nms or entry.nms
+    best = _best(scores, MAX_CANDIDATES if with_nms else processing.top_k)
+    corners = _corners(boxes[best], processing.box_format or entry.box_format)
+    if with_nms:
+        kept = suppress(corners, slots[best], NMS_IOU, processing.top_k)
+        best, corners = best[kept], corners[kept]
+
+    corners = corners.reshape(-1, 2, 2)
+    if (processing.box_units or entry.box_units) == "fraction":
         corners = corners * processing.size[::-1]
     inner, (height, width) = place(photo_size, processing), photo_size
     corners = (corners - (inner.left, inner.top)) * (width / inner.width, height / inner.height)

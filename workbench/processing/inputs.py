@@ -5,14 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image
 
-from workbench.processing.geometry import place
+from workbench.processing.geometry import Placement, place
 from workbench.schema.manifest import Processing
 
 LETTERBOX_GREY = 114
 
 
 def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
-    """RGB uint8 (H, W, 3) -> the image batch of one, then any extra inputs."""
+    """RGB uint8 (H, W, 3) -> the image and any extra inputs, in the program's order."""
     height, width = processing.size
     inner = place((photo.shape[0], photo.shape[1]), processing)
     resize = _antialiased if processing.antialias else _interpolated
@@ -28,15 +28,20 @@ def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
         plane -= mean / std
 
     image = image if processing.layout == "nchw" else image.transpose(1, 2, 0)
-    inputs: list[np.ndarray] = [np.ascontiguousarray(image)[None]]
-    for extra in processing.extra_inputs:
-        if extra == "pixel-mask":
-            mask = np.zeros((1, height, width), np.int64)
-            mask[0, inner.top : inner.top + inner.height, inner.left : inner.left + inner.width] = 1
-            inputs.append(mask)
-        else:
-            inputs.append(np.array([(height, width) if extra == "height-width" else (width, height)], np.int64))
+    inputs = [_extra_input(name, processing.size, inner) for name in processing.extra_inputs]
+    inputs.insert(processing.image_input, np.ascontiguousarray(image).reshape(processing.image_shape))
     return inputs
+
+
+def _extra_input(name: str, size: tuple[int, int], inner: Placement) -> np.ndarray:
+    """Sizes and scales describe the input and not the photo, so that boxes come back in the input's pixels."""
+    if name == "pixel-mask":
+        mask = np.zeros((1, *size), np.int64)
+        mask[0, inner.top : inner.top + inner.height, inner.left : inner.left + inner.width] = 1
+        return mask
+    if name == "scale-factor":
+        return np.ones((1, 2), np.float32)
+    return np.array([size if name == "height-width" else size[::-1]], np.int64)
 
 
 def _antialiased(photo: np.ndarray, height: int, width: int) -> Iterable[np.ndarray]:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
@@ -28,7 +27,18 @@ def _names_by_slot(classes: Any) -> Any:
     return dict(enumerate(classes)) if isinstance(classes, list | tuple) else classes
 
 
+def _extra_input(name: Any) -> str:
+    """Also as the makers spell them."""
+    name = str(name).lower().replace("_", "-")
+    return "height-width" if name == "im-shape" else name
+
+
 Size = Annotated[tuple[Side, Side], BeforeValidator(_height_and_width)]
+Position = Annotated[int, Field(ge=0)]
+ExtraInput = Annotated[
+    Literal["pixel-mask", "height-width", "width-height", "scale-factor"], BeforeValidator(_extra_input)
+]
+Column = Annotated[str, one_of("column", ("box", "score", "class", "objectness", "scores", "skip"))]
 
 
 class Processing(BaseModel):
@@ -44,13 +54,27 @@ class Processing(BaseModel):
     std: tuple[Spread, Spread, Spread] = (1, 1, 1)
     channels: Literal["rgb", "bgr"] = "rgb"
     layout: Literal["nchw", "nhwc"] = "nchw"
-    extra_inputs: tuple[Literal["pixel-mask", "height-width", "width-height"], ...] = ()
+    batched: bool = True
+    image_input: Position = 0
+    extra_inputs: tuple[ExtraInput, ...] = ()
     decoder: str
-    outputs: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    outputs: tuple[Position, ...] | None = None
+    columns: tuple[Column, ...] = ()
+    nms: bool = False
     box_format: Literal["cxcywh", "xyxy", "xywh", "yxyx"] | None = None
     box_units: Literal["fraction", "pixel"] | None = None
     top_k: int = Field(300, ge=1, le=10_000)
     clip: bool = False
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        shape = (3, *self.size) if self.layout == "nchw" else (*self.size, 3)
+        return (1, *shape) if self.batched else shape
+
+    @property
+    def slots(self) -> int | None:
+        """How many classes the model scores, where that is known."""
+        return None
 
 
 @with_config(extra="allow")
@@ -65,6 +89,7 @@ class ExportNotes(TypedDict, total=False):
     float_layers: list[str] | int  # format 1 counted them
     opset: int
     rewrites: dict[str, int]
+    weights: str  # the precision of the file's bytes, where a runtime is to compute in another
 
 
 class Manifest(Processing):
@@ -76,11 +101,18 @@ class Manifest(Processing):
     precision: Annotated[str, one_of("precision", PRECISIONS)] = FULL
     export: ExportNotes = {}
 
+    @property
+    def slots(self) -> int | None:
+        return max(self.classes) + 1 if self.classes else None
+
     def processing(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include=set(Processing.model_fields))
+        return self.model_dump(mode="json", include=set(Processing.model_fields)) | {"slots": self.slots}
 
     def save(self, path: Path) -> None:
-        fields = self.model_dump(mode="json", exclude_none=True) | {"classes": self.classes}
+        import yaml  # which a device does not have
+
+        fields = {name: value for name, value in self.model_dump(mode="json").items() if value is not None}
+        fields["classes"] = self.classes
         write_text(path, yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, default_flow_style=None))
 
 
@@ -89,5 +121,6 @@ def manifest_from(fields: dict[str, Any], source: str) -> Manifest:
 
 
 def manifest_path(model_file: Path, method: str | None = None) -> Path:
-    """`a.onnx.yaml` for `a.onnx`, and `a.pte.METHOD.yaml` for one method of several."""
-    return model_file.with_name(".".join(filter(None, [model_file.name, method, "yaml"])))
+    """`a.onnx.yaml` for `a.onnx`, and `a.pte.METHOD.yaml` for any method but `forward`."""
+    suffix = "yaml" if method in (None, "forward") else f"{method}.yaml"
+    return model_file.with_name(f"{model_file.name}.{suffix}")

@@ -1,0 +1,212 @@
+"""The manifest of an exported file: what the user wrote, completed from the file and checked against it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from workbench.models.families import mask_coefficients, suggestions
+from workbench.models.recognition import GUESSED, recognise
+from workbench.models.signature import Signature
+from workbench.processing.columns import spare_columns
+from workbench.processing.decoders import DECODERS, chosen_outputs, columns_of
+from workbench.schema.manifest import Manifest, manifest_from, manifest_path
+from workbench.schema.precision import FULL
+from workbench.system.errors import InputError
+from workbench.system.validation import check_names, read_yaml
+
+QUESTIONS = {
+    "size": "[height, width]",
+    "decoder": " or ".join(DECODERS),
+    "columns": "[what each row holds, in order: box, score, class, objectness, scores or skip]",
+    "classes": "[name of slot 0, name of slot 1, ...]",
+    "extra_inputs": "[for each input but the image: pixel-mask, height-width, width-height or scale-factor]",
+    "outputs": "[positions of the outputs that the decoder reads: boxes first, then logits or scores, then labels]",
+}
+DEFAULTS_TO_CHECK = """\
+resize: stretch  # or letterbox
+mean: [0, 0, 0]  # ImageNet: [0.485, 0.456, 0.406]
+std: [1, 1, 1]  # ImageNet: [0.229, 0.224, 0.225]
+"""
+TELLING_INPUT_NAMES = {"im_shape", "scale_factor", "pixel_mask"}
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """What a manifest file states. Values are text for `Manifest` to type, but for `export`, which may hold any key."""
+    fields = {name: value for name, value in read_yaml(path).items() if value is not None}
+    check_names(Manifest, fields, str(path))
+    if "export" in fields:
+        [notes] = [node for name, node in yaml.compose(path.read_bytes()).value if name.value == "export"]
+        try:
+            fields["export"] = yaml.SafeLoader("").construct_document(notes)
+        except (yaml.YAMLError, ValueError) as error:
+            raise InputError(f"Cannot read `export` in {path}: {error}") from None
+    return fields
+
+
+def manifest_file_of(path: Path, method: str | None, only_method: bool) -> Path:
+    """The one that exists, or else the one to write. A file's only method may leave its name out."""
+    names = [manifest_path(path, method)]
+    names += [path.with_name(f"{path.name}.{method}.yaml")] if method else []
+    names += [manifest_path(path)] if only_method else []
+    return next(filter(Path.is_file, names), names[0])
+
+
+def manifest_of(
+    path: Path, signature: Signature, manifest_file: Path, size: tuple[int, int] | None, trained: bool
+) -> tuple[Manifest, list[str]]:
+    """What the user wrote, over what the file's shape shows, over what its maker is known to do. With warnings."""
+    written = read_fields(manifest_file) if manifest_file.is_file() else {}
+    recognised, warnings = recognise(path, signature)
+    if _overrules(written.get("decoder"), recognised, warnings):
+        recognised, warnings = {}, []
+    elif "decoder" in written and written["decoder"] != recognised.get("decoder"):
+        recognised.pop("columns", None)
+    defaults, facts = _from_inputs(path, signature)
+    fields = recognised | defaults | written | facts | ({"size": size} if size else {})
+    if not trained:
+        fields["trained"] = False
+    if "outputs" not in fields and (order := _output_order(signature, fields.get("decoder"))):
+        fields["outputs"] = order
+
+    if missing := _missing(fields, signature, needs_classes=trained and "trained" not in written):
+        known = "" if fields.keys() & {"resize", "mean", "std"} else DEFAULTS_TO_CHECK
+        known += yaml.safe_dump(written, sort_keys=False, allow_unicode=True) if written else ""
+        questions = "".join(f"{name}:  # {QUESTIONS[name]}\n" for name in missing)
+        hints = f" It is an export of {recognised['family']}." if recognised else ""
+        if {"decoder", "columns"} & set(missing):
+            hints += suggestions(signature.output_shapes, len(fields.get("classes", ())))
+        raise InputError(
+            f"Cannot tell the {' and '.join(missing)} of {path}. It has {signature}.{hints}\n"
+            f"Fill this in and save it as {manifest_file}:\n\n{questions}{known}"
+        )
+    if "outputs" not in written and (order := fields.get("outputs")) and order == tuple(range(len(order))):
+        del fields["outputs"]  # the default, so that a saved manifest is read back equal
+    manifest = manifest_from({"precision": signature.precision} | fields, str(manifest_file if written else path))
+    _check_inputs(path, signature, manifest)
+    try:
+        _check_outputs(signature, manifest, listed=isinstance(written.get("classes"), list))
+    except InputError as error:
+        raise InputError(f"{path}: {error}{suggestions(signature.output_shapes, manifest.slots)}") from None
+    if not _precision_holds(path, signature, manifest):
+        warnings.append(
+            f"{manifest_file.name} says `precision: {manifest.precision}`, but the file is {signature.precision}, "
+            "and is reported as that."
+        )
+        manifest = manifest.model_copy(update={"precision": signature.precision})
+    return manifest, warnings
+
+
+def unread_columns_warning(signature: Signature, manifest: Manifest) -> list[str]:
+    """Columns after the scores are ignored, but may mean that all of them are read one place off."""
+    if "scores" not in columns_of(manifest) or not (spare := _unexplained_columns(signature, manifest)):
+        return []
+    return [
+        f"Each row has {spare} more column(s) than [{', '.join(columns_of(manifest))}] with {manifest.slots} classes, "
+        "and they are ignored. If they hold objectness or further classes, AP is wrong: check `columns` and `classes`."
+    ]
+
+
+def _overrules(decoder: Any, recognised: dict[str, Any], warnings: list[str]) -> bool:
+    """A manifest that names a decoder overrules a mere guess, and a maker that uses another. `rows` spells YOLO's."""
+    if decoder is None or GUESSED in warnings:
+        return decoder is not None
+    kinds = {str(name).replace("yolo-end-to-end", "rows") for name in (decoder, recognised.get("decoder", decoder))}
+    return len(kinds) > 1
+
+
+def _from_inputs(path: Path, signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that a manifest may override, and those that it may not."""
+    ranks = [len(tensor.shape) for tensor in signature.inputs]
+    position = ranks.index(max(ranks)) if ranks else 0
+    if max(ranks, default=0) not in (3, 4) or signature.inputs[position].shape[:-3] not in ((), (1,), (None,)):
+        raise InputError(f"An input of {path} must be one RGB image, or a batch of one. It has {signature}.")
+    image = signature.inputs[position]
+    shape = image.shape[-3:]
+    last = shape[2] == 3 and shape[0] != 3
+    defaults: dict[str, Any] = {"layout": "nhwc" if last else "nchw"}
+    if None not in (size := shape[:2] if last else shape[1:]):
+        defaults["size"] = size
+    if image.dtype == "uint8":  # raw pixels: any normalisation is inside the graph
+        defaults |= {"scale": 1, "mean": (0, 0, 0), "std": (1, 1, 1)}
+    if set(others := [tensor.name for tensor in signature.inputs if tensor is not image]) <= TELLING_INPUT_NAMES:
+        defaults["extra_inputs"] = others
+    return defaults, {"image_input": position, "batched": len(image.shape) == 4}
+
+
+def _output_order(signature: Signature, decoder: Any) -> tuple[int, ...] | None:
+    """Boxes first, then the rest with whole numbers last. None where shapes and types leave a doubt."""
+    outputs = dict(enumerate(signature.outputs))
+    if decoder == "rows":
+        return None
+    if str(decoder).startswith("yolo"):  # beside masks, or the grids that the boxes were made of
+        tables = [position for position, output in outputs.items() if len(output.shape) <= 3]
+        return tuple(tables) if len(tables) == 1 else None
+    boxes = [position for position, output in outputs.items() if output.shape[-1:] == (4,)]
+    others = [position for position in outputs if position not in boxes and len(outputs[position].shape) <= 3]
+    whole = [position for position in others if "int" in outputs[position].dtype]
+    if len(boxes) != 1 or (len(others), len(whole)) not in ((1, 0), (2, 1)):
+        return None
+    return (*boxes, *(position for position in others if position not in whole), *whole)
+
+
+def _missing(fields: dict[str, Any], signature: Signature, needs_classes: bool) -> list[str]:
+    by_columns = fields.get("decoder") == "rows"
+    known = fields.get("decoder", "sigmoid") in tuple(DECODERS)  # a misspelt one has an error of its own
+    lacks = {
+        "size": "size" not in fields,
+        "decoder": "decoder" not in fields,
+        "columns": by_columns and "columns" not in fields,
+        "classes": needs_classes and not fields.get("classes"),
+        "extra_inputs": "extra_inputs" not in fields,
+        "outputs": known and not by_columns and len(signature.outputs) > 1 and "outputs" not in fields,
+    }
+    return [name for name, lacking in lacks.items() if lacking]
+
+
+def _check_inputs(path: Path, signature: Signature, manifest: Manifest) -> None:
+    image, shape = signature.inputs[manifest.image_input], manifest.image_shape
+    if any(side not in (wanted, None) for side, wanted in zip(image.shape, shape, strict=True)):
+        raise InputError(f"{path} takes {image}, which does not fit the stated shape {shape}.")
+    if len(signature.inputs) != 1 + len(manifest.extra_inputs):
+        raise InputError(f"{path} has {signature}, and its manifest lists {len(manifest.extra_inputs)} extra_inputs.")
+    if manifest.trained and not manifest.classes:
+        raise InputError(f"The manifest of {path} names no classes.")
+
+
+def _check_outputs(signature: Signature, manifest: Manifest, listed: bool) -> None:
+    if not signature.output_shapes:
+        return
+    *_, scores = chosen_outputs(signature.output_shapes, manifest).values()
+    if not manifest.slots:
+        return
+    if manifest.decoder == "yolo-raw":  # which has no background slot: any other width means another layout
+        spare, allowed = _unexplained_columns(signature, manifest), 0.0
+    elif manifest.decoder in ("softmax", "sigmoid") and scores[-1]:
+        spare = scores[-1] - manifest.slots - (1 if manifest.decoder == "softmax" else 0)
+        allowed = 1 if listed else math.inf  # a list may leave out a last, background slot
+    else:
+        return
+    if not 0 <= spare <= allowed:
+        raise InputError(
+            f"It scores {manifest.slots + spare} classes when read as {manifest.decoder}, not {manifest.slots}. "
+            "If its slots have gaps, write `classes` as `slot: name`."
+        )
+
+
+def _unexplained_columns(signature: Signature, manifest: Manifest) -> int:
+    if not (shapes := signature.output_shapes):
+        return 0
+    chosen = list(chosen_outputs(shapes, manifest).values())
+    if manifest.decoder == "yolo-raw":
+        chosen = [chosen[0][::-1]]
+    spare = spare_columns(chosen, columns_of(manifest), manifest.slots) or 0
+    return 0 if spare == mask_coefficients(shapes) else spare
+
+
+def _precision_holds(path: Path, signature: Signature, manifest: Manifest) -> bool:
+    """The bytes decide. Only the workbench's own notes can say that an fp32 ONNX file is to be run in bf16."""
+    noted = bool(manifest.export.keys() & {"recipe", "weights"})
+    run_in_bf16 = (path.suffix.lower(), signature.precision, manifest.precision) == (".onnx", FULL, "bf16") and noted
+    return manifest.precision == signature.precision or run_in_bf16
