@@ -5,8 +5,8 @@ import onnx
 import pytest
 import torch
 
-from tests.tiny import CLASSES, Blobs, detections_of, manifest, opened, to_onnx, to_pte
-from workbench.models.files import NO_DELEGATE
+from tests.tiny import CLASSES, Blobs, InProcess, detections_of, manifest, opened, to_onnx, to_pte
+from workbench.models.files import NO_DELEGATE, open_file
 from workbench.schema.manifest import Manifest, manifest_path
 from workbench.system.errors import InputError, UnusableModelError
 
@@ -36,8 +36,10 @@ class Yolo(Blobs):
         return torch.cat([centre - half, centre + half, scores, slots], 2)
 
 
-def ultralytics_onnx(path, end_to_end, **more):
-    to_onnx(Yolo(end_to_end), path, torch.rand(1, 3, 64, 96), input_names=["images"], output_names=["output0"])
+def ultralytics_onnx(path, end_to_end, module=None, **more):
+    to_onnx(
+        module or Yolo(end_to_end), path, torch.rand(1, 3, 64, 96), input_names=["images"], output_names=["output0"]
+    )
     model = onnx.load(path)
     metadata = {
         "author": "Ultralytics",
@@ -77,10 +79,44 @@ def test_class_names_are_read_as_python_spelt_them(tmp_path):
     assert opened(ultralytics_onnx(tmp_path / "a.onnx", False, names=names)).manifest.classes == names
 
 
-def test_a_baked_in_threshold_is_flagged(tmp_path):
-    [warning] = opened(ultralytics_onnx(tmp_path / "a.onnx", True, args={"nms": True})).warnings
-    assert "threshold of 0.25" in warning
-    assert not opened(ultralytics_onnx(tmp_path / "b.onnx", True, args={"nms": True, "conf": 0.001})).warnings
+class Thresholded(Yolo):
+    def __init__(self, keep):
+        super().__init__(end_to_end=True)
+        self.keep = keep
+
+    def forward(self, image):
+        return self.keep(super().forward((image > 0.5).float())[0])[None]
+
+
+@pytest.mark.parametrize(
+    ("keep", "said"),
+    [
+        (lambda rows: rows, None),
+        (lambda rows: rows[rows[:, 4] > 0.001], None),
+        (lambda rows: rows[rows[:, 4] > 0.25], "threshold of 0.25"),
+        (lambda rows: rows * (rows[:, 4:5] >= 0.4), "threshold of 0.4"),
+        (lambda rows: torch.where(rows[:, 4:5] < 0.3, 0, rows), "threshold of 0.3"),
+        (lambda rows: rows[rows[:, 2] - rows[:, 0] > 0.5], None),
+    ],
+)
+def test_only_a_threshold_in_the_graph_is_flagged(tmp_path, keep, said):
+    path = ultralytics_onnx(tmp_path / "a.onnx", True, Thresholded(keep), args={"nms": True})
+    assert [said in warning for warning in opened(path).warnings] == ([True] if said else [])
+
+
+class Segmenting(Yolo):
+    def forward(self, image):
+        coefficients = torch.full((1, 3, 32) if self.end_to_end else (1, 32, 3), 5.0)
+        table = torch.cat([super().forward(image), coefficients], 2 if self.end_to_end else 1)
+        return table, image[:, :1, :4, :4].repeat(1, 32, 1, 1)
+
+
+@pytest.mark.parametrize("end_to_end", [False, True])
+def test_a_segmentation_export_is_read_by_its_boxes(tmp_path, end_to_end):
+    artifact = opened(ultralytics_onnx(tmp_path / "a.onnx", end_to_end, Segmenting(end_to_end), task="segment"))
+    assert not artifact.warnings
+    assert_finds_green(artifact)
+    assert set(detections_of(artifact, PHOTO).classes) <= {0, 1, 2}
 
 
 def test_other_ultralytics_tasks_are_refused(tmp_path):
@@ -239,3 +275,25 @@ def test_eighty_names_are_not_laid_over_slots_with_gaps(tmp_path):
     manifest_path(path).write_text(f"classes: {list(range(80))}")
     with pytest.raises(InputError, match="scores 91 classes"):
         opened(path)
+
+
+def test_rows_may_spell_out_a_yolo_without_losing_its_metadata(tmp_path):
+    path = ultralytics_onnx(tmp_path / "a.onnx", True)
+    manifest_path(path).write_text("decoder: rows\ncolumns: [box, score, class]")
+    assert opened(path).manifest.resize == "letterbox"
+    assert_finds_green(opened(path))
+
+
+def test_a_file_replaced_while_it_is_read_leaves_nothing_in_the_cache(tmp_path, blobs_onnx):
+    path = ultralytics_onnx(tmp_path / "a.onnx", False, date="only in this test")
+    original = path.read_bytes()
+
+    class Training(InProcess):
+        def call(self, function, *arguments):
+            shutil.copy(blobs_onnx, path)
+            return function(*arguments)
+
+    with pytest.raises(UnusableModelError, match="changed while it was being read"):
+        open_file(path, None, None, True, Training())
+    path.write_bytes(original)
+    assert opened(path).manifest.size == (64, 96)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import onnx
 
-# Operators that pass values on, as selecting, masking and joining detections does.
-CARRIERS = {
-    *("Cast", "Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Mul"),
-    *("Pad", "Reshape", "ScatterND", "Slice", "Split", "Squeeze", "TopK", "Transpose", "Unsqueeze", "Where"),
-}
+# Operators that give some of their first input's values, and those that also mask or join detections.
+PICKERS = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+CARRIERS = PICKERS | {"Compress", "Concat", "Expand", "GatherElements", "GatherND", "Mul", "Pad", "ScatterND"}
+CARRIERS |= {"TopK", "Where"}
 ABOVE, BELOW = ("Greater", "GreaterOrEqual"), ("Less", "LessOrEqual")
 
 
@@ -35,6 +34,12 @@ def score_threshold(graph: onnx.GraphProto, constants: Mapping[str, onnx.TensorP
 
     # Masks and anchors are compared with constants too, but their values do not come out.
     returned, used = sources(lambda node: node.op_type in CARRIERS), sources(lambda node: True)
+
+    def comes_out(name: str) -> bool:
+        while name not in returned and name in producers and producers[name].op_type in PICKERS:
+            name = producers[name].input[0]
+        return name in returned and name in producers and name not in constants
+
     negated = {
         node.input[0]
         for node in graph.node
@@ -46,8 +51,8 @@ def score_threshold(graph: onnx.GraphProto, constants: Mapping[str, onnx.TensorP
             limits += node.input[4:]
         elif node.op_type in ABOVE + BELOW:
             high, low = node.input if node.op_type in ABOVE else reversed(node.input)
-            if high in returned and high not in constants:
+            if comes_out(high):
                 limits.append(low)
-            elif low in returned and node.output[0] in negated:
+            elif comes_out(low) and node.output[0] in negated:
                 limits.append(high)
     return max(filter(None, map(fraction, limits)), default=None)
