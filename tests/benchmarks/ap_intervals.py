@@ -1,8 +1,11 @@
 """Do AP intervals cover the truth, and what do they cost?
 
-python tests/benchmarks/ap_intervals.py [coverage] [speed]
+python tests/benchmarks/ap_intervals.py [coverage] [speed] [--real DATA PREDICTIONS]
+
+With --real, coverage is also measured on photos drawn from DATA, with the detections of a COCO results file.
 """
 
+import argparse
 import json
 import resource
 import sys
@@ -13,12 +16,14 @@ from pathlib import Path
 import cpuinfo
 import numpy as np
 
-from workbench.coco.bootstrap import difference, interval, resample, weighted_ap
+from workbench.coco.bootstrap import difference, interval, resample
 from workbench.coco.dataset import open_dataset
+from workbench.coco.predictions import read_predictions
 from workbench.coco.scores import ClassMatches, Matches, evaluate
+from workbench.schema.detections import Detections
 
 WIDTH, HEIGHT = 640, 480
-POPULATION, DRAWS = 3000, 200
+POPULATION, DRAWS, HALVES = 3000, 200, 200
 
 
 def random_boxes(random, count):
@@ -65,56 +70,60 @@ def synthetic_detections(dataset, each, blur=1.0, confusion=0.0):
         anything = random.integers(len(dataset.classes), size=alarms)
         confused = np.where(random.random(alarms) < 0.7 - 0.35 * confusion, random.choice(classes, alarms), anything)
         wrong = np.column_stack([random_boxes(random, alarms), random.normal(confusion - 1.5, 1.3, alarms), confused])
-        detections.append(np.vstack([found, wrong]))
+        detections.append(Detections.from_rows(np.vstack([found, wrong])))
     return detections
 
 
 def subset(matches, chosen):
-    """The matches of some photos. Photos are matched one by one, so this equals scoring them anew."""
-    position = np.full(matches.photos, -1)
-    position[chosen] = range(len(chosen))
+    """The matches of some photos, which may repeat. Photos are matched one by one, so this equals scoring them anew."""
     classes = []
     for each in matches.classes:
-        photo, objects = position[each.photo], position[each.objects]
-        kept = np.flatnonzero(photo >= 0)
-        if (objects >= 0).any():
-            outcomes = each.score[kept], each.hit[:, kept], each.counted[:, kept]
-            classes.append(ClassMatches(photo[kept], *outcomes, objects[objects >= 0]))
+        kept, photo = np.nonzero(each.photo[:, None] == chosen)
+        if len(objects := np.nonzero(each.objects[:, None] == chosen)[1]):
+            classes.append(ClassMatches(photo, each.score[kept], each.hit[:, kept], each.counted[:, kept], objects))
     return Matches(matches.dataset_key, len(chosen), classes)
 
 
-def coverage():
-    print("| Set | Photos | Whole set's AP | Mean AP of a draw | Covered | Mean width | Bootstrap percentiles cover |")
+def draws(whole, photos, replace=False):
+    random = np.random.default_rng(2)
+    chosen = [random.choice(whole.matches.photos, photos, replace=replace) for _ in range(DRAWS)]
+    return [resample(subset(whole.matches, each), HALVES) for each in chosen]
+
+
+def trials(real):
+    """Each set's name and true AP, its draws, and those of a rival if a difference is tried."""
+    if real:
+        dataset = open_dataset(real[0], photos=False)
+        whole = evaluate(dataset, read_predictions(real[1], dataset))
+        yield "Real", whole.metrics["ap"], draws(whole, 20), None
+        yield "Real", whole.metrics["ap"], draws(whole, 50), None
+        # A subset of a small set is too like the whole. Draws with replacement vary as new photos would.
+        yield "Real, with replacement", whole.metrics["ap"], draws(whole, 50, replace=True), None
     for name, classes, photos, confusion in [
         ("80 classes", 80, 50, 0),
+        ("80 classes, many confident false alarms", 80, 50, 1),
         ("3 classes", 3, 50, 0),
         ("3 classes", 3, 10, 0),
-        ("80 classes, many confident false alarms", 80, 50, 1),
     ]:
         dataset = synthetic_dataset(POPULATION, classes)
         whole = evaluate(dataset, synthetic_detections(dataset, 20, confusion=confusion))
-        truth = whole.metrics["ap"]
-        random = np.random.default_rng(2)
-        draws = [random.choice(POPULATION, photos, replace=False) for _ in range(DRAWS)]
-        samples = [subset(whole.matches, chosen) for chosen in draws]
-        rows = [resample(sample) for sample in samples]
-        bounds = np.array([interval(row) for row in rows])
-        repeats = random.multinomial(photos, np.full(photos, 1 / photos), 200).T.astype(float)
-        plain = np.array([np.nanpercentile(weighted_ap(sample, repeats), [2.5, 97.5]) for sample in samples])
-        print(
-            f"| {name} | {photos} | {truth:.1f} | {np.mean([row.ap for row in rows]):.1f} "
-            f"| {covered(bounds, truth):.1%} | {np.diff(bounds).mean():.1f} | {covered(plain, truth):.1%} |"
-        )
+        rows = draws(whole, photos)
+        yield name, whole.metrics["ap"], rows, None
         if photos == 50 and not confusion:
             worse = evaluate(dataset, synthetic_detections(dataset, 20, blur=1.15))
-            gap = truth - worse.metrics["ap"]
-            rivals = [resample(subset(worse.matches, chosen)) for chosen in draws]
-            paired = np.array([difference(row, rival)[1:] for row, rival in zip(rows, rivals, strict=True)])
-            print(
-                f"| {name}, paired difference | {photos} | {gap:.1f} "
-                f"| {np.mean([row.ap - rival.ap for row, rival in zip(rows, rivals, strict=True)]):.1f} "
-                f"| {covered(paired, gap):.1%} | {np.diff(paired).mean():.1f} | |"
-            )
+            yield f"{name}, paired difference", whole.metrics["ap"] - worse.metrics["ap"], rows, draws(worse, photos)
+
+
+def coverage(trials):
+    print("| Set | Photos | Whole set's AP | Mean AP of a draw | Covered | Mean width |")
+    for name, truth, rows, rivals in trials:
+        results = np.array(
+            list(map(difference, rows, rivals)) if rivals else [(row.ap, *interval(row)) for row in rows]
+        )
+        print(
+            f"| {name} | {rows[0].photos} | {truth:.1f} | {results[:, 0].mean():.1f} "
+            f"| {covered(results[:, 1:], truth):.1%} | {np.diff(results[:, 1:]).mean():.1f} |"
+        )
 
 
 def covered(bounds, truth):
@@ -126,16 +135,20 @@ def speed():
     for photos in (129, 500, 5000):
         dataset = synthetic_dataset(photos, 80)
         detections = synthetic_detections(dataset, 300)
-        start = time.perf_counter()
+        start = time.process_time()
         matches = evaluate(dataset, detections).matches
-        scored = time.perf_counter()
+        scored = time.process_time()
         interval(resample(matches))
-        end = time.perf_counter()
+        end = time.process_time()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(f"| {photos:,} | {scored - start:.1f} s | {end - scored:.1f} s | {peak / 1e9:.2f} GB |")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("parts", nargs="*", default=["speed", "coverage"])
+    parser.add_argument("--real", nargs=2)
+    arguments = parser.parse_args()
     print(cpuinfo.get_cpu_info()["brand_raw"])
-    for name in sys.argv[1:] or ["speed", "coverage"]:
-        {"coverage": coverage, "speed": speed}[name]()
+    for name in arguments.parts:
+        {"coverage": lambda: coverage(trials(arguments.real)), "speed": speed}[name]()

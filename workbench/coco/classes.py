@@ -1,5 +1,6 @@
 """Which of a model's classes is which of a dataset's."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -22,6 +23,11 @@ COCO_CLASSES: dict[int, str] = {
     77: "cell phone", 78: "microwave", 79: "oven", 80: "toaster", 81: "sink", 82: "refrigerator", 84: "book",
     85: "clock", 86: "vase", 87: "scissors", 88: "teddy bear", 89: "hair drier", 90: "toothbrush",
 }  # fmt: skip
+# Darknet's list kept Pascal VOC's names, and many checkpoints copied it. Spelt as `plain_name` does.
+OLDER_SPELLINGS = {
+    "motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv", "tv/monitor": "tv",
+    "hairdryer": "hairdrier", "doughnut": "donut",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class ClassMatch:
     unmatched_data: list[str]
 
 
+@functools.cache
 def plain_name(name: str) -> str:
     """One spelling for "Traffic Light", "traffic_light" and "trafficlight"."""
     # A hyphen only counts as spacing between two words: "Rh-" is not "Rh".
@@ -60,8 +67,13 @@ def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Ma
         chosen |= {slots[position]: target for position in positions}
 
     index = {}
+    spelt = {plain_name(chosen.get(slot, name)) for slot, name in model.items()}
     for slot, name in model.items():
-        found = _called(chosen.get(slot, name), dataset)
+        found = _called(wanted := chosen.get(slot, name), dataset)
+        # A model that knows both "sofa" and "couch" means two things by them.
+        found = [
+            each for each in found if slot in chosen or plain_name(dataset[each]) not in spelt - {plain_name(wanted)}
+        ]
         if len(found) > 1:
             rivals = " or ".join(repr(dataset[position]) for position in found)
             raise InputError(f"The model's class {name!r} could be the dataset's {rivals}. Map it to one of them.")
@@ -69,7 +81,7 @@ def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Ma
             index[slot] = found[0]
     if not index:
         raise InputError(
-            f"No class of the model ({_first(names)}) has the name of a class of the dataset ({_first(dataset)}). "
+            f"No class of the model ({first_few(names)}) has the name of a class of the dataset ({first_few(dataset)}). "
             "Give a mapping from the model's names to the dataset's."
         )
     return ClassMatch(
@@ -79,12 +91,44 @@ def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Ma
     )
 
 
+def match_model(model: Mapping[int, str], dataset: Sequence[str], class_map: Mapping[str, str]) -> ClassMatch:
+    """One mapping serves all the models of a sweep, so each takes the entries for its own classes."""
+    return match_classes(model, dataset, {name: to for name, to in class_map.items() if has_class(model, name)})
+
+
+def has_class(model: Mapping[int, str], name: str) -> bool:
+    return bool(_called(name, list(model.values())))
+
+
+def unmatched_warnings(match: ClassMatch, by_class: Mapping[str, float], objects: Mapping[str, int]) -> list[str]:
+    """What the dataset's classes that the model lacks take from the mean."""
+    if not (lacking := sorted(set(match.unmatched_data) & set(by_class), key=lambda name: (-objects[name], name))):
+        return []
+    total, others = sum(by_class.values()), len(by_class) - len(lacking)
+    listed = first_few([f"{name} ({objects[name]:,} object{'' if objects[name] == 1 else 's'})" for name in lacking])
+    cost = "That is every class in these photos, so AP is 0."
+    if others:
+        without = total / others
+        cost = f"Scoring 0 there costs {without - total / len(by_class):.1f} AP: the others average {without:.1f}."
+    remedy = f" If it has other names for them ({first_few(match.unmatched_model)}), give class_map."
+    return [
+        f"The model lacks {len(lacking):,} of the {len(by_class):,} classes in the data: {listed}. {cost}"
+        + (remedy if match.unmatched_model else "")
+    ]
+
+
 def _called(name: str, names: Sequence[str]) -> list[int]:
-    """Where `name` is. The exact spelling wins, since "A" and "a" may be two classes."""
-    exact = [position for position, other in enumerate(names) if other == name]
-    wanted = plain_name(name)
-    return exact or [position for position, other in enumerate(names) if plain_name(other) == wanted]
+    """Where `name` is. The closest spelling wins, since "A" and "a" may be two classes."""
+    for spelling in (str, plain_name, _newest_name):
+        wanted = spelling(name)
+        if positions := [position for position, other in enumerate(names) if spelling(other) == wanted]:
+            return positions
+    return []
 
 
-def _first(names: Sequence[str]) -> str:
+def _newest_name(name: str) -> str:
+    return OLDER_SPELLINGS.get(plain_name(name), plain_name(name))
+
+
+def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -64,6 +64,20 @@ class Dataset:
     def labelled(self) -> bool:
         return any(len(self.boxes(index)) for index in range(len(self.photos)))
 
+    @property
+    def warnings(self) -> list[str]:
+        """What holds even a perfect model's AP down."""
+        counts = [
+            np.bincount(self.boxes(index)[:, CLASS].astype(int)).max(initial=0) for index in range(len(self.photos))
+        ]
+        if (most := max(counts)) <= self.max_detections:
+            return []
+        return [
+            f"{sum(count > self.max_detections for count in counts):,} of the {len(counts):,} photos have up to "
+            f"{most:,} objects of one class, and only {self.max_detections:,} detections of a class count, so no model "
+            f"can find them all. Raise max_detections (--max-detections) to {most} or more."
+        ]
+
     def boxes(self, index: int) -> np.ndarray:
         """(n, 5): x, y, width, height and class index of a photo's objects. Crowds and ignored ones are left out."""
         rows = self.truths[index]

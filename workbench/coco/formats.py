@@ -128,10 +128,20 @@ class AnnotationFile(Entry):
 
 
 class Prediction(Entry):
-    image_id: Id
-    category_id: Id
+    image_id: Id | None = None
+    file_name: str = ""
+    category_id: Id | None = None
+    category: Any = None  # a name
     bbox: Box
     score: FiniteFloat
+
+    @model_validator(mode="after")
+    def _has_a_photo_and_a_class(self) -> "Prediction":
+        if self.image_id is None and not self.file_name:
+            raise ValueError("image_id is missing, and there is no file_name in its place")
+        if self.category_id is None and self.category is None:
+            raise ValueError("category_id is missing, and there is no category name in its place")
+        return self
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:

@@ -1,13 +1,20 @@
-"""A results file, read against its dataset and scored."""
+"""A results file from any tool, read against a dataset."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from workbench.coco.agreement import overlaps
+from workbench.coco.classes import first_few, match_model
 from workbench.coco.dataset import Dataset, open_dataset
 from workbench.coco.formats import Prediction, check_box_convention, read_json, validated
+from workbench.coco.layouts.paths import parts_of, portable
 from workbench.coco.scores import evaluate
 from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
@@ -16,43 +23,163 @@ from workbench.system.storage import home_expanded
 
 def read_predictions(path: str | Path, dataset: Dataset) -> list[Detections]:
     """A COCO results file, as `evaluate` takes it."""
-    path = home_expanded(path)
+    return _read(home_expanded(path), dataset, {})[0]
+
+
+def score_file(
+    path: Path, data: str, class_map: Mapping[str, str] | None = None, **subset: Any
+) -> tuple[dict[str, float | None], list[str]]:
+    """The 12 metrics, and sentences on what they rest on. `subset` is for `open_dataset`."""
+    dataset = open_dataset(data, photos=False, **subset)
+    detections, notes = _read(home_expanded(path), dataset, class_map or {})
+    notes += _confusion(dataset, detections)
+    notes = [f"Scored on {dataset.description}.", *dataset.notes, *dataset.warnings, *notes]
+    return evaluate(dataset, detections).metrics, notes
+
+
+def _read(path: Path, dataset: Dataset, class_map: Mapping[str, str]) -> tuple[list[Detections], list[str]]:
     entries = read_json(path)
     if not isinstance(entries, list):
         raise InputError(f"{path} is not a COCO results file: a list of {{image_id, category_id, bbox, score}}.")
-    positions = {str(photo.id): position for position, photo in enumerate(dataset.photos)}
     schema = TypeAdapter(Prediction)
-    rows = np.full((len(entries), 7), -1.0)
-    for number, entry in enumerate(entries):
-        where = f"{path}, prediction {number + 1:,}"
-        each = validated(schema, entry, where)
-        image_id, category_id = str(each.image_id), str(each.category_id)
-        if image_id not in dataset.file_names:
-            raise InputError(
-                f"{where}: {dataset.name} has no image with the id {each.image_id!r}. "
-                f"Its ids look like {dataset.photos[0].id!r}."
-            )
-        if category_id not in dataset.categories:
-            raise InputError(
-                f"{where}: {dataset.name} has no category with the id {each.category_id!r}. Predictions use the ids "
-                "of the annotation file, not a model's class indices. Leave out the classes that it does not have."
-            )
-        if min(each.bbox[2:]) < 0:
-            raise InputError(f"{where}: the box {each.bbox} has a negative width or height.")
-        if image_id in positions and (index := dataset.categories[category_id]) is not None:
-            rows[number] = (*each.bbox, each.score, index, positions[image_id])
 
-    rows = rows[rows[:, -1] >= 0]
+    def where(number: int) -> str:
+        return f"{path}, prediction {number + 1:,}"
+
+    rows = np.zeros((len(entries), 7))
+    photos, categories = [], []
+    for number, entry in enumerate(entries):
+        each = validated(schema, entry, where(number))
+        if min(each.bbox[2:]) < 0:
+            raise InputError(f"{where(number)}: the box {each.bbox} has a negative width or height.")
+        rows[number, :5] = (*each.bbox, each.score)
+        photos.append((each.file_name, each.image_id))
+        categories.append((each.category_id, "" if each.category_id is not None else str(each.category)))
+    rows[:, 6], photo_notes = _positions(photos, dataset, where)
+    rows[:, 5], class_notes = _classes(categories, dataset, class_map, where)
+
+    rows = rows[(rows[:, 5:] >= 0).all(axis=1)]
     rows = rows[np.argsort(rows[:, -1], kind="stable")]
     owners = rows[:, -1].astype(int)
     check_box_convention(rows[:, :4], np.array([(photo.width, photo.height) for photo in dataset.photos])[owners], path)
-    return list(map(Detections.from_rows, np.split(rows[:, :-1], np.searchsorted(owners, range(1, len(positions))))))
+    parts = np.split(rows[:, :-1], np.searchsorted(owners, range(1, len(dataset.photos))))
+    return list(map(Detections.from_rows, parts)), photo_notes + class_notes
 
 
-def score_file(path: Path, data: str, **subset: Any) -> tuple[dict[str, float | None], list[str]]:
-    """The 12 metrics, and sentences on what they rest on. `subset` is for `open_dataset`."""
-    dataset = open_dataset(data, photos=False, **subset)
-    return evaluate(dataset, read_predictions(path, dataset)).metrics, [
-        f"Scored on {dataset.description}.",
-        *dataset.notes,
+def _positions(
+    photos: list[tuple[str, int | str | None]], dataset: Dataset, where: Callable[[int], str]
+) -> tuple[list[int], list[str]]:
+    """Each prediction's place among the scored photos, or -1, from its file name or else its image id."""
+    ids_of = _ids_by_file_name(dataset)
+    names_help = any(ids_of(name) for name, _ in photos if name)
+    notes, owners, overruled = [], [], 0
+    for number, (name, image_id) in enumerate(photos):
+        if name and (names_help or image_id is None):
+            ids = ids_of(name)
+            if str(image_id) not in ids and len(ids) != 1:
+                cause = f"has {len(ids):,} photos that {name!r} could be" if ids else f"has no photo called {name!r}"
+                raise InputError(f"{where(number)}: {dataset.name} {cause}.")
+            owners.append(str(image_id) if str(image_id) in ids else ids[0])
+            overruled += image_id is not None and str(image_id) not in ids
+            continue
+        spellings = [str(image_id), str(image_id).lstrip("0") or "0"]  # A file's stem may stand for its number.
+        if not (known := [each for each in spellings if each in dataset.file_names]):
+            raise InputError(
+                f"{where(number)}: {dataset.name} has no image with the id {image_id!r}. "
+                f"Its ids look like {dataset.photos[0].id!r}. Use those, or give each prediction a file_name."
+            )
+        owners.append(known[0])
+    if overruled:
+        notes.append(f"The file_name decided the photo of {overruled:,} predictions whose image_id says otherwise.")
+    if not names_help and any(name for name, _ in photos):
+        notes.append(f"No file_name in the predictions is one of {dataset.name}'s, so their image_id was used.")
+    places = {str(photo.id): position for position, photo in enumerate(dataset.photos)}
+    positions = [places.get(owner, -1) for owner in owners]
+    return positions, notes + _coverage(dataset, set(positions) - {-1}, len(photos))
+
+
+def _ids_by_file_name(dataset: Dataset) -> Callable[[str], list[str]]:
+    """Looks up the images whose path shares the longest ending with a name, or else its stem."""
+
+    def keys(name: str) -> list[Any]:
+        parts = tuple(map(portable, parts_of(name)))
+        return [*(parts[start:] for start in range(len(parts))), *(Path(part).stem for part in parts[-1:])]
+
+    index = defaultdict(list)
+    for image_id, name in dataset.file_names.items():
+        for key in keys(name):
+            index[key].append(image_id)
+    return cache(lambda name: next((index[key] for key in keys(name) if key in index), []))
+
+
+def _coverage(dataset: Dataset, covered: set[int], predictions: int) -> list[str]:
+    photos = len(dataset.photos)
+    if not predictions:
+        return ["The file is empty: with 0 predictions every object is missed. Predict again with a lower threshold."]
+    if not any(len(dataset.boxes(index)) for index in range(photos) if index not in covered):
+        return []
+    remedy = "If the model was not run on those, run it on them, or score a part with --images."
+    if covered and max(covered) < photos - 1:
+        remedy = f"If the model was run on the first {max(covered) + 1:,} only, add --images {max(covered) + 1}."
+    return [f"The predictions cover {len(covered):,} of the {photos:,} photos, and the rest count as missed. {remedy}"]
+
+
+def _classes(
+    categories: list[tuple[int | str | None, str]],
+    dataset: Dataset,
+    class_map: Mapping[str, str],
+    where: Callable[[int], str],
+) -> tuple[list[int], list[str]]:
+    """Each prediction's class index, or -1, from its category id or else its name."""
+    notes, known = [], dataset.categories
+    used = {str(key) for key, _ in categories if key is not None}
+    count = len(dataset.classes)
+    if list(known) == list(map(str, range(count))) and str(count) in used and "0" not in used:
+        known = {str(index + 1): index for index in range(count)}
+        notes.append("The dataset's classes count from 0, and the predictions' were taken to count from 1.")
+    index: dict[tuple[int | str | None, str], int | None] = {}
+    if names := list(dict.fromkeys(name for key, name in categories if key is None)):
+        match = match_model(dict(enumerate(names)), dataset.classes, class_map)
+        index = {(None, name): match.index.get(slot) for slot, name in enumerate(names)}
+        if dropped := sum(each[0] is None and index[each] is None for each in categories):
+            notes.append(
+                f"{dropped:,} predictions are left out, because the dataset has no class of their name "
+                f"({first_few(match.unmatched_model)}). If it has another name for one, give --class-map."
+            )
+    for (key, name), times in Counter(each for each in categories if each[0] is not None).items():
+        if str(key) not in known:
+            ids = [f"{each} for {dataset.classes[own]}" for each, own in dataset.categories.items() if own is not None]
+            raise InputError(
+                f"{where(categories.index((key, name)))}: {dataset.name} has no category with the id {key!r}. "
+                f"Predictions use its ids ({first_few(ids)}), or give a class's name as `category`. "
+                "Leave out the classes that it does not have."
+            )
+        index[key, name] = known[str(key)]
+        if known[str(key)] is None:
+            notes.append(
+                f"{times:,} predictions are left out, because their category id, {key}, is a parent and not a class. "
+                "If they hold a model's class indices, change those to the ids of the annotation file."
+            )
+    return [-1 if (own := index[each]) is None else own for each in categories], notes
+
+
+def _confusion(dataset: Dataset, detections: list[Detections]) -> list[str]:
+    """Says so if the boxes are right and their classes are not, as when two tools number the classes differently."""
+    pairs: Counter[tuple[int, int]] = Counter()
+    for index, found in enumerate(detections):
+        truths = dataset.boxes(index)
+        objects = Detections(truths[:, :4], np.ones(len(truths)), np.zeros(len(truths), int))
+        near = overlaps(objects, replace(found, classes=np.zeros(len(found), int))) >= 0.5
+        for truth, own in zip(truths, near, strict=True):
+            if own.any():
+                # Objects may overlap, so the true class wins unless another scores over twice as much.
+                votes = found.scores[own] * np.where(found.classes[own] == truth[4], 2, 1)
+                pairs[int(truth[4]), int(found.classes[own][votes.argmax()])] += 1
+    wrong = Counter({pair: count for pair, count in pairs.items() if pair[0] != pair[1]})
+    if wrong.total() < max(3, pairs.total() / 2):
+        return []
+    truth, guess = (dataset.classes[each] for each in wrong.most_common(1)[0][0])
+    return [
+        f"{wrong.total():,} of the {pairs.total():,} objects that were located have another class in the predictions, "
+        f"such as {guess!r} for {truth!r}. Check that both number the classes alike, or give names as `category`."
     ]

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,16 @@ class Matches:
     dataset_key: str
     photos: int
     classes: list[ClassMatches]  # Those that have objects.
+    other_alarms: np.ndarray = field(
+        default_factory=lambda: np.zeros(0)
+    )  # The scores of the other classes' detections.
 
 
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float | None]  # 0 to 100, or None where there is no object to find.
     by_class: dict[str, float]
+    objects: dict[str, int]  # In each class of `by_class`.
     matches: Matches
 
 
@@ -62,16 +66,25 @@ def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
     found[:, 2:4] = found[:, 2:4].clip(min=0)  # pycocotools would excuse a false alarm of negative area.
 
     cap = dataset.max_detections
-    by_class, matches, precision, recall = {}, [], [], []
+    by_class, objects, matches, precision, recall, alarms = {}, {}, [], [], [], [np.zeros(0)]
     # Classes are scored apart anyway, and one at a time takes a fraction of the memory.
-    for index in np.unique(truths[truths[:, CROWD] == 0, CLASS]).astype(int):
+    for index in np.union1d(truths[:, CLASS], found[:, DETECTED_CLASS]).astype(int):
         own_truths, own_found = truths[truths[:, CLASS] == index], _best(found[found[:, DETECTED_CLASS] == index], cap)
+        if not len(own_truths):
+            alarms.append(own_found[:, SCORE])
+            continue
         scored = _score_class(own_truths, own_found, cap)
+        own = _class_matches(scored, own_truths, own_found, order)
+        if not len(own.objects):
+            alarms.append(own.score[own.counted[0]])
+            continue
         precision.append(scored.eval["precision"])
         recall.append(scored.eval["recall"])
         by_class[dataset.classes[index]] = 100 * float(precision[-1][:, :, 0, 0, -1].mean())
-        matches.append(_class_matches(scored, own_truths, own_found, order))
-    return Evaluation(_summarise(precision, recall), by_class, Matches(dataset.key, len(order), matches))
+        objects[dataset.classes[index]] = len(own.objects)
+        matches.append(own)
+    matched = Matches(dataset.key, len(order), matches, np.concatenate(alarms))
+    return Evaluation(_summarise(precision, recall), by_class, objects, matched)
 
 
 def _id_order(image_id: int | str) -> tuple[int, str]:

@@ -1,14 +1,14 @@
 """The accuracy pass: run an artifact over a dataset, and score what it finds."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from workbench.coco import bootstrap, scores
-from workbench.coco.classes import ClassMatch, match_classes
+from workbench.coco import bootstrap, classes, scores, threshold
+from workbench.coco.classes import ClassMatch
+from workbench.coco.classes import has_class as has_class
 from workbench.coco.dataset import Dataset
 from workbench.measure.contradictions import contradictions
 from workbench.measure.detections import open_store
@@ -26,16 +26,8 @@ from workbench.system.storage import key_of, source_key
 SUSPECT_AP = 1
 
 
-def match_model(classes: Mapping[int, str], dataset: Dataset, class_map: Mapping[str, str]) -> ClassMatch:
-    """One mapping serves all the models of a sweep, so each takes the entries for its own classes."""
-    own = {source: target for source, target in class_map.items() if has_class(classes, source)}
-    return match_classes(classes, dataset.classes, own)
-
-
-def has_class(classes: Mapping[int, str], name: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return bool(match_classes(classes, [name], {}))
-    return False
+def match_model(model: Mapping[int, str], dataset: Dataset, class_map: Mapping[str, str]) -> ClassMatch:
+    return classes.match_model(model, dataset.classes, class_map)
 
 
 def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:
@@ -90,6 +82,11 @@ class AccuracyPass:
         save_gallery(folder, self.key, self.dataset, detections)
         if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
             warnings.append("AP has collapsed to near zero. Check the weights, the manifest and the class names.")
+        warnings += classes.unmatched_warnings(self.classes, evaluation.by_class, evaluation.objects)
+        most = max(len(self.dataset.boxes(index)) for index in range(len(detections)))
+        if most > (top_k := self.artifact.manifest.top_k):
+            warnings.append(f"A photo has {most:,} objects, and the manifest's top_k keeps {top_k:,} detections.")
+        best = threshold.best_threshold(evaluation.matches)
         return Accuracy(
             key=self.key,
             data=self.dataset.description,
@@ -100,5 +97,9 @@ class AccuracyPass:
             unmatched_model_classes=self.classes.unmatched_model,
             unmatched_data_classes=self.classes.unmatched_data,
             notes=self.dataset.notes,
-            warnings=warnings,
+            warnings=warnings + self.dataset.warnings,
+            max_detections=self.dataset.max_detections,
+            objects=evaluation.objects,
+            threshold=best,
+            curve=threshold.curve(evaluation.matches, best),
         )

@@ -1,0 +1,65 @@
+"""The one confidence threshold at which to run a detector. All classes are pooled, and a hit needs an IoU of 0.5."""
+
+import numpy as np
+
+from workbench.coco.scores import Matches
+from workbench.schema.accuracy import Curve, Threshold
+
+ENOUGH_PHOTOS, ENOUGH_OBJECTS = 30, 100
+
+
+def best_threshold(matches: Matches) -> Threshold | None:
+    """That of best F1. None if no object was found at any score."""
+    scores, hits, objects = _ranked(matches)
+    if not hits.any():
+        return None
+    ends = np.flatnonzero(np.diff(scores, append=-np.inf))  # A threshold cannot part equal scores.
+    f1 = 2 * hits[ends] / (ends + 1 + objects)
+    last = ends[f1.argmax()]
+    below = scores[last + 1] if last + 1 < len(scores) else min(0, scores[last])
+    photos = len({photo for each in matches.classes for photo in each.objects.tolist()})
+    doubt = (
+        f"The photos are too few to trust the threshold (objects: {objects:,}, photos that show any: {photos:,}). "
+        f"Score at least {ENOUGH_OBJECTS} objects in {ENOUGH_PHOTOS} photos."
+    )
+    return Threshold(
+        value=_between(float(below), float(scores[last])),
+        precision=hits[last] / (last + 1),
+        recall=hits[last] / objects,
+        f1=f1.max(),
+        doubt=doubt if photos < ENOUGH_PHOTOS or objects < ENOUGH_OBJECTS else None,
+    )
+
+
+def curve(matches: Matches, best: Threshold | None) -> Curve | None:
+    """At every hundredth that lets a detection through, and at the best threshold."""
+    scores, hits, objects = _ranked(matches)
+    if not objects or not len(scores):
+        return None
+    thresholds = np.union1d(np.arange(100) / 100, [best.value] if best else [])
+    thresholds = thresholds[thresholds <= scores[0]]
+    kept = np.searchsorted(-scores, -thresholds, side="right")
+    return Curve(
+        threshold=thresholds.tolist(),
+        precision=(hits[kept - 1] / kept).tolist(),
+        recall=(hits[kept - 1] / objects).tolist(),
+    )
+
+
+def _ranked(matches: Matches) -> tuple[np.ndarray, np.ndarray, int]:
+    """The falling scores of the detections that count, the hits up to each, and the number of objects."""
+    scores = np.concatenate([*(each.score[each.counted[0]] for each in matches.classes), matches.other_alarms])
+    hits = np.concatenate(
+        [*(each.hit[0, each.counted[0]] for each in matches.classes), np.zeros(len(matches.other_alarms), bool)]
+    )
+    ranking = np.argsort(-scores, kind="stable")
+    return scores[ranking], hits[ranking].cumsum(), sum(len(each.objects) for each in matches.classes)
+
+
+def _between(dropped: float, kept: float) -> float:
+    """A short number well inside the gap, so that it parts the two scores as it is printed, and in float32."""
+    for digits in range(2, 8):
+        value = round((dropped + kept) / 2, digits)
+        if dropped + 1e-6 < value < kept - 1e-6:
+            return value
+    return kept
