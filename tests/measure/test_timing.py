@@ -1,11 +1,14 @@
 """When timing stops, against a host whose noise is known."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from tests import invented
 from workbench.measure.rounds import Configuration, Generation
 from workbench.measure.timing import GENERATIONS_TO_TRUST, MIN_GENERATIONS, time_side_by_side
+from workbench.schema import latency
 
 
 class NoisyHost:
@@ -24,3 +27,33 @@ def test_timing_goes_on_until_it_is_tight_or_the_budget_ends(noise, budget, proc
     limits = {"key": "", "time_budget": budget, "time_limit": 100}
     [timing] = time_side_by_side(NoisyHost(noise), None, [None], [Configuration("onnxruntime", 1)], None, **limits)
     assert len(timing.processes) == processes
+
+
+class ThreeRows:
+    """A slow, steady row, and two noisy ones that are nearly alike."""
+
+    def __init__(self):
+        self.seeds = itertools.count()
+
+    def call(self, host, function, artifacts, configurations, *rest):
+        runs = [invented.timing(ms, noise=noise, seed=next(self.seeds)).processes[0] for ms, noise in artifacts]
+        return Generation(runs=dict(enumerate(runs)), seconds_used=dict.fromkeys(range(3), 1), seconds=len(runs))
+
+
+def test_a_settled_row_leaves_its_time_to_the_close_pair_and_stays_paired():
+    rows, limits = [(200, 0.001), (100, 0.06), (101, 0.06)], {"key": "", "time_budget": 10, "time_limit": 100}
+    slow, one, other = time_side_by_side(ThreeRows(), None, rows, [Configuration("onnxruntime", 1)] * 3, None, **limits)
+    assert len(slow.processes) == GENERATIONS_TO_TRUST < len(one.processes) == len(other.processes)
+    assert latency.took_turns(slow, one)
+    assert (ratio := latency.paired_ratio(slow, one)).low < 2 < ratio.high
+
+
+@pytest.mark.parametrize(("process_spread", "round_spread"), [(0, 0.1), (0.01, 0.01), (0.02, 0.1), (0.05, 0.03)])
+def test_a_ratios_interval_covers_the_truth_wherever_the_noise_comes_from(process_spread, round_spread):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(200):
+        pair = [invented.timing(100), invented.timing(100)]
+        for process in (process for timing in pair for process in timing.processes):
+            process.rounds = np.exp(random.normal(random.normal(0, process_spread), round_spread, (15, 1))).tolist()
+        covered.append((ratio := latency.paired_ratio(*pair)).low < 1 < ratio.high)
+    assert np.mean(covered) >= 0.92

@@ -19,10 +19,12 @@ from workbench.system.errors import InputError, UnavailableError
 from workbench.system.host import using_host
 from workbench.system.worker import StandingWorker, Worker, WorkerError
 
-ROUNDS = 5
-TURN_MS = 150
+# Rounds vary far more than processes do, and cost far less than loading, so a process gets as many as time allows.
+MIN_ROUNDS, MAX_ROUNDS = 5, 20
+TURN_MS = 100
 MAX_CALLS_IN_TURN = 30
 MAX_PROCESSES = 32
+IDLE_SECONDS = 0.02  # about what a turn waits for the threads to stop
 
 
 class Configuration(NamedTuple):
@@ -36,6 +38,7 @@ class Configuration(NamedTuple):
 class Generation:
     """Results by the configuration's position."""
 
+    rounds: int | None = None
     runs: dict[int, ProcessRun] = field(default_factory=dict)
     errors: dict[int, Exception] = field(default_factory=dict)
     seconds_used: dict[int, float] = field(default_factory=dict)
@@ -50,14 +53,17 @@ def time_generation(
     configurations: Sequence[Configuration],
     photo: jobs.PhotoFile,
     time_limit: float,
+    rounds: int | None,
+    seconds_each: float,
 ) -> Generation:
-    generation = Generation()
+    """Without `rounds`, as many as give each configuration about `seconds_each`, loading included."""
+    generation = Generation(rounds)
     with using_host(alone=True):
         started = time.monotonic()
         for number, batch in enumerate(_batches(artifacts)):
             with contextlib.ExitStack() as stack:
                 workers = {index: stack.enter_context(Worker(time_limit)) for index in batch}
-                _Batch(number, generation, workers, artifacts, configurations).run(helper, photo)
+                _Batch(number, generation, workers, artifacts, configurations).run(helper, photo, seconds_each)
         generation.seconds, generation.battery = time.monotonic() - started, on_battery()
     return generation
 
@@ -87,7 +93,8 @@ class _Batch:
     artifacts: Sequence[ArtifactFile]
     configurations: Sequence[Configuration]
 
-    def run(self, helper: StandingWorker, photo: jobs.PhotoFile) -> None:
+    def run(self, helper: StandingWorker, photo: jobs.PhotoFile, seconds_each: float) -> None:
+        deadline, round_seconds = time.monotonic() + seconds_each * len(self.workers), 1e-9
         inputs, facts, calls = {}, dict[int, dict[str, Any]](), {}
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
@@ -100,10 +107,13 @@ class _Batch:
                 facts[index] = worker.call("load", self.artifacts[index], configuration.threads, inputs[index])
                 warm_ms = facts[index].pop("warm_ms")
                 calls[index] = configuration.calls or calls_in_turn(warm_ms)
+                round_seconds += calls[index] * warm_ms / 1000 + IDLE_SECONDS
                 facts[index]["rounds"] = []
+        affordable = round((deadline - time.monotonic()) / round_seconds)
+        self.generation.rounds = self.generation.rounds or min(max(affordable, MIN_ROUNDS), MAX_ROUNDS)
 
         before, started = self._counters(), len(self.workers)
-        for _ in range(ROUNDS):
+        for _ in range(self.generation.rounds):
             for index, worker in self._shuffled():
                 with self._guarding(index):
                     facts[index]["rounds"].append(worker.call("turn", calls[index]))

@@ -1,9 +1,8 @@
-"""Time configurations side by side on one host, until their intervals are tight or the time budget ends."""
+"""Time configurations side by side on one host, until each is settled or the time budget ends."""
 
+import math
 import uuid
-from collections.abc import Sequence
-
-from tqdm import tqdm
+from collections.abc import Callable, Sequence
 
 from workbench.measure.disturbance import Counters, disturbances
 from workbench.measure.jobs import PhotoFile
@@ -11,14 +10,17 @@ from workbench.measure.machines import Machines
 from workbench.measure.rounds import Configuration, time_generation
 from workbench.schema import latency
 from workbench.schema.artifact import ArtifactFile
-from workbench.schema.record import ProcessRun, Timing
+from workbench.schema.record import Timing
 from workbench.system.host import Host
 
 METHOD = 2  # raise this when a change would move the latencies
 MIN_GENERATIONS = 2
 GENERATIONS_TO_TRUST = 4
+GENERATIONS_IN_BUDGET = 5
 MAX_GENERATIONS = 20
 TIGHT = 0.02
+GOOD_ENOUGH = 0.04  # for a latency, and for a ratio that lies far from 1
+FAR = 3  # half-widths
 
 
 def time_side_by_side(
@@ -31,43 +33,54 @@ def time_side_by_side(
     key: str,
     time_budget: float,
     time_limit: float,
+    on_progress: Callable[[float, str], object] = lambda share, note: None,
 ) -> list[Timing | Exception]:
-    """A timing, or what went wrong, for each configuration. `time_budget` is in seconds for each."""
-    running = dict(enumerate(configurations))
-    runs: dict[int, list[ProcessRun]] = {index: [] for index in running}
-    errors, spans, battery, seconds = {}, list[Counters](), False, 0.0
-    layout = "{desc}: {percentage:3.0f}% of the time budget|{bar}| {elapsed}{postfix}"
-    with tqdm(desc=f"Timing {len(running)} rows", total=1, bar_format=layout) as progress:
-        for count in range(1, MAX_GENERATIONS + 1):
-            chosen = [artifacts[index] for index in running]
-            generation = machines.call(host, time_generation, chosen, list(running.values()), photo, time_limit)
-            for position, index in enumerate(list(running)):
-                if position in generation.errors:
-                    errors[index] = generation.errors[position]
-                    del running[index]
-                    continue
-                runs[index].append(run := generation.runs[position])
-                used = generation.seconds_used[position]
-                running[index] = running[index]._replace(seconds_used=used, calls=len(run.rounds[0]))
-            spans, battery, seconds = (
-                spans + generation.spans,
-                battery or generation.battery,
-                seconds + generation.seconds,
+    """A timing, or what went wrong, for each. Rows that settle early leave their `time_budget` to the others."""
+    running, session = dict(enumerate(configurations)), uuid.uuid4().hex
+    timings = {index: Timing(key=key, method=METHOD, session=session, processes=[]) for index in running}
+    errors, spans, battery, seconds, rounds = {}, list[Counters](), False, 0.0, None
+    seconds_each = min(time_budget, time_limit / 2) / GENERATIONS_IN_BUDGET
+    for count in range(1, MAX_GENERATIONS + 1):
+        if not running:
+            break
+        chosen, started = [artifacts[index] for index in running], len(running)
+        generation = machines.call(
+            host, time_generation, chosen, list(running.values()), photo, time_limit, rounds, seconds_each
+        )
+        for position, index in enumerate(list(running)):
+            if position in generation.errors:
+                errors[index] = generation.errors[position]
+                del running[index], timings[index]
+                continue
+            timings[index].processes.append(run := generation.runs[position])
+            running[index] = running[index]._replace(
+                seconds_used=generation.seconds_used[position], calls=len(run.rounds[0])
             )
-            if not running:
-                break
-            widest = max(latency.median(runs[index]).relative_error for index in running)
-            progress.n = min(1, seconds / (time_budget * len(running)))
-            progress.set_postfix_str(f"{count} processes each, within {widest:.1%}" if count > 1 else "")
-            # Stop short of a row's time limit rather than fail it for the sake of a tighter interval.
-            one_more = (count + 1) / count
-            spent = seconds * one_more > time_budget * len(running)
-            spent |= any(configuration.seconds_used * one_more * 1.5 > time_limit for configuration in running.values())
-            if (count >= MIN_GENERATIONS and spent) or (count >= GENERATIONS_TO_TRUST and widest <= TIGHT):
-                break
-    session, shared = uuid.uuid4().hex, disturbances(spans, battery)
-    return [
-        errors.get(index)
-        or Timing(key=key, method=METHOD, session=session, processes=own, warnings=shared + latency.doubts(own))
-        for index, own in runs.items()
-    ]
+        rounds, battery = generation.rounds, battery or generation.battery
+        spans += generation.spans
+        seconds += generation.seconds
+        if count >= GENERATIONS_TO_TRUST:
+            rivals = [timings[index] for index in running]
+            running = {index: each for index, each in running.items() if not _settled(timings[index], rivals)}
+        budget = time_budget * max(len(timings), 1)
+        on_progress(min(1, seconds / budget), f"{count} process(es) each, {len(running)} row(s) not settled")
+        # The nearest whole number of generations is run, short of a row's time limit, which would fail it.
+        spent = seconds + generation.seconds * len(running) / started / 2 > budget
+        spent |= any(each.seconds_used * (count + 1) / count * 1.5 > time_limit for each in running.values())
+        if count >= MIN_GENERATIONS and spent:
+            break
+    for timing in timings.values():
+        timing.warnings = disturbances(spans, battery) + latency.doubts(timing.processes)
+    return [errors.get(index) or timings[index] for index in range(len(configurations))]
+
+
+def _settled(timing: Timing, rivals: Sequence[Timing]) -> bool:
+    """Whether more time would change neither its latency nor any verdict on it."""
+    ratios = (
+        latency.paired_ratio(timing, rival)
+        for rival in rivals
+        if rival is not timing and latency.took_turns(timing, rival)
+    )
+    return latency.median(timing.processes).relative_error <= (GOOD_ENOUGH if len(rivals) > 1 else TIGHT) and all(
+        ratio.relative_error <= max(TIGHT, min(GOOD_ENOUGH, abs(math.log(ratio.value)) / FAR)) for ratio in ratios
+    )

@@ -1,18 +1,20 @@
-"""Latency intervals, from resampling processes and then their rounds. Single calls are never independent."""
+"""Latency intervals, from how processes and their rounds vary. Single calls are never independent."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from workbench.schema.record import ProcessRun, Timing
 
-RESAMPLES = 1000
+RESAMPLES = 400
 DRIFT = 0.10
 WIDE = 0.10
-# Two processes of one file differ by about this much, in where their memory happens to lie.
+# Processes of one file differ in where their memory happens to lie. A few may hide that, so this much is assumed.
+PROCESS_SPREAD = 0.01
 NOISE_FLOOR = 0.005
+# Student's t for 95%, by degrees of freedom. A device has no scipy.
+STUDENT = {np.inf: 1.96, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 
 
 class Estimate(NamedTuple):
@@ -27,31 +29,37 @@ class Estimate(NamedTuple):
 
 def samples(processes: Sequence[ProcessRun], end_to_end: bool = False) -> np.ndarray:
     """Milliseconds, shaped (processes, rounds, calls)."""
-    return np.array([np.add(p.rounds, (p.preprocess_ms + p.postprocess_ms) * end_to_end) for p in processes])
+    return np.array([np.add(p.rounds, p.preprocess_ms + p.postprocess_ms if end_to_end else 0) for p in processes])
 
 
-def _resampled(values: np.ndarray, percent: float, seed: int = 0) -> np.ndarray:
-    """The log of a percentile of (processes, rounds, calls), in each resample."""
+def _margin(values: np.ndarray, percent: float) -> float:
+    """Half the 95% interval of the log of a percentile of (processes, rounds, calls).
+
+    It is the larger of two margins: from resampling the rounds within each process, and from how the processes differ.
+    The second holds the rounds' noise too, so the two are not added.
+    """
     processes, rounds, _ = values.shape
-    random = np.random.default_rng(seed)
-    chosen = random.integers(processes, size=(RESAMPLES, processes, 1))
-    drawn = values[chosen, random.integers(rounds, size=(RESAMPLES, processes, rounds))]
-    logs = np.log(np.percentile(drawn.reshape(RESAMPLES, -1), percent, axis=1))
-    # A few processes understate their own spread, and know it only roughly: Bessel's and Student's corrections.
-    widening = np.sqrt(processes / max(processes - 1, 1)) * stdtrit(processes, 0.975) / 1.96
-    return (logs - np.log(np.percentile(values, percent))) * widening
+    picks = np.random.default_rng(0).integers(rounds, size=(RESAMPLES, processes, rounds))
+    drawn = values[np.arange(processes)[:, None], picks].reshape(RESAMPLES, -1)
+    within = np.log(np.percentile(drawn, percent, axis=1)).var() + PROCESS_SPREAD**2 / processes
+    between = np.log(np.percentile(values, percent, axis=(1, 2))).var() / max(processes - 1, 1)
+    return float(max(_student(processes * (rounds - 1)) * np.sqrt(within), _student(processes - 1) * np.sqrt(between)))
 
 
-def _estimate(value: float, deviations: np.ndarray, shift: float = 0) -> Estimate:
+def _student(freedom: int) -> float:
+    return float(np.interp(1 / max(freedom, 1), [1 / each for each in STUDENT], list(STUDENT.values())))
+
+
+def _estimate(value: float, margin: float, shift: float = 0) -> Estimate:
     """The interval also covers the value with its log moved by `shift`."""
-    margin = max(float(np.percentile(np.abs(deviations), 95)), NOISE_FLOOR)
+    margin = max(margin, NOISE_FLOOR)
     low, high = min(shift, 0) - margin, max(shift, 0) + margin
     return Estimate(float(value), float(value * np.exp(low)), float(value * np.exp(high)))
 
 
 def percentile(processes: Sequence[ProcessRun], percent: float, end_to_end: bool = False) -> Estimate:
     values = samples(processes, end_to_end)
-    return _estimate(float(np.percentile(values, percent)), _resampled(values, percent))
+    return _estimate(float(np.percentile(values, percent)), _margin(values, percent))
 
 
 def median(processes: Sequence[ProcessRun], end_to_end: bool = False) -> Estimate:
@@ -60,13 +68,22 @@ def median(processes: Sequence[ProcessRun], end_to_end: bool = False) -> Estimat
 
 def paired_ratio(timing: Timing, baseline: Timing, end_to_end: bool = False) -> Estimate:
     """The median ratio within a round, which cancels what the machine did to both."""
-    own, base = (np.median(samples(t.processes, end_to_end), axis=2, keepdims=True) for t in (timing, baseline))
-    return _estimate(float(np.median(own / base)), _resampled(own / base, 50))
+    own, base = (
+        np.median(samples(runs, end_to_end), axis=2, keepdims=True)
+        for runs in zip(*_together(timing, baseline), strict=True)
+    )
+    return _estimate(float(np.median(own / base)), _margin(own / base, 50))
 
 
 def took_turns(timing: Timing, baseline: Timing) -> bool:
-    batches = [[process.batch for process in each.processes] for each in (timing, baseline)]
-    return timing.session == baseline.session and batches[0] == batches[1]
+    return timing.session == baseline.session and len(_together(timing, baseline)) >= 2
+
+
+def _together(timing: Timing, baseline: Timing) -> list[tuple[ProcessRun, ProcessRun]]:
+    """The generations that both took part in. A row that is settled leaves before the others."""
+    return [
+        (own, base) for own, base in zip(timing.processes, baseline.processes, strict=False) if own.batch == base.batch
+    ]
 
 
 def machine_slowdown(timing: Timing, baseline: Timing) -> float:
@@ -78,8 +95,8 @@ def machine_slowdown(timing: Timing, baseline: Timing) -> float:
 def unpaired_ratio(timing: Timing, baseline: Timing, end_to_end: bool, slowdown: float = 1) -> Estimate:
     """The ratio of medians. Its interval also covers what it would be without the machine's own `slowdown`."""
     own, base = (samples(t.processes, end_to_end) for t in (timing, baseline))
-    deviations = _resampled(own, 50, seed=1) - _resampled(base, 50, seed=2)
-    return _estimate(float(np.median(own) / np.median(base)), deviations, -np.log(slowdown))
+    margin = float(np.hypot(_margin(own, 50), _margin(base, 50)))
+    return _estimate(float(np.median(own) / np.median(base)), margin, -np.log(slowdown))
 
 
 def doubts(processes: Sequence[ProcessRun]) -> list[str]:

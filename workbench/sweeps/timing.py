@@ -2,8 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tqdm import tqdm
-
 from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines, profile_alone
 from workbench.measure.rounds import Configuration
@@ -14,6 +12,7 @@ from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import STAGE_SECONDS
 from workbench.system.host import Host
+from workbench.system.progress import progress
 from workbench.system.storage import key_of
 from workbench.system.worker import WorkerError
 
@@ -24,7 +23,7 @@ def time_rows(rows: Rows, settings: Settings, machines: Machines, photo: PhotoFi
         timed = _timed(own, host, settings, machines, photo, folder)
         if not (settings.profile and any(isinstance(row, Row) and row.record.profile is None for row in timed)):
             return timed
-        return [_profiled(row, settings, machines, photo, folder) for row in tqdm(timed, "Profiling", unit="row")]
+        return [_profiled(row, settings, machines, photo, folder) for row in progress(timed, "Profiling", unit="row")]
 
     threads = ThreadPoolExecutor(len(machines.hosts))
     try:  # one host stays on this thread, which is the one that Ctrl-C reaches
@@ -53,8 +52,17 @@ def _timed(
     artifacts = [row.artifact for row in untimed]
     configurations = [Configuration(row.record.runtime, row.record.threads) for row in untimed]
     limits = {"time_budget": settings.time_budget, "time_limit": settings.time_limit or STAGE_SECONDS}
+    layout = "{desc}: {percentage:3.0f}% of the time budget|{bar}| {elapsed}{postfix}"
     try:
-        timings = time_side_by_side(machines, host, artifacts, configurations, photo, key=key, **limits)
+        with progress(desc=f"Timing {len(untimed)} rows", total=1, bar_format=layout) as bar:
+
+            def show(share: float, note: str) -> None:
+                bar.n = share
+                bar.set_postfix_str(note)
+
+            timings = time_side_by_side(
+                machines, host, artifacts, configurations, photo, key=key, on_progress=show, **limits
+            )
     except WorkerError as error:  # the host is gone
         timings = [error] * len(untimed)
     for row, timing in zip(untimed, timings, strict=True):
