@@ -79,3 +79,25 @@ def test_a_worker_survives_an_exception_and_not_its_time_limit():
         with pytest.raises(WorkerError, match="time limit"):
             worker.call(time.sleep, 600)
         assert not worker.alive
+
+
+@pytest.mark.parametrize(
+    ("siblings", "capacities", "atoms", "cores"),
+    [
+        ("0-1 0-1 2-3 2-3", "", "", 2),  # hyperthreads
+        ("0-1 0-1 2 3", "", "2-3", 1),  # Intel's hybrid
+        ("0 1 2 3", "400 400 900 1024", "", 2),  # big.LITTLE
+        ("", "", "", 4),
+    ],
+)
+def test_the_default_thread_count_is_that_of_the_fast_physical_cores(
+    tmp_path, monkeypatch, siblings, capacities, atoms, cores
+):
+    files = {f"system/cpu/cpu{cpu}/topology/thread_siblings_list": text for cpu, text in enumerate(siblings.split())}
+    files |= {f"system/cpu/cpu{cpu}/cpu_capacity": text for cpu, text in enumerate(capacities.split())}
+    for name, text in (files | {"cpu_atom/cpus": atoms}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 3}, raising=False)
+    assert usable_cores(tmp_path, tmp_path) == cores

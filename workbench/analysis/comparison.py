@@ -15,6 +15,7 @@ from workbench.system.host import Host
 from workbench.system.storage import home_expanded
 
 TOO_CLOSE = "too close to call"
+NOT_NEW = "nothing new was measured"  # both sides hold the very same timing
 AP_TIE = 0.1  # what rounding alone moves between two runtimes
 NOTABLE_SLOWDOWN = 0.05
 IDENTITY = ["model", "runtime", "precision", "threads", "host"]
@@ -91,8 +92,8 @@ def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = 
 
 
 def regressions(comparison: pd.DataFrame, tolerance: float = 0) -> pd.DataFrame:
-    """The rows that are surely slower by more than `tolerance` (a fraction), surely worse, or no longer comparable."""
-    lost = comparison.latency_verdict.isin(["failed", "unavailable", "missing"])
+    """The rows that are surely slower by more than `tolerance` (a fraction), surely worse, or not measured anew."""
+    lost = comparison.latency_verdict.isin(["failed", "unavailable", "missing", NOT_NEW])
     lost |= comparison.ap_verdict.isin(["missing", "other data"])
     return comparison[lost | (comparison.ratio_low > 1 + tolerance) | (comparison.ap_verdict == "worse")]
 
@@ -146,6 +147,8 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -
                 lines.append(line | {"latency_verdict": "new", "ap_verdict": "new"})
         elif row is None or row.status != "ok":
             lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], row.status if row else "missing"))
+        elif record_of(row).timing == record_of(base).timing:
+            lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], NOT_NEW))
         else:
             line |= contrast(row, base, end_to_end, may_pair=False)._asdict()
             if pd.notna(base.ap) and pd.isna(row.ap):

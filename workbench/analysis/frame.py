@@ -59,7 +59,7 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
 
 
 def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
-    standings = standings_of([record for record, _ in records])
+    standings = standings_of(records)
     rows = [
         _columns(standing) | {"record": str(path.resolve())}
         for standing, (_, path) in zip(standings, records, strict=True)

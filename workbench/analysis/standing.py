@@ -26,15 +26,17 @@ class Standing(NamedTuple):
     warnings: list[str]
 
 
-def standings_of(records: Sequence[Record]) -> list[Standing]:
-    by_model = defaultdict(list)
-    for record in records:
+def standings_of(records: Sequence[tuple[Record, Path]]) -> list[Standing]:
+    by_model, by_folder = defaultdict(list), defaultdict(list)
+    for record, path in records:
         if record.status == "ok":
             by_model[record.model].append(record)
-    return [_standing(record, by_model[record.model]) for record in records]
+            by_folder[record.model, path.parent].append(record)
+    return [_standing(record, by_model[record.model], by_folder[record.model, path.parent]) for record, path in records]
 
 
-def _standing(record: Record, kin: Sequence[Record]) -> Standing:
+def _standing(record: Record, kin: Sequence[Record], neighbours: Sequence[Record]) -> Standing:
+    """`kin` have its name. Its `neighbours` are also in its folder: another folder may mean another model by it."""
     seen = last_seen(record.artifact) if record.artifact else None
     file = seen.path if seen and seen.is_intact() else None
     if record.status != "ok":
@@ -42,12 +44,21 @@ def _standing(record: Record, kin: Sequence[Record]) -> Standing:
     parts = (record.artifact, record.timing, record.accuracy)
     warnings = record.warnings + [warning for part in parts if part for warning in part.warnings]
     stale = True
-    if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in kin):
+    if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in neighbours):
         warnings.append("Out of date, and never recommended: later rows of this name come from other weights.")
     elif seen and not file and seen.path.exists():
         warnings.append(f"Out of date, and never recommended: {seen.path.name} has changed since it was measured.")
     else:
         stale = False
+    if (
+        record.accuracy
+        and record.scored_on
+        and record.scored_on != record.host.cpu
+        and PRECISIONS[record.precision].varies_by_cpu
+    ):
+        warnings.append(
+            f"Its AP was measured on another kind of CPU, and may differ on this one in {record.precision}."
+        )
     loss, doubts = _loss(record, kin) if PRECISIONS[record.precision].reduced else (UNKNOWN, [])
     return Standing(record, file, stale, loss, warnings + doubts)
 

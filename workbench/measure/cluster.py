@@ -6,7 +6,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import distributed
@@ -14,7 +13,7 @@ import distributed
 from workbench.measure import jobs
 from workbench.measure.host import describe_host
 from workbench.measure.machines import Result
-from workbench.schema.artifact import ArtifactFile
+from workbench.schema.artifact import Artifact, ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 from workbench.system.host import Host, using_host
@@ -24,6 +23,8 @@ from workbench.system.worker import StandingWorker, Worker, WorkerError
 WAIT_SECONDS = 15
 # Each shard starts a process, which takes seconds; a lost shard is done again.
 MAX_SHARD = 100
+
+Packed = tuple[Artifact, str]  # and its suffix: a Path from Windows cannot be unpickled on Linux, nor the reverse
 
 _CLIENT_BY_THREAD: dict[int, str] = {}  # on a worker: whose task each thread took last
 
@@ -57,7 +58,11 @@ class Cluster:
         self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
     ) -> Result:
         workers = self._supply([host], artifacts)
-        arguments = (function, artifacts, *(_portable(a) if isinstance(a, jobs.PhotoFile) else a for a in rest))
+        arguments = (
+            function,
+            list(map(_packed, artifacts)),
+            *(_portable(a) if isinstance(a, jobs.PhotoFile) else a for a in rest),
+        )
         [(_, result)] = self._run(_call_here, iter([arguments]), workers)
         return result
 
@@ -73,7 +78,7 @@ class Cluster:
         slots = sum(self._client.nthreads(workers).values()) or 1
         size = math.ceil(len(photos) / (slots * math.ceil(len(photos) / (slots * MAX_SHARD))))
         shards = (
-            (artifact, runtime, list(map(_portable, photos[start : start + size])), time_limit)
+            (_packed(artifact), runtime, list(map(_portable, photos[start : start + size])), time_limit)
             for start in range(0, len(photos), size)
         )
         for shard, found in self._run(_detect_here, shards, workers):
@@ -96,9 +101,9 @@ class Cluster:
         for artifact in artifacts:
             for address in list(workers):  # one at a time, because neighbours may share a cache
                 try:
-                    if not self._client.run(_has, artifact, workers=[address])[address]:
+                    if not self._client.run(_has, _packed(artifact), workers=[address])[address]:
                         contents = [file.read_bytes() for file in artifact.files()]
-                        self._client.run(_receive, artifact, contents, workers=[address])
+                        self._client.run(_receive, _packed(artifact), contents, workers=[address])
                 except (OSError, InputError) as error:
                     if address in self._client.nthreads():
                         raise WorkerError(f"Cannot send the model to a worker: {error}") from None
@@ -163,31 +168,34 @@ def _introduce() -> tuple[Host, str]:
     return describe_host(), _code_key()
 
 
-def _here(artifact: ArtifactFile) -> ArtifactFile:
-    folder = cache_dir() / "artifacts" / "received" / artifact.sha256
-    return artifact.model_copy(update={"path": folder / f"model{Path(artifact.path).suffix}"})
+def _packed(artifact: ArtifactFile) -> Packed:
+    return Artifact(**dict(artifact)), artifact.path.suffix
 
 
-def _has(artifact: ArtifactFile) -> bool:
-    with contextlib.suppress(InputError):
-        _here(artifact).verify()
-        return True
-    return False
+def _here(packed: Packed) -> ArtifactFile:
+    artifact, suffix = packed
+    return ArtifactFile(
+        **dict(artifact), path=cache_dir() / "artifacts" / "received" / artifact.sha256 / f"model{suffix}"
+    )
 
 
-def _receive(artifact: ArtifactFile, contents: list[bytes]) -> None:
+def _has(artifact: Packed) -> bool:
+    return _here(artifact).is_intact()
+
+
+def _receive(artifact: Packed, contents: list[bytes]) -> None:
     for file, content in zip(_here(artifact).files(), contents, strict=True):
         with replacing(file) as scratch:
             scratch.write_bytes(content)
     _here(artifact).verify()
 
 
-def _call_here(function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any) -> Result:
+def _call_here(function: Callable[..., Result], artifacts: Sequence[Packed], *rest: Any) -> Result:
     with contextlib.closing(StandingWorker()) as helper:
         return function(helper, list(map(_here, artifacts)), *rest)
 
 
-def _detect_here(artifact: ArtifactFile, runtime: str, photos: list[jobs.PhotoFile], time_limit: float) -> list[Any]:
+def _detect_here(artifact: Packed, runtime: str, photos: list[jobs.PhotoFile], time_limit: float) -> list[Any]:
     """On one thread, as Dask expects of a task: it runs one for each thread of the worker."""
     with using_host(alone=False), Worker(time_limit) as worker:
         return list(worker.stream(jobs.detect, _here(artifact), runtime, 1, photos))

@@ -69,6 +69,7 @@ def _median_ms(function: Callable[[], Any]) -> float:
 
 def profile(artifact: ArtifactFile, runtime: str, threads: int, photo: PhotoFile) -> list[OperatorTotal]:
     """Each operator's time in a call, as the median of a few calls after the first."""
+    check_files = artifact.watch()
     session = RUNTIMES[runtime].session_class()(artifact, threads, profiled=True)
     session.bind(prepare(photo, artifact.manifest))
     deadline = time.monotonic() + PROFILE_SECONDS
@@ -77,6 +78,7 @@ def profile(artifact: ArtifactFile, runtime: str, threads: int, photo: PhotoFile
             session.rewind()
             session.execute()
     calls = session.operator_times()[1:]
+    check_files()
     times: dict[tuple[str, str], list[list[float]]] = defaultdict(lambda: [[] for _ in calls])
     for index, operators in enumerate(calls):
         for operator, provider, ms in operators:
@@ -98,6 +100,7 @@ def detect(
 
     with ThreadPoolExecutor(1) as decoder:
         ahead = deque(decoder.submit(decode, photo) for photo in photos[:PHOTOS_AHEAD])
+        check_files = artifact.watch()
         session = RUNTIMES[runtime].session_class()(artifact, threads)
         for index in range(PHOTOS_AHEAD, len(photos) + PHOTOS_AHEAD):
             size, inputs = ahead.popleft().result()
@@ -106,4 +109,5 @@ def detect(
             started = time.perf_counter()
             session.execute()
             seconds = time.perf_counter() - started
+            check_files()
             yield postprocess(session.outputs(), size, artifact.manifest), seconds

@@ -24,6 +24,7 @@ class Stopwatch:
 
     def load(self, artifact: ArtifactFile, threads: int, inputs: list[np.ndarray]) -> dict[str, float]:
         """Load and warm up. Returns the costs of starting, and the time of a warm call."""
+        self._check_files = artifact.watch()
         started = time.perf_counter()
         self._session = self._session_class(artifact, threads)
         load_ms = (time.perf_counter() - started) * 1000
@@ -45,6 +46,7 @@ class Stopwatch:
     def finish(self) -> tuple[list[np.ndarray], float, float]:
         """The outputs, the peak memory, and the part of it that was there before the model was loaded."""
         peak_mb, outputs = peak_memory_mb(), self._session.outputs()
+        self._check_files()
         for first, last in zip(self._first_outputs, outputs, strict=True):
             if first.shape != last.shape or not np.allclose(first, last, rtol=1e-3, atol=1e-3, equal_nan=True):
                 raise RuntimeError("The same input gave different outputs when it was run again.")

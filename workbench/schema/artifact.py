@@ -1,6 +1,7 @@
 """One model file with its manifest: the thing that is both timed and scored."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -53,9 +54,24 @@ class ArtifactFile(Artifact):
         if not self.is_intact():
             raise InputError(f"{self.path} was changed or removed since it was first read. Run the sweep again.")
 
+    def watch(self) -> Callable[[], None]:
+        """Verify the files, and return a check that they have not been touched since: runtimes go on reading them."""
+
+        def stamps() -> list[object]:
+            return [file.is_file() and stamp_of(file) for file in self.files()]
+
+        def check() -> None:
+            if stamps() != before:
+                raise InputError(f"{self.path} was changed while it was in use. Run the sweep again, on a copy.")
+
+        before = stamps()
+        self.verify()
+        return check
+
     def remembered(self) -> Artifact:
         """What a record keeps. Records travel, so the path stays in the cache, and they hold only a digest of it."""
-        stored = Artifact(**dict(self) | {"place": key_of(str(self.path.absolute()), length=8)})
+        stored = Artifact(**dict(self))
+        stored.place = key_of(str(self.path.absolute()), length=8)
         write_text(_pointer(stored), str(self.path.absolute()))
         return stored
 

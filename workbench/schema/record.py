@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import Artifact
 from workbench.system.errors import InputError
-from workbench.system.host import Host
+from workbench.system.host import Cpu, Host
 from workbench.system.storage import key_of, write_text
 
 FORMAT = 2  # adds fields to format 1, each with a default
@@ -64,6 +64,8 @@ class Record(BaseModel):
     timing: Timing | None = None
     profile: list[OperatorTotal] | None = None
     accuracy: Accuracy | None = None
+    scored_on: Cpu | None = None  # if the accuracy was taken over from the same bytes on another host
+    exif: Literal["apply", "ignore"] = "apply"
     warnings: list[str] = []
 
     @property

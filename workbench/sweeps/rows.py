@@ -1,10 +1,7 @@
 """A variant on one host at one thread count, and its record so far."""
 
 import itertools
-import sys
 from typing import Any, NamedTuple
-
-from tqdm import tqdm
 
 from workbench.measure.host import describe_host
 from workbench.schema.artifact import ArtifactFile
@@ -14,6 +11,7 @@ from workbench.sweeps.plan import Plan, not_installed
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.variant import Failure, Ready
 from workbench.system.errors import InputError, UnavailableError, status_of
+from workbench.system.progress import say
 from workbench.system.worker import WorkerError
 
 ROW_ERRORS = (WorkerError, InputError, UnavailableError, OSError)
@@ -52,7 +50,7 @@ def fail(record: Record, stage: str, error: Exception, folder: ResultsFolder) ->
     status, cause = status_of(error), str(error)
     if status == "unavailable" and record.model_key and record.artifact:
         cause += f" The exported file is kept in the cache, as artifacts/{record.artifact.sha256}."
-    tqdm.write(f"{record.model} on {record.runtime}, {record.precision}: {status}. {cause}", sys.stderr)
+    say(f"{record.model} on {record.runtime}, {record.precision}: {status}. {cause}")
     if isinstance(error, WorkerError) and error.log:
         folder.save_log(record, error.log)
     return folder.save(record.model_copy(update={"status": status, "stage": stage, "cause": cause}))
@@ -65,4 +63,6 @@ def _with_file(record: Record, ready: Ready, settings: Settings) -> Row:
     if recipe and recipe.convolution and settings.convolution == "auto" and host.cpu != describe_host().cpu:
         warnings.append("The form of convolution was chosen on another kind of CPU. Try each `convolution`.")
     stored = artifact.remembered()
-    return Row(record, artifact).having(artifact=stored, model_key=recipe and recipe.weights_key, warnings=warnings)
+    return Row(record, artifact).having(
+        artifact=stored, model_key=recipe and recipe.weights_key, warnings=warnings, exif=settings.exif
+    )

@@ -1,1 +1,6 @@
 """What any part may need: errors, storage, child processes and the host."""
+
+import os
+
+# Libraries read these as they start, here or in a child process, and then keep no usage statistics.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1", HF_HUB_DISABLE_TELEMETRY="1")

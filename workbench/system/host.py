@@ -6,6 +6,9 @@ import importlib.metadata
 import math
 import os
 import platform
+import re
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,14 +17,15 @@ import cpuinfo
 import filelock
 import psutil
 from pydantic import BaseModel
-from tqdm import tqdm
 
+from workbench.system.progress import say
 from workbench.system.storage import cache_dir, key_of, read_checked, write_text
 
 MODEL_LIBRARIES = ("torch", "torchvision", "transformers", "timm", "rfdetr", "rfdetr-plus", "numpy", "pillow")
 # The instruction sets that decide which kernels run, spelt without underscores.
 KERNEL_FEATURES = {"avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "avx512bf16", "amxint8", "amxbf16"}
 KERNEL_FEATURES |= {"asimd", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme"}
+LITTLE_CORE = 0.6  # of the largest core's capacity, as Linux rates Arm cores
 
 
 class Cpu(BaseModel):
@@ -66,13 +70,31 @@ def this_cpu() -> Cpu:
     return cpu
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may use, after its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), devices: Path = Path("/sys/devices")) -> int:
+    """The physical performance cores that this process may use, after its affinity and its container's quota."""
+    cores = _fast_cores(os.sched_getaffinity(0), devices) if sys.platform == "linux" else _fast_cores_elsewhere()
     quotas = [system_file(folder / "cpu.max").split() for folder in cgroup_folders(cgroups)]
     quotas.append([system_file(cgroups / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
     limits = [math.floor(int(quota[0]) / int(quota[1])) for quota in quotas if quota and quota[0].isdigit()]
     return max(1, min([cores, *limits]))
+
+
+def _fast_cores(allowed: set[int], devices: Path) -> int:
+    """As the runtimes themselves count: a hyperthread adds little, and an efficiency core holds the others up."""
+    folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in allowed}
+    spans = re.findall(r"(\d+)-?(\d*)", system_file(devices / "cpu_atom/cpus"))  # Intel's efficiency cores
+    slow = {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+    capacities = {cpu: int(system_file(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
+    slow |= {cpu for cpu, capacity in capacities.items() if capacity < max(capacities.values()) * LITTLE_CORE}
+    return len(
+        {system_file(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in allowed - slow or allowed}
+    )
+
+
+def _fast_cores_elsewhere() -> int:
+    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
+    return psutil.cpu_count(logical=False) or 1
 
 
 def cgroup_folders(root: Path = Path("/sys/fs/cgroup")) -> list[Path]:
@@ -108,7 +130,5 @@ def using_host(*, alone: bool) -> Iterator[None]:
                 break
             except filelock.Timeout:
                 if (seconds := seconds + 1) == 2:
-                    tqdm.write(
-                        "Waiting for another sweep on this machine, so that neither disturbs the other's timing."
-                    )
+                    say("Waiting for another sweep on this machine, so that neither disturbs the other's timing.")
         yield

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
-import platformdirs
 from pydantic import BaseModel, ValidationError
 
 from workbench.system.errors import InputError
@@ -29,7 +28,10 @@ def home_expanded(path: str | Path) -> Path:
 
 
 def cache_dir() -> Path:
-    folder = os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("detector-workbench")
+    if not (folder := os.environ.get("WORKBENCH_CACHE")):
+        import platformdirs  # which a device does without
+
+        folder = platformdirs.user_cache_dir("detector-workbench")
     return home_expanded(folder).absolute()
 
 
@@ -64,7 +66,7 @@ def key_of(*parts: Any, length: int = 24) -> str:
 @functools.cache
 def source_key(*patterns: str) -> str:
     """A name for the matching code of this package, so that nothing made by other code is taken from the cache."""
-    matches = [sorted(PACKAGE.glob(f"{pattern}.py")) for pattern in patterns]
+    matches = [sorted(PACKAGE.glob(f"{pattern}.py"), key=Path.as_posix) for pattern in patterns]
     if not all(matches):
         raise FileNotFoundError(f"No source file matches {patterns[matches.index([])]!r}.")
     return key_of([file.read_text(encoding="utf-8") for files in matches for file in files])

@@ -3,9 +3,8 @@
 import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from workbench.system.errors import InputError, unknown
@@ -16,31 +15,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Checked = TypeVar("Checked", bound=BaseModel)
 
 
-class _TextLoader(yaml.SafeLoader):
-    """Leaves plain values as text for pydantic to type, so that classes named `no` or `007` keep their names."""
-
-    yaml_implicit_resolvers: ClassVar[dict] = {  # type: ignore[misc]
-        first: [rule for rule in rules if rule[0].endswith(":null")]
-        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def parse_yaml(content: str | bytes, source: str) -> Any:
-    try:
-        # A few nested aliases can stand for gigabytes.
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(content)) > 20:
-            raise InputError(f"{source} has more than 20 YAML aliases.")
-        return yaml.load(content, _TextLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{source} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+    from workbench.system import yaml_text  # late, because a device does without PyYAML
+
+    return yaml_text.parse_yaml(content, source)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -1,0 +1,100 @@
+"""No number outlives the bytes that it came from."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.invented import record, saved
+from tests.test_commands import invoke
+from tests.tiny import QUICK, Blobs, blobs_file, manifest, opened, to_onnx
+from workbench.measure.machines import ThisMachine
+from workbench.system.errors import SweepError
+
+
+class Shifted(Blobs):
+    def forward(self, image):
+        boxes, logits = super().forward(image)
+        return boxes + 0.03, logits
+
+
+def test_a_file_that_is_swapped_and_put_back_poisons_nothing(tmp_path, blobs_data, monkeypatch):
+    model, detect = blobs_file(tmp_path / "a.onnx", 56), ThisMachine.detect
+    good, bad = model.read_bytes(), blobs_file(tmp_path / "b.onnx", 56, Shifted()).read_bytes()
+
+    def while_training(self, *arguments):
+        model.write_bytes(bad)
+        try:
+            yield from detect(self, *arguments)
+        finally:
+            model.write_bytes(good)
+
+    asked = QUICK | {"models": model, "data": blobs_data, "out": tmp_path / "out"}
+    with monkeypatch.context() as patch:
+        patch.setattr(ThisMachine, "detect", while_training)
+        assert "was changed" in wb.sweep(**asked).cause[0]
+    assert wb.sweep(**asked).ap[0] > 80
+
+
+def test_a_write_after_loading_is_noticed_though_the_bytes_return(tmp_path):
+    artifact = opened(blobs_file(tmp_path / "a.onnx"))
+    check = artifact.watch()
+    check()
+    shutil.copy2(artifact.path, tmp_path / "same").replace(artifact.path)
+    with pytest.raises(wb.InputError, match="changed while it was in use"):
+        check()
+
+
+def test_a_row_of_the_file_before_retraining_is_marked_and_never_recommended(tmp_path, blobs_data, monkeypatch):
+    model = blobs_file(tmp_path / "a.onnx", 48)
+    asked = QUICK | {"models": model, "data": blobs_data, "out": tmp_path / "out"}
+    assert wb.sweep(**asked, runtimes="openvino")[["stale", "file"]].to_numpy().tolist() == [[False, str(model)]]
+    blobs_file(model, 48, Shifted())
+    assert wb.recommend(wb.load(tmp_path / "out")).best is None
+    wb.sweep(**asked, runtimes="onnxruntime")
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "another machine"))
+    runs = wb.load(tmp_path / "out").set_index("runtime", drop=False)
+    assert runs.ap["openvino"] > runs.ap["onnxruntime"]
+    assert runs.stale.to_dict() == {"openvino": True, "onnxruntime": False}
+    assert wb.recommend(runs).best.runtime == "onnxruntime"
+
+
+def test_a_folder_that_only_holds_the_baselines_record_does_not_pass(tmp_path):
+    nightly = shutil.copytree(saved(tmp_path / "baseline", record("m", 100, 30)), tmp_path / "nightly")
+    result = invoke("compare", tmp_path / "baseline", nightly, "--fail-on-regression")
+    assert (result.exit_code, "Nothing new was measured" in result.stderr) == (1, True)
+
+
+def test_strict_fails_after_saving(tmp_path, blobs_onnx, blobs_data):
+    asked = QUICK | {"models": blobs_onnx, "data": blobs_data, "out": tmp_path, "strict": True}
+    with pytest.raises(SweepError, match="Nothing fits"):
+        wb.sweep(**asked, max_latency_ms=1e-6)
+    assert wb.sweep(**asked).equals(wb.load(tmp_path))
+    (tmp_path / "cut.onnx").write_bytes(b"\x08")
+    with pytest.raises(SweepError, match="1 of 2 rows failed"):
+        wb.sweep(**asked | {"models": [blobs_onnx, tmp_path / "cut.onnx"]})
+
+
+def test_each_size_of_a_dynamic_file_is_exported_with_its_own_manifest(tmp_path):
+    axes = {"input_names": ["image"], "dynamic_axes": {"image": {2: "height", 3: "width"}}}
+    model = to_onnx(Blobs(), tmp_path / "a.onnx", torch.rand(1, 3, 32, 32), **axes)
+    wb.Manifest(**manifest()).save(tmp_path / "a.onnx.yaml")
+    assert invoke("export", "--models", f"{model}@32+64", "--out", tmp_path / "carry").exit_code == 0
+    listed = invoke("run", "--models", tmp_path / "carry", "--untrained", "--dry-run").stdout
+    assert ("a.onnx@32 " in listed, "a.onnx@64 " in listed) == (True, True)
+
+
+def test_a_sweep_leaves_no_usage_statistics_in_the_home_folder(tmp_path, blobs_onnx):
+    (home := tmp_path / "home").mkdir()
+    environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and "XDG" not in name}
+    environment.pop("CI", None)
+    code = "import sys, workbench as wb;"
+    code += "wb.sweep(sys.argv[1], runtimes='onnxruntime,openvino', untrained=True, time_budget=0.001)"
+    subprocess.run(
+        [sys.executable, "-c", code, blobs_onnx], cwd=tmp_path, env=environment | {"HOME": str(home)}, check=True
+    )
+    assert [path for path in home.rglob("*") if path.is_file()] == []
