@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from workbench.schema.options import ReportOptions
+from workbench.schema.options import Limits, ReportOptions
 from workbench.sweeps.settings import Settings, as_list, read_preset
 from workbench.system.errors import InputError, SweepError, UnavailableError, status_of, unknown
 from workbench.system.storage import cache_dir, cache_in_use, home_expanded
@@ -131,21 +131,52 @@ def _render(folders: Iterable[Path], **options: Any) -> None:
 
 
 @main.command()
+@click.argument("folders", type=home_expanded, nargs=-1, required=True)
+@click.option("--out", type=home_expanded, required=True, help="The folder to write.")
+@click.option("--all", "every", is_flag=True, help="Every row that fits, the recommended one first.")
+@click.option("--model", help="Choose among the rows of this model only. Likewise the next four.")
+@click.option("--runtime")
+@click.option("--precision")
+@click.option("--threads")
+@click.option("--host")
+@_flags(Limits.model_fields)
+def ship(folders: tuple[Path, ...], out: Path, every: bool, **flags: Any) -> None:
+    """Write a folder that runs the recommended row of FOLDERS on a device. Limits are as in the report."""
+    from workbench.analysis.frame import load
+    from workbench.analysis.wording import row_label
+    from workbench.sweeps import ship as shipping
+    from workbench.sweeps.folder import ResultsFolder
+
+    runs, given = load(folders), _given(flags)
+    names = {name: given.pop(name) for name in list(given) if name not in Limits.model_fields}
+    limits = validated(ReportOptions, ResultsFolder(folders[0]).options().model_dump() | given)
+    shipping.ship(chosen := shipping.rows_to_ship(runs, limits, names, every), out)
+    for row in chosen.itertuples():
+        click.echo(f"Shipped {row_label(row, runs)}{', for timing only' if row.weights == 'untrained' else ''}.")
+    click.echo(f"The commands are in {out / 'README.md'}.")
+
+
+@main.command()
 @click.argument("before", type=home_expanded)
 @click.argument("after", type=home_expanded)
-@click.option("--fail-on-regression", is_flag=True, help="Exit with 1 if a row is slower, worse, failed or missing.")
+@click.option(
+    "--fail-on-regression", is_flag=True, help="Exit with 1 if a row is slower, worse, failed, missing or not new."
+)
 @click.option("--tolerance", type=click.FloatRange(0), default=5, show_default=True, help="Slowdown to allow, in %.")
 @_flags(["end_to_end"])
 def compare(before: Path, after: Path, fail_on_regression: bool, tolerance: float, end_to_end: bool | None) -> None:
     """Compare the results in the folder AFTER with those in BEFORE."""
     from workbench.analysis import comparison
+    from workbench.analysis.wording import listing, row_label
     from workbench.reporting.tables import comparison_text
 
     rows = comparison.compare(before, after, end_to_end=bool(end_to_end))
     click.echo(comparison_text(rows))
     if fail_on_regression and len(regressed := comparison.regressions(rows, tolerance / 100)):
-        names = ", ".join(f"{row.model} on {row.runtime}" for row in regressed.itertuples())
-        raise click.ClickException(f"Regression in {names}.")
+        if len(old := regressed[regressed.latency_verdict == comparison.NOT_NEW]):
+            names = listing(row_label(row, rows) for row in old.itertuples())
+            raise click.ClickException(f"Nothing new was measured for {names}: {after} holds the record of {before}.")
+        raise click.ClickException(f"Regression in {listing(row_label(row, rows) for row in regressed.itertuples())}.")
 
 
 @main.command()

@@ -1,0 +1,180 @@
+"""What was measured is what runs: shipped folders, under a Python that has only their requirements."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.devices import bare_python, on_device
+from tests.test_commands import invoke
+from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
+from workbench.measure.check import TOLERANCE, agrees
+from workbench.schema.shipment import Shipment
+from workbench.system.storage import file_sha256
+
+RUNTIMES = ["onnxruntime", "executorch", "openvino"]
+
+
+@pytest.fixture(scope="module")
+def desk(blobs_data, tmp_path_factory):
+    out, calibration = tmp_path_factory.mktemp("desk"), write_dataset(tmp_path_factory.mktemp("more"), 15)
+    for name in ["annotations.json", *(f"{index}.png" for index in range(12))]:
+        (calibration / name).unlink()
+    model = wb.Model("my <blobs>", Blobs(), manifest())
+    wb.sweep(model, runtimes=[*RUNTIMES, "torch"], data=blobs_data, out=out, **QUICK)
+    wb.sweep(
+        model, runtimes="onnxruntime", precisions="int8", calibration=calibration, data=blobs_data, out=out, **QUICK
+    )
+    return out
+
+
+@pytest.fixture(scope="module")
+def deploy(desk, tmp_path_factory):
+    out = tmp_path_factory.mktemp("ship") / "my deploy"
+    result = invoke("ship", desk, "--all", "--out", out)
+    assert result.exit_code == 0, result.stderr
+    return out
+
+
+@pytest.fixture(scope="module")
+def python(deploy, tmp_path_factory):
+    return bare_python(tmp_path_factory.mktemp("device"), deploy)
+
+
+def test_the_folder_holds_the_measured_bytes_and_needs_little(desk, deploy, python):
+    runs, shipped = wb.load(desk).query("runtime != 'torch'"), Shipment.of(deploy).rows
+    assert (len(shipped), shipped[0].record.runtime) == (4, wb.recommend(runs).best.runtime)
+    assert {file_sha256(deploy / row.file) for row in shipped} == set(runs.artifact_sha256)
+    assert (deploy / "requirements.txt").read_text().count("==") <= 15
+    for library in ("torch", "pandas", "scipy"):
+        assert "ModuleNotFoundError" in on_device(python, "-c", f"import {library}", check=False).stderr
+    readme = (deploy / "README.md").read_text()
+    assert all(words in readme for words in (r"my \<blobs\>", "CC0", runs.host.iloc[0], f"{runs.ap.iloc[0]:.1f}", "F1"))
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_detect_gives_the_rows_ap(deploy, python, blobs_data, tmp_path, position):
+    row, photos = Shipment.of(deploy).rows[position], Path(blobs_data).glob("*.png")
+    found = on_device(python, deploy / "detect.py", *photos, "--threshold", 0, "--row", row.name, "--check").stdout
+    assert set(json.loads(found)[0]) == {"file_name", "category", "bbox", "score"}
+    (tmp_path / "found.json").write_text(found)
+    scored = json.loads(invoke("score", blobs_data, tmp_path / "found.json").stdout)
+    assert scored["ap"] == pytest.approx(row.record.accuracy.metrics["ap"], abs=0.05)
+
+
+def test_the_class_keeps_to_the_measured_threshold(deploy, python, blobs_data):
+    code = "import sys; sys.path.insert(0, sys.argv[1]); from detect import Detector; import json; d = Detector();"
+    printed = on_device(
+        python, "-c", code + "print(json.dumps([d.threshold, d(sys.argv[2])]))", deploy, f"{blobs_data}/0.png"
+    )
+    threshold, found = json.loads(printed.stdout.splitlines()[-1])
+    assert threshold == Shipment.of(deploy).rows[0].record.accuracy.threshold.value
+    assert sorted(each["category"] for each in found) == ["blue", "green", "red"]
+
+
+def test_a_bad_photo_is_named_and_the_others_are_kept(deploy, python, blobs_data, tmp_path):
+    (tmp_path / "bad.jpg").write_text("no photo")
+    result = on_device(
+        python, deploy / "detect.py", tmp_path / "bad.jpg", shutil.copy(f"{blobs_data}/0.png", tmp_path), check=False
+    )
+    assert (result.returncode, "bad.jpg" in result.stderr) == (1, True)
+    assert {each["file_name"] for each in json.loads(result.stdout)} == {"0.png"}
+
+
+def test_a_devices_rows_take_their_ap_unless_the_check_fails(desk, deploy, python, tmp_path):
+    deploy = shutil.copytree(deploy, tmp_path / "deploy")
+    shipment = Shipment.of(deploy)
+    for row in shipment.rows:
+        row.record.host.cpu.name = "Another CPU"
+    (deploy / "shipment.json").write_text(shipment.model_dump_json())
+    [expected] = deploy.glob("check/*openvino-fp32.output0")
+    (np.fromfile(expected, "<f4") * np.float32(1.05)).tofile(expected)
+    result = on_device(python, deploy / "bench.py", "--time-budget", 0.001, "--out", tmp_path / "device", check=False)
+    assert (result.returncode, result.stdout.count("ms (95%"), result.stdout.count("check failed")) == (1, 4, 1), (
+        result.stderr
+    )
+
+    both = wb.load(desk, tmp_path / "device").set_index(["host", "runtime", "precision"]).sort_index()
+    device, here = both.loc["device"], both.loc[wb.load(desk).host[0]]
+    assert device.ap.dropna().to_dict() == here.ap.drop(["torch", "openvino"]).to_dict()
+    assert "withheld" in device.warnings["openvino", "fp32"]
+    assert [precision for (_, precision), text in device.warnings.items() if "another kind of CPU" in text] == ["int8"]
+    assert not both.stale.any()
+    assert "device" in wb.report(desk, tmp_path / "device", out=tmp_path / "both").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_the_cpp_program_builds_and_passes_its_check(deploy, python, tmp_path):
+    deploy = shutil.copytree(deploy, tmp_path / "my deploy")
+    [line] = re.findall(r"^make && (.*)", (deploy / "README.md").read_text(), re.MULTILINE)
+    subprocess.run(["make", f"PYTHON={python}"], cwd=deploy, check=True)
+    assert re.match(
+        r"The check passed.\nMedian of 20 calls", subprocess.check_output(line, shell=True, cwd=deploy, text=True)
+    )
+    [expected] = deploy.glob("check/*executorch-fp32.output1")
+    (np.fromfile(expected, "<f4") + np.float32(1)).tofile(expected)
+    result = subprocess.run(line, shell=True, cwd=deploy, capture_output=True, text=True)
+    assert (result.returncode, "output 1 differs" in result.stderr) == (1, True)
+
+
+def test_the_check_allows_near_ties_to_swap_and_nothing_else():
+    expected = np.random.default_rng(0).normal(size=200)
+    swapped, spoilt = expected[[1, 0, *range(2, 200)]], np.r_[9, expected[1:]]
+    assert [agrees(found, expected, TOLERANCE) for found in (swapped, spoilt, expected[::-1], expected * np.nan)] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+
+
+def test_it_replaces_only_what_it_wrote(desk, tmp_path):
+    runs, out = wb.load(desk).set_index(["runtime", "precision"], drop=False), tmp_path / "deploy"
+    (tmp_path / "mine.txt").write_text("mine")
+    with pytest.raises(wb.InputError, match="did not write it"):
+        wb.ship(runs.loc["executorch", "fp32"], tmp_path)
+    wb.ship(runs.loc["executorch", "fp32"], out)
+    shutil.copy(tmp_path / "mine.txt", out)
+    wb.ship(runs.loc["onnxruntime", "fp32"], out)
+    assert ((out / "mine.txt").exists(), list(out.glob("*.pte")), len(list(out.glob("*.onnx")))) == (True, [], 1)
+    (out / "detect.py").write_text("my edit")
+    with pytest.raises(wb.InputError, match=r"detect\.py was edited"):
+        wb.ship(runs.loc["onnxruntime", "fp32"], out)
+
+
+def test_a_failure_midway_leaves_no_folder(desk, tmp_path, monkeypatch):
+    monkeypatch.delattr("workbench.sweeps.ship.write_device_files")
+    with pytest.raises(NameError):
+        wb.ship(wb.load(desk).query("runtime == 'onnxruntime'"), tmp_path / "deploy")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--runtime", "torch"], "no file to ship"),
+        (["--max-latency-ms", "1e-6"], "Nothing fits"),
+        (["--runtime", "executorh"], "Did you mean"),
+    ],
+)
+def test_refusals(desk, tmp_path, flags, message):
+    result = invoke("ship", desk, "--out", tmp_path / "deploy", *flags)
+    assert (result.exit_code, message in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_other_bytes_are_never_shipped_under_the_old_numbers(desk, tmp_path, monkeypatch):
+    model = blobs_file(tmp_path / "a.onnx", 32)
+    wb.sweep(model, untrained=True, out=tmp_path / "out", **QUICK)
+    assert "for timing only" in invoke("ship", tmp_path / "out", "--out", tmp_path / "first").stdout
+    assert "For timing only" in (tmp_path / "first/README.md").read_text()
+    blobs_file(model, 36)
+    refusal = invoke("ship", tmp_path / "out", "--out", tmp_path / "deploy").stderr
+    assert re.search(r"a\.onnx has changed.*\n +workbench run --models", refusal)
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cleared"))
+    assert "cache was cleared" in invoke("ship", desk, "--out", tmp_path / "deploy").stderr
+    assert not (tmp_path / "deploy").exists()

@@ -1,0 +1,60 @@
+"""The sweep that a shipped folder runs on its device: the check and the timing, saved as ordinary records."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench.measure.check import PHOTO
+from workbench.measure.detector import ShippedDetector
+from workbench.measure.jobs import PhotoFile
+from workbench.measure.machines import ThisMachine
+from workbench.measure.rounds import Configuration
+from workbench.measure.timing import time_side_by_side
+from workbench.schema.record import Record
+from workbench.schema.shipment import Shipment
+from workbench.sweeps.folder import ResultsFolder
+from workbench.system.errors import InputError, UnavailableError, status_of
+from workbench.system.progress import say
+from workbench.system.storage import file_sha256
+from workbench.system.worker import Worker, WorkerError
+
+TIME_LIMIT = 1800
+
+
+def bench(folder: Path, out: Path, time_budget: float, threads: Sequence[int], command: str) -> list[Record]:
+    """Each row keeps the AP of its bytes, unless this machine fails their check."""
+    results, shipped = ResultsFolder(out), Shipment.of(folder).rows
+    with results.claimed(), contextlib.closing(ThisMachine()) as machine:
+        [host], records, artifacts = machine.hosts, list[Record](), []
+        for row in shipped:
+            here = {"host": host, "command": command, "scored_on": row.record.host.cpu, "warnings": []}
+            try:
+                with Worker(TIME_LIMIT) as worker:
+                    worker.hold(ShippedDetector, folder, row.name, 0)
+                    if fault := worker.call("check"):
+                        here |= {"accuracy": None, "warnings": [f"{fault} Its AP is withheld."]}
+            except (WorkerError, InputError, UnavailableError) as error:
+                here |= _failure("load", error)
+            for count in dict.fromkeys(threads or [min(row.record.threads, host.cores)]):
+                records.append(row.record.model_copy(update=here | {"threads": count, "position": len(records)}))
+                artifacts.append(row.artifact(folder))
+        ready = [record for record in records if record.status == "ok"]
+        timings = time_side_by_side(
+            machine,
+            host,
+            [artifacts[record.position] for record in ready],
+            [Configuration(record.runtime, record.threads) for record in ready],
+            PhotoFile(folder / PHOTO, file_sha256(folder / PHOTO), "apply"),
+            key="",
+            time_budget=time_budget,
+            time_limit=TIME_LIMIT,
+            on_progress=lambda share, note: say(f"Timing: {share:.0%} of the time budget. {note}"),
+        )
+        for record, timing in zip(ready, timings, strict=True):
+            outcome = _failure("timing", timing) if isinstance(timing, Exception) else {"timing": timing}
+            records[record.position] = record.model_copy(update=outcome)
+        return list(map(results.save, records))
+
+
+def _failure(stage: str, error: Exception) -> dict[str, object]:
+    return {"status": status_of(error), "stage": stage, "cause": str(error), "accuracy": None}

@@ -1,0 +1,46 @@
+"""Check and time this folder's files on this machine, and write a results folder for `workbench report`."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from workbench.schema import latency
+from workbench.sweeps.bench import bench
+from workbench.system.errors import InputError
+
+
+def counts(text: str) -> list[int]:
+    if min(values := list(map(int, text.split(",")))) < 1:
+        raise ValueError(text)
+    return values
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
+    parser.add_argument("--time-budget", type=float, default=20, metavar="S", help="seconds of timing for each row")
+    parser.add_argument("--threads", type=counts, default=[], help="such as 1,4; the default is as measured")
+    options = parser.parse_args()
+    if not options.time_budget > 0:
+        parser.error("--time-budget must be above 0")
+    threads = f" --threads {','.join(map(str, options.threads))}" if options.threads else ""
+    command = f"python bench.py --time-budget {options.time_budget:g}{threads} --out results"
+    with tempfile.TemporaryDirectory() as cache:  # so that nothing but the results stays on the device
+        os.environ["WORKBENCH_CACHE"] = cache
+        try:
+            records = bench(Path(__file__).resolve().parent, options.out, options.time_budget, options.threads, command)
+        except InputError as error:
+            parser.error(str(error))
+    for record in records:
+        outcome = f"{record.status}. {record.cause}"
+        if timing := record.timing:
+            figures = "{:.2f} ms (95% interval {:.2f} to {:.2f}).".format(*latency.median(timing.processes))
+            outcome = " ".join([figures, *record.warnings, *timing.warnings])
+        print(f"{record.model} on {record.runtime}, {record.precision}, {record.threads} thread(s): {outcome}")
+    return 1 if any(record.status == "failed" or record.warnings for record in records) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,151 @@
+"""From measured rows to one folder that runs them on a device."""
+
+import contextlib
+import shlex
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.frame import as_runs, record_of
+from workbench.analysis.panels import panels_of
+from workbench.analysis.recommendation import recommend
+from workbench.measure import check
+from workbench.runtimes import RUNTIMES
+from workbench.schema.artifact import ArtifactFile, last_seen
+from workbench.schema.options import Limits
+from workbench.schema.shipment import INDEX, Shipment, ShippedRow
+from workbench.sweeps.device_files import write_device_files
+from workbench.sweeps.exports import NO_FILE, Copies, file_stem
+from workbench.system.errors import InputError, UnavailableError, unknown
+from workbench.system.host import usable_cores, using_host
+from workbench.system.progress import say
+from workbench.system.storage import file_sha256, home_expanded, read_checked, write_text
+from workbench.system.worker import Worker, WorkerError
+
+
+def ship(rows: pd.Series | pd.DataFrame, out: str | Path) -> Path:
+    """Write a folder that runs these rows on a device, and return its path.
+
+    rows: One row, such as `recommend(runs).best`, or a DataFrame of several, of which the first is the default.
+    out: A new or empty folder, or one that `ship` wrote before. Files that you added to it stay.
+    """
+    if rows is None or (runs := as_runs(rows)).empty:
+        raise InputError("There is no row to ship.")
+    artifacts = [_measured_file(row) for row in runs.itertuples()]
+    with _replacing_folder(target := home_expanded(out)) as folder:
+        check.draw_photo(folder)
+        copies, shipped, described = Copies(folder), dict[object, ShippedRow](), []
+        for row, artifact in zip(runs.itertuples(), artifacts, strict=True):
+            # The same file at another thread count, or on another host, is nothing more to ship.
+            if (identity := (row.model, row.runtime, artifact.key)) not in shipped:
+                name = file_stem(row.model, row.runtime, row.precision)
+                name += f"-{len(shipped) + 1}" if any(name == other.name for other in shipped.values()) else ""
+                shipped[identity] = _shipped(row, name, copies.add(row.model, artifact), folder)
+                described.append((row, shipped[identity]))
+        write_device_files(folder, described)
+        files = {path.relative_to(folder).as_posix(): file_sha256(path) for path in folder.rglob("*") if path.is_file()}
+        write_text(folder / INDEX, Shipment(rows=list(shipped.values()), files=files).model_dump_json())
+    return target
+
+
+def rows_to_ship(runs: pd.DataFrame, limits: Limits, names: dict[str, Any], every: bool) -> pd.DataFrame:
+    """Of the rows with these `names`, the recommended one and, with `every`, then all others within the limits."""
+    for column, name in names.items():
+        if (named := runs[runs[column].astype(str) == str(name)]).empty:
+            raise unknown(column, str(name), runs[column].astype(str).unique())
+        runs = named
+    if len(runs) == 1:
+        _measured_file(runs.iloc[0])  # says why it cannot be shipped, before any limit does
+    has_file = runs.runtime.map(lambda runtime: bool(RUNTIMES[runtime].format.inspector))
+    if not has_file.any():
+        raise InputError(NO_FILE)
+    if not has_file.all():
+        say(f"{NO_FILE} Its rows are left out.")
+    panels = panels_of(runs := runs[has_file], limits)
+    if len(panels) > 1:
+        titles = "; ".join(panel.title for panel in panels)
+        raise InputError(f"These results have a verdict for each of: {titles}. Pick one, as with --host or --model.")
+    if (best := panels[0].advice.best) is None:
+        for row in runs[runs.stale].itertuples():
+            _measured_file(row)
+        raise InputError(str(panels[0].advice))
+    chosen, pool = runs[runs.record == best.record], runs[runs.ap.notna() == pd.notna(best.ap)]
+    own = limits.model_dump(include=set(Limits.model_fields))
+    fits = [
+        row.record
+        for _, row in pool.iterrows()
+        if every and recommend(row.to_frame().T.infer_objects(), **own).best is not None
+    ]
+    return pd.concat([chosen, runs[runs.record.isin(fits) & (runs.record != best.record)]])
+
+
+def _measured_file(row: Any) -> ArtifactFile:
+    record, name = record_of(row), f"{row.model} on {row.runtime}"
+    if record.status != "ok" or record.artifact is None:
+        raise InputError(f"{name} is {record.status}, so it cannot be shipped: {record.cause}")
+    if not RUNTIMES[record.runtime].format.inspector:
+        raise InputError(NO_FILE)
+    seen = last_seen(record.artifact)
+    if seen and seen.is_intact():
+        if row.stale:
+            say(f"{name} is out of date: later rows of its name come from other weights.")
+        return seen
+    cause = "Its file is not on this machine, or the cache was cleared"
+    if seen and seen.path.exists():
+        cause = f"{seen.path} has changed since it was measured"
+    command = record.command
+    if " --out " not in command:
+        command += f" --out {shlex.quote(str(Path(row.record).parents[1]))}"
+    raise InputError(f"Cannot ship {name}. {cause}. This makes and measures it again:\n  {command}")
+
+
+def _shipped(row: Any, name: str, artifact: ArtifactFile, folder: Path) -> ShippedRow:
+    record = record_of(row).model_copy(update={"timing": None, "profile": None})
+    try:
+        with using_host(alone=False), Worker() as worker:
+            threads = min(record.threads, usable_cores())
+            expected = worker.call(check.write_check, folder, name, artifact, record.runtime, threads)
+    except WorkerError as error:
+        raise UnavailableError(f"Cannot run {name} here, which its check needs: {error}") from None
+    return ShippedRow(name=name, file=artifact.path.name, record=record, expected=expected)
+
+
+@contextlib.contextmanager
+def _replacing_folder(target: Path) -> Iterator[Path]:
+    """A scratch folder whose files take the place of an earlier shipment's, if the block ends well."""
+    earlier = read_checked(Shipment, target / INDEX) if target.is_dir() else None
+    if target.exists() and not earlier and not (target.is_dir() and not any(target.glob("[!.]*"))):
+        raise InputError(f"{target} exists, and `ship` did not write it. Choose another folder.")
+    ours = earlier.files if earlier else {}
+    for name, sha256 in ours.items():
+        if (
+            ".." in Path(name).parts
+            or Path(name).is_absolute()
+            or ((target / name).is_file() and file_sha256(target / name) != sha256)
+        ):
+            raise InputError(
+                f"{target / name} was edited since it was shipped. Move it away, or choose another folder."
+            )
+    existed = target.exists()
+    scratch = (target if existed else target.parent).absolute() / f".{uuid.uuid4().hex}.partial"
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        if not existed:
+            scratch.rename(target)
+            return
+        new = list(Shipment.of(scratch).files)
+        for name in new:
+            if name not in ours and (target / name).exists():
+                raise InputError(f"{target / name} is in the way, and `ship` did not write it.")
+        for name in [*new, INDEX]:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).replace(target / name)
+        for name in ours.keys() - new:
+            (target / name).unlink(missing_ok=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
