@@ -19,9 +19,9 @@ def bare_python(folder, deploy):
     return folder / "bin/python"
 
 
-def on_device(python, *words, check=True):
+def on_device(python, *words, check=True, cwd=None):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "WORKBENCH"))}
-    command, where = [python, *map(str, words)], Path(python).parent
+    command, where = [python, *map(str, words)], cwd or Path(python).parent
     result = subprocess.run(
         command, env=environment | {"WORKBENCH_HOST": "device"}, cwd=where, capture_output=True, text=True
     )

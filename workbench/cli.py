@@ -182,7 +182,7 @@ def compare(before: Path, after: Path, fail_on_regression: bool, tolerance: floa
 @main.command()
 @click.argument("data")
 @click.argument("predictions", type=home_expanded)
-@_flags(["images", "seed", "max_detections"])
+@_flags(["images", "seed", "max_detections", "class_map", "exif"])
 def score(data: str, predictions: Path, **flags: Any) -> None:
     """Print the 12 COCO metrics of the results file PREDICTIONS on DATA, as one JSON object."""
     from workbench.coco.predictions import score_file

@@ -1,6 +1,6 @@
 """How often the latency verdict is right, and whether our clock agrees with a bare loop. Run on a quiet machine.
 
-python -m tests.benchmarks.verdicts [trials] [clock]
+python -m tests.benchmarks.verdicts [trials] [width] [clock]
 """
 
 import statistics
@@ -15,7 +15,7 @@ TRIALS = 20
 
 
 def write_model(path, layers):
-    """Equal layers with one shared weight, so that 11 of them take a tenth longer than 10."""
+    """Equal layers with one shared weight, so that 21 of them take a twentieth longer than 20."""
     import torch
 
     from tests.tiny import to_onnx
@@ -24,10 +24,10 @@ def write_model(path, layers):
     class Layers(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.layer = torch.nn.Linear(768, 768, bias=False)
+            self.layer = torch.nn.Linear(512, 512, bias=False)
 
         def forward(self, image):
-            rows = image.reshape(1, 256, 768)
+            rows = image.reshape(1, 384, 512)
             for _ in range(layers):
                 rows = self.layer(rows).tanh()
             return rows[..., :4], rows[..., 4:9]
@@ -42,12 +42,32 @@ def trials(folder):
 
     import workbench as wb
 
-    ten, eleven = write_model(folder / "ten.onnx", 10), write_model(folder / "eleven.onnx", 11)
-    models = [f"base={ten}", f"same={ten}", f"slower={eleven}"]
+    base, slower = write_model(folder / "base.onnx", 20), write_model(folder / "slower.onnx", 21)
+    models = [f"base={base}", f"same={base}", f"slower={slower}"]
     sweeps = (wb.sweep(models, profile=False, out=folder / str(n)) for n in range(TRIALS))
     verdicts = pd.concat(wb.compare(runs, baseline="base") for runs in sweeps)
     print(pd.crosstab(verdicts.model, verdicts.latency_verdict))
     print(verdicts.groupby("model")[["latency_ratio", "ratio_low", "ratio_high"]].median().round(3))
+
+
+def width(folder):
+    """DETR's paired ratio at the default time budget, and where its variance comes from."""
+    import workbench as wb
+    from workbench.analysis.frame import record_of
+    from workbench.schema import latency
+
+    for trial in range(3):
+        runs = wb.sweep("detr-r50@480", untrained=True, profile=False, out=folder / str(trial))
+        [line] = wb.compare(runs).itertuples()
+        base, own = (latency.samples(record_of(row).timing.processes) for row in runs.itertuples())
+        shared = min(len(base), len(own))
+        logs = np.log(np.median(own[:shared], axis=2) / np.median(base[:shared], axis=2))
+        rounds = logs.var(axis=1, ddof=1).mean()
+        processes = max(logs.mean(axis=1).var(ddof=1) - rounds / logs.shape[1], 0)
+        print(
+            f"ratio {line.latency_ratio:.3f} ± {(line.ratio_high - line.ratio_low) / 2 / line.latency_ratio:.1%}, from "
+            f"{logs.shape} processes and rounds. Spread of a round {rounds**0.5:.1%}, of a process {processes**0.5:.1%}"
+        )
 
 
 class BareLoop:
@@ -108,6 +128,6 @@ def clock(folder):
 if __name__ == "__main__":
     from tests.benchmarks import verdicts  # by its own name, so that child processes can find BareLoop
 
-    for name in sys.argv[1:] or ["trials", "clock"]:
+    for name in sys.argv[1:] or ["trials", "width", "clock"]:
         with tempfile.TemporaryDirectory() as scratch:
             getattr(verdicts, name)(Path(scratch))

@@ -1,12 +1,15 @@
 """A real scheduler and two workers on loopback, each with a cache and a host name of its own."""
 
+import pickle
 import threading
 
 import pytest
 
 import workbench as wb
-from tests.tiny import QUICK, write_dataset
+from tests.tiny import QUICK, opened, write_dataset
 from workbench.measure.accuracy import AccuracyPass
+from workbench.measure.cluster import _packed, _portable
+from workbench.measure.jobs import PhotoFile
 
 
 @pytest.fixture
@@ -48,3 +51,8 @@ def test_int8_accuracy_is_not_pooled_across_kinds_of_cpu():
     vnni = host("d").model_copy(update={"cpu": plain.cpu.model_copy(update={"features": ["avxvnni"]})})
     assert peers(plain, [plain, twin, upgraded, vnni], "fp32") == [plain, twin, vnni]
     assert peers(plain, [plain, twin, upgraded, vnni], "int8") == [plain, twin]
+
+
+def test_what_is_sent_to_a_worker_holds_no_path_of_this_system(blobs_onnx, photo_path):
+    sent = pickle.dumps([_packed(opened(blobs_onnx)), _portable(PhotoFile(photo_path, "", "apply"))])
+    assert b"pathlib" not in sent

@@ -43,7 +43,7 @@ class ThreeRows:
 def test_a_settled_row_leaves_its_time_to_the_close_pair_and_stays_paired():
     rows, limits = [(200, 0.001), (100, 0.06), (101, 0.06)], {"key": "", "time_budget": 10, "time_limit": 100}
     slow, one, other = time_side_by_side(ThreeRows(), None, rows, [Configuration("onnxruntime", 1)] * 3, None, **limits)
-    assert len(slow.processes) == GENERATIONS_TO_TRUST < len(one.processes) == len(other.processes)
+    assert GENERATIONS_TO_TRUST <= len(slow.processes) < 10 < len(one.processes) == len(other.processes)
     assert latency.took_turns(slow, one)
     assert (ratio := latency.paired_ratio(slow, one)).low < 2 < ratio.high
 

@@ -89,6 +89,8 @@ def _measured_file(row: Any) -> ArtifactFile:
         raise InputError(f"{name} is {record.status}, so it cannot be shipped: {record.cause}")
     if not RUNTIMES[record.runtime].format.inspector:
         raise InputError(NO_FILE)
+    if record.host.versions.get(RUNTIMES[record.runtime].library, "").startswith("1.5.") and record.artifact.method:
+        raise InputError("Before 1.6, ExecuTorch's Python extension needs torch. Upgrade it, and measure again.")
     seen = last_seen(record.artifact)
     if seen and seen.is_intact():
         if row.stale:
