@@ -1,6 +1,6 @@
 import pytest
 
-from workbench.coco.classes import COCO_CLASSES, ClassMatch, match_classes
+from workbench.coco.classes import COCO_CLASSES, ClassMatch, match_classes, unmatched_warnings
 from workbench.system.errors import InputError
 
 
@@ -35,3 +35,19 @@ def test_names_that_differ_only_slightly_stay_apart():
 def test_refusals(dataset, override, message):
     with pytest.raises(InputError, match=message):
         match_classes({1: "person"}, dataset, override)
+
+
+def test_older_spellings_match_either_way_unless_both_are_classes():
+    old, new = ["motorbike", "aeroplane", "sofa", "tvmonitor"], ["motorcycle", "airplane", "couch", "TV"]
+    for model, dataset in ((old, new), (new, old)):
+        assert match_classes(dict(enumerate(model)), dataset, {}).index == {0: 0, 1: 1, 2: 2, 3: 3}
+    assert match_classes({0: "sofa", 1: "couch"}, ["couch"], {}).index == {1: 0}
+    assert match_classes({0: "sofa"}, ["couch", "sofa"], {}).index == {0: 1}
+
+
+def test_classes_that_the_model_lacks_are_named_with_their_cost():
+    match = match_classes({0: "car", 1: "bus", 2: "lift"}, ["car", "bus", "forklift", "unseen"], {})
+    [warning] = unmatched_warnings(match, {"car": 80, "bus": 40, "forklift": 0}, {"car": 9, "bus": 2, "forklift": 6})
+    assert all(words in warning for words in ("forklift (6 objects)", "costs 20.0 AP", "average 60.0", "(lift)"))
+    assert "unseen" not in warning
+    assert unmatched_warnings(match, {"car": 80}, {"car": 9}) == []

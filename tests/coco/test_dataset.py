@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from pycocotools import mask
 
 from workbench.coco import formats
 from workbench.coco.dataset import calibration_photos, open_dataset
@@ -133,7 +134,8 @@ def test_the_key_ignores_form_and_place(content, save, encoding):
 def test_the_key_follows_everything_that_changes_a_score(tmp_path, content, save):
     path = save(content)
     keys = [open_dataset(path).key, open_dataset(path, 1).key, open_dataset(path, exif="ignore").key]
-    for change in ({"bbox": [11, 20, 50, 40]}, {"area": 900}, {"iscrowd": 1}):
+    keys.append(open_dataset(path, max_detections=300).key)
+    for change in ({"bbox": [11, 20, 50, 40]}, {"area": 900}, {"ignore": 1}, {"iscrowd": 1}):
         content["annotations"][0] |= change
         keys.append(open_dataset(save(content)).key)
     content["categories"][0]["name"] = "cat"
@@ -222,3 +224,35 @@ def test_the_sample_is_reproducible_and_apart_from_its_calibration(tmp_path, mon
 def test_imports_are_light():
     code = "import sys, workbench.coco.bootstrap; print({'torch', 'scipy', 'skimage'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def runs(x, y, width, height):
+    pixels = np.zeros((120, 160), np.uint8, order="F")
+    pixels[y : y + height, x : x + width] = 1
+    return {"size": [120, 160], "counts": mask.encode(pixels)["counts"].decode()}
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        ({"bbox": [], "segmentation": [[10, 20, 30, 20, 30, 40], [50, 50, 60, 50, 60, 60]]}, "Polygons"),
+        ({"bbox": [0, 0, 0, 0], "segmentation": [10, 20, 60, 20, 60, 60]}, "Polygons"),
+        ({"bbox": None, "segmentation": runs(10, 20, 50, 40)}, "masks"),
+        ({"bbox": None, "segmentation": {"size": [120, 160], "counts": [1220, *[40, 80] * 49, 40, 12060]}}, "masks"),
+        ({"bbox": [15, 15, 40, 50], "attributes": {"rotation": 270}}, "Rotated"),
+        ({"bbox": [35, 40, 40, 50, 90], "segmentation": [[10, 20, 60, 20, 60, 60, 10, 60]]}, "Polygons"),
+    ],
+)
+def test_other_shapes_give_their_enclosing_box(content, save, change, note):
+    content["annotations"][0] |= change
+    dataset = open_dataset(save(content))
+    assert dataset.boxes(0)[0] == pytest.approx([10, 20, 50, 40, 0])
+    assert note in dataset.notes[0]
+
+
+def test_ignored_objects_and_federated_labels_are_noted(content, save):
+    content["annotations"][0]["ignore"] = 1
+    content["images"][0]["neg_category_ids"] = []
+    dataset = open_dataset(save(content))
+    assert len(dataset.boxes(0)) == 0
+    assert ["neither way" in dataset.notes[0], "LVIS" in dataset.notes[1]] == [True, True]

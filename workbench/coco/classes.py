@@ -67,13 +67,11 @@ def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Ma
         chosen |= {slots[position]: target for position in positions}
 
     index = {}
-    spelt = {plain_name(chosen.get(slot, name)) for slot, name in model.items()}
+    spelt = set(map(plain_name, names))
     for slot, name in model.items():
-        found = _called(wanted := chosen.get(slot, name), dataset)
-        # A model that knows both "sofa" and "couch" means two things by them.
-        found = [
-            each for each in found if slot in chosen or plain_name(dataset[each]) not in spelt - {plain_name(wanted)}
-        ]
+        found = _called(chosen.get(slot, name), dataset)
+        if slot not in chosen:  # A model that knows both "sofa" and "couch" means two things by them.
+            found = [each for each in found if plain_name(dataset[each]) not in spelt - {plain_name(name)}]
         if len(found) > 1:
             rivals = " or ".join(repr(dataset[position]) for position in found)
             raise InputError(f"The model's class {name!r} could be the dataset's {rivals}. Map it to one of them.")

@@ -123,7 +123,12 @@ def _photos(home: Path) -> dict[str, Path]:
     folders = [home, *paths.counterparts(home, XML_FOLDERS, paths.PHOTO_FOLDERS)]
     if home.name.lower() in XML_FOLDERS:
         folders.append(home.parent)
-    return next(filter(None, (paths.by_stem(folder, paths.IMAGE_SUFFIXES) for folder in folders)), {})
+    if photos := next(filter(None, (paths.by_stem(folder, paths.IMAGE_SUFFIXES) for folder in folders)), {}):
+        return photos
+    # A folder of any other name serves only if it is the one neighbour with photos, and not another split.
+    others = [each for each in home.parent.glob("[!.]*/") if paths.split_of(each.name) is None]
+    found = list(filter(None, (paths.by_stem(folder, paths.IMAGE_SUFFIXES) for folder in others)))
+    return found[0] if len(found) == 1 else {}
 
 
 def _parse(file: Path) -> ElementTree.Element:
