@@ -107,7 +107,8 @@ def unmatched_warnings(match: ClassMatch, by_class: Mapping[str, float], objects
     cost = "That is every class in these photos, so AP is 0."
     if others:
         without = total / others
-        cost = f"Scoring 0 there costs {without - total / len(by_class):.1f} AP: the others average {without:.1f}."
+        loss = without - total / len(by_class)
+        cost = f"Scoring 0 there costs {loss:.1f} AP: the others average {without:.1f}."
     remedy = f" If it has other names for them ({first_few(match.unmatched_model)}), give class_map."
     return [
         f"The model lacks {len(lacking):,} of the {len(by_class):,} classes in the data: {listed}. {cost}"

@@ -89,7 +89,9 @@ class Annotation(Entry):
     category_id: Id
     bbox: Box | None = None
     segmentation: list[list[FiniteFloat]] | list[FiniteFloat] | Mask | None = None  # Only where it gives the box.
-    rotation: FiniteFloat = Field(0, validation_alias=AliasChoices(AliasPath("attributes", "rotation"), "rotation"))
+    rotation: FiniteFloat | None = Field(
+        None, validation_alias=AliasChoices(AliasPath("attributes", "rotation"), "rotation")
+    )
     area: FiniteFloat = 0
     iscrowd: bool = False
     ignore: bool = False
