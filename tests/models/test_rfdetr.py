@@ -1,6 +1,7 @@
 """Our processing against rfdetr's own predict(), on the same perturbed weights."""
 
 import argparse
+import importlib.util
 import os
 
 import numpy as np
@@ -17,7 +18,7 @@ from workbench.models.spec import parse_spec
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.schema.detections import Detections
-from workbench.system.errors import InputError
+from workbench.system.errors import InputError, UnavailableError
 
 
 def checkpoint(path, favourite, **arguments):
@@ -73,3 +74,48 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
     with pytest.raises(InputError, match="no pickled code is run"):
         load(tmp_path / "nano.pth")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    """Of a nano with four slots, trained at 256 px."""
+    detector = rfdetr.RFDETRNano(pretrain_weights=None, device="cpu", num_classes=3, resolution=256)
+    return detector.model.model.state_dict()
+
+
+def as_version_1_3(path, tensors, **more):
+    arguments = {"pretrain_weights": "rf-detr-nano.pth", "dataset_file": "roboflow", "num_classes": 4}
+    arguments |= {"class_names": ["nut", "bolt", "washer"], "resolution": 320} | more
+    torch.save({"model": tensors, "args": argparse.Namespace(**arguments)}, path)
+    return path
+
+
+def test_an_old_checkpoint_counts_from_one_and_keeps_its_resolution(tmp_path, tensors):
+    _, manifest = load(as_version_1_3(tmp_path / "best.pth", tensors))
+    assert (manifest.classes, manifest.size) == ({1: "nut", 2: "bolt", 3: "washer"}, (320, 320))
+    (tmp_path / "best.pth.yaml").write_text("classes: [nut, bolt, washer]")
+    assert load(tmp_path / "best.pth")[1].classes == {0: "nut", 1: "bolt", 2: "washer"}
+
+
+def test_a_stripped_checkpoint_shows_its_resolution_in_its_tensors(tmp_path, tensors):
+    stored = {"model": tensors, "model_name": "RFDETRNano", "rfdetr_version": "1.8.0"}
+    torch.save(stored | {"args": {"class_names": ["nut", "bolt", "washer"]}}, tmp_path / "best.pth")
+    _, manifest = load(tmp_path / "best.pth")
+    assert (manifest.classes[0], manifest.size) == ("nut", (256, 256))
+
+
+def test_missing_tensors_are_refused(tmp_path, tensors):
+    some = {name: tensor for name, tensor in tensors.items() if not name.startswith("bbox_embed.layers.0")}
+    with pytest.raises(InputError, match=r"lacks 2 of its model's tensors, such as bbox_embed\.layers\.0"):
+        load(as_version_1_3(tmp_path / "best.pth", some))
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("peft")), reason="needs peft to be absent")
+def test_a_lora_checkpoint_asks_for_peft_and_not_for_a_licence(tmp_path, tensors):
+    wrapped = {
+        name.replace("backbone.0.encoder.", "backbone.0.encoder.base_model.model."): tensor
+        for name, tensor in tensors.items()
+    }
+    with pytest.raises(UnavailableError, match="peft") as refusal:
+        load(as_version_1_3(tmp_path / "best.pth", wrapped))
+    assert "licence" not in str(refusal.value)

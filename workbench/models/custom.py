@@ -1,7 +1,9 @@
 """Any `torch.nn.Module` as a model of a sweep."""
 
+import contextlib
 import copy
 import hashlib
+import io
 import uuid
 from pathlib import Path
 from typing import Any
@@ -47,7 +49,8 @@ class Model:
         import torch
 
         try:
-            program = torch.export.export(module, (torch.zeros(self.manifest.image_shape),), strict=False)
+            with contextlib.redirect_stderr(io.StringIO()):  # where a failure prints the whole graph
+                program = torch.export.export(module, (torch.zeros(self.manifest.image_shape),), strict=False)
         except Exception:  # other runtimes may still take it, and it is then never found in the cache
             return uuid.uuid4().hex
         digest = hashlib.sha256()

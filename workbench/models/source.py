@@ -8,8 +8,10 @@ from typing import Any
 
 from workbench.models.catalogue import CATALOGUE, TRANSFORMERS_FAMILIES
 from workbench.models.spec import HUB_PREFIX, Spec, size_label, split_method
+from workbench.schema.manifest import manifest_path
 from workbench.system.errors import InputError, UnavailableError
 from workbench.system.storage import file_sha256, key_of
+from workbench.system.validation import read_yaml
 
 PLUS_LICENCE = "whose licence needs a Roboflow plan. If you hold one: `pip install rfdetr[plus]`."
 
@@ -46,6 +48,7 @@ def sources_of(spec: Spec, trained: bool) -> list[Source]:
     else:
         path = split_method(what)[0].absolute()
         loader, reference, stem = "transformers" if path.is_dir() else "rfdetr", str(path), path.resolve().name
+        labels = _stated_classes(manifest_path(path)) if loader == "rfdetr" else {}
     sizes = spec.sizes or (default_size,)
     sources = []
     for size in sizes:
@@ -54,6 +57,14 @@ def sources_of(spec: Spec, trained: bool) -> list[Source]:
         name = (spec.name or stem) + (f"@{size_label(size)}" if size and sized else "")
         sources.append(Source(name, loader, reference, size, sizes, trained, labels, needs))
     return sources
+
+
+def _stated_classes(manifest_file: Path) -> dict[str, Any]:
+    """For a checkpoint whose own class names are missing or misplaced."""
+    fields = read_yaml(manifest_file) if manifest_file.is_file() else {}
+    if others := sorted(fields.keys() - {"classes"}):
+        raise InputError(f"{manifest_file} may state only `classes` for a checkpoint, and not {others[0]!r}.")
+    return fields
 
 
 def weights_path(source: Source, *, download: bool = True) -> Path | None:
