@@ -13,13 +13,19 @@ _HOMES = {
     "threshold_curve": "analysis.breakdown",
     "explain": "reporting.explanation",
     "plot": "reporting.main_plot",
+    "plot_threshold": "reporting.detail_plots",
+    "plot_classes": "reporting.detail_plots",
+    "plot_distributions": "reporting.detail_plots",
+    "plot_thread_scaling": "reporting.detail_plots",
     "table": "reporting.tables",
     "show": "reporting.photos",
     "explorer": "reporting.widgets",
     "report": "reporting.rendering",
+    "ship": "sweeps.ship",
     "Model": "models.custom",
     "Manifest": "schema.manifest",
     "InputError": "system.errors",
+    "SweepError": "system.errors",
 }
 __all__ = list(_HOMES)
 

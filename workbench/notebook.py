@@ -1,6 +1,5 @@
 """Between a notebook's parameter cell and the package."""
 
-import ast
 import contextlib
 import itertools
 import os
@@ -8,8 +7,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import psutil
 
+from workbench.reporting.rendering import assignments, report
+from workbench.schema.options import ReportOptions
+from workbench.sweeps.outcome import check_outcome
 from workbench.sweeps.settings import Settings, as_list, read_preset
 from workbench.system.errors import unknown
 from workbench.system.validation import read_yaml, validated
@@ -21,11 +24,9 @@ def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> t
     Papermill only warns about a misspelt parameter, so the cells that begin with `# Parameters` are checked here.
     """
     known = [*Settings.model_fields, "results", *extra]
-    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters")]
-    for cell in cells[-2:]:
-        for node in ast.walk(ast.parse(cell)):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id not in known:
-                raise unknown("parameter", node.id, known)
+    for name in _parameter_names(namespace.get("In", [])):
+        if name not in known:
+            raise unknown("parameter", name, known)
     given = {name: namespace[name] for name in Settings.model_fields if name in namespace}
     for preset in _papermill_presets():
         # Only what the file really supplied, and `-p` did not override, is relative to the file.
@@ -34,6 +35,23 @@ def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> t
             if as_list(given[name]) == as_list(written[name]):
                 given[name] = rebased[name]
     return validated(Settings, given), [str(folder) for folder in as_list(namespace.get("results") or [])]
+
+
+def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook: str | Path | None = None) -> None:
+    """Write the report with these settings' limits. Only then raise, if the sweep counts as a failure."""
+    if settings.out or not stored:
+        options = settings.model_dump(include=set(ReportOptions.model_fields))
+        print("Report:", report(*stored or [settings.folder], out=settings.folder, notebook=notebook, **options))
+    check_outcome(runs, settings)
+
+
+def _parameter_names(history: list[str]) -> list[str]:
+    """Those of the last parameter cell to run and, if that was Papermill's, of the notebook's own before it."""
+    cells = [assignments(cell).keys() for cell in history if cell.startswith("# Parameters")]
+    before, last = [{}.keys(), {}.keys(), *cells][-2:]
+    # The history does not tell cells apart. One that sets most of the same settings is the same cell, corrected.
+    settings = before & Settings.model_fields.keys()
+    return [*last] if 2 * len(settings & last) >= len(settings) else [*before, *last]
 
 
 def _papermill_presets() -> list[Path]:

@@ -110,12 +110,6 @@ def test_folders_of_one_name_stay_apart(tmp_path):
     assert str(wb.recommend(runs)).startswith("Ship a on onnxruntime (x/out)")
 
 
-def test_panels_that_differ_in_their_cap_say_so(tmp_path):
-    capped = scored("b", 10, 30, max_detections=300, resamples=accuracy(30, "b", "other key").resamples)
-    first, second = panels_of(wb.load(saved(tmp_path, scored("a", 10, 30), capped)), Limits())
-    assert second.title == f"{first.title} (max_detections 300)"
-
-
 def test_classes_and_curves_are_tables(tmp_path):
     curve = Curve(threshold=[0.1, 0.5, 0.9], precision=[0.25, 0.5, 0], recall=[1, 0.5, 0])
     new = scored("a", 10, 30, by_class={"cat": 50, "dog": 10}, objects={"cat": 7, "dog": 2}, curve=curve)

@@ -9,6 +9,7 @@ from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import as_runs, record_of
 from workbench.schema.accuracy import Accuracy
 
+LACKS = "The model lacks"  # how the warning about classes begins, which records of format 1 do not have
 CURVE = ["threshold", "threshold_precision", "threshold_recall", "f1"]
 
 

@@ -6,68 +6,91 @@ import pandas as pd
 
 from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
 from workbench.analysis.frame import record_of
-from workbench.analysis.operators import group_shares, operator_table
-from workbench.analysis.wording import listing
+from workbench.analysis.operators import PLAIN, group_shares, operator_table
+from workbench.analysis.wording import listing, span
 from workbench.runtimes.protocol import OUTSIDE
 from workbench.schema.precision import FULL
 from workbench.schema.record import Record
 
 BASELINE = "onnxruntime"
+TUNED, STOCK = "executorch", "executorch-stock"
+INTRODUCTIONS = {STOCK: f"ExecuTorch's stock export ({STOCK})", TUNED: f"The tuned export ({TUNED})"}
 CONVOLUTIONAL = 0.25  # of the time; XNNPACK runs 1×1 convolutions as matmul
+NOTABLE = 0.05  # of the baseline's time
 MASK_GUARD = {"where", "eq", "logical_not", "any"}  # how torch spells that guard out
+
+Pairs = list[tuple[Any, Any]]
 
 
 def gap_sentences(runs: pd.DataFrame) -> list[str]:
-    """One sentence for each ExecuTorch lowering in float: how it stands to ONNX Runtime, and why."""
-    by_runtime: dict[str, list[tuple[Any, Any]]] = {}
-    for row, base in pairs_along(runs[runs.precision == FULL], "runtime", BASELINE):
-        if row.runtime.startswith("executorch") and row.threads == runs.threads.max():
+    """How each runtime stands to ONNX Runtime, and why; then what tuning won back from the stock export."""
+    if runs.empty:
+        return []
+    precision = FULL if FULL in set(runs.precision) else runs.precision.iloc[0]
+    runs = runs[runs.precision == precision]
+    runs = runs[runs.threads == runs.threads.max()]
+    baseline = BASELINE if BASELINE in set(runs.runtime) else runs.runtime.iloc[0]
+    by_runtime: dict[str, Pairs] = {}
+    for row, base in pairs_along(runs, "runtime", baseline):
+        if {row.runtime, base.runtime} != {TUNED, STOCK}:
             by_runtime.setdefault(row.runtime, []).append((row, base))
+    tuning = [pair for pair in pairs_along(runs, "runtime", STOCK) if pair[0].runtime == TUNED]
+    groups = [by_runtime.pop(STOCK, []), tuning, *by_runtime.values()]
     return [
-        gap_sentence(pairs, [(record_of(row), record_of(base)) for row, base in pairs]) for pairs in by_runtime.values()
+        gap_sentence(pairs, [(record_of(row), record_of(base)) for row, base in pairs]) for pairs in groups if pairs
     ]
 
 
-def gap_sentence(pairs: list[tuple[Any, Any]], records: list[tuple[Record, Record]]) -> str:
-    contrasts = pd.DataFrame([contrast(row, base) for row, base in pairs])
-    span = " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in contrasts.latency_ratio.agg(["min", "max"])))
-    opening = f"{pairs[0][0].runtime} takes {span} times as long as {BASELINE}"
+def gap_sentence(pairs: Pairs, records: list[tuple[Record, Record]], *, operators: bool = False) -> str:
+    """With `operators`, it also names those that lose the most."""
+    (row, base), contrasts = pairs[0], pd.DataFrame([contrast(row, base) for row, base in pairs])
+    # A user's own .pte also runs on `executorch`, and nobody tuned that.
+    exported = row.runtime != TUNED or base.runtime == STOCK or all(own.model_key for own, _ in records)
+    name = INTRODUCTIONS.get(row.runtime, row.runtime) if exported else row.runtime
+    opening = f"{name} takes {span(contrasts.latency_ratio)} times as long as {base.runtime} in {row.precision}"
     if (contrasts.latency_verdict == TOO_CLOSE).all():
         return f"{opening}, which is too close to call."
-    if not all(own.profile and base.profile for own, base in records):
+    if not all(own.profile and theirs.profile for own, theirs in records):
         return f"{opening}."
+    merged = _merged_groups(records)
     # In units of the baseline's latency, so that every model weighs the same.
     excess: pd.Series = sum(
-        group_shares(own) * ratio - group_shares(base)
-        for (own, base), ratio in zip(records, contrasts.latency_ratio, strict=True)
+        group_shares(own) * ratio - group_shares(theirs)
+        for (own, theirs), ratio in zip(records, contrasts.latency_ratio, strict=True)
     ) / len(records)
-    # Where one kind of work shows up as another, only their sum can be compared.
-    merged: dict[str, str] = {}
-    if max(group_shares(base)["convolution"] for _, base in records) > CONVOLUTIONAL:
-        merged |= dict.fromkeys(["convolution", "matmul"], "convolution and matmul")
-    if any(
-        own.artifact and own.artifact.manifest.export.get("passes", {}).get("expand_layer_norm") for own, _ in records
-    ):
-        merged |= dict.fromkeys(["normalisation", "elementwise and other"], "normalisation and elementwise work")
     excess = excess.rename(merged).groupby(level=0).sum()
-    if slower := excess.sum() > 0:
-        operators = pd.concat(operator_table(own) for own, _ in records)
-        chief = _chief(operators[operators.group.replace(merged) == excess.idxmax()])
-        effect = f"loses most in {excess.idxmax()} (chiefly {chief}), which adds"
-    else:
-        effect = f"gains most in {excess.idxmin()}, which saves"
-    cause = f"{opening}: it {effect} {excess.max() if slower else -excess.min():.0%} of {BASELINE}'s time"
-    if not pairs[0][0].runtime.startswith("executorch"):
-        return f"{cause}."
-    outside = sum(share_outside(own) for own, _ in records) / len(records)
-    return f"{cause}, and {outside:.0%} of its own is spent {OUTSIDE}."
+    slower = excess.sum() > 0
+    largest = (excess if slower else -excess).nlargest(3)
+    largest = largest[largest >= min(NOTABLE, largest.max())]
+    causes = [f"{PLAIN.get(group, group)} ({share:.0%})" for group, share in largest.items()]
+    verb = "loses time on" if slower else "wins back time on" if base.runtime == STOCK else "saves time on"
+    sentences = [f"{opening}.", f"It {verb} {'; '.join(causes)}, as shares of {base.runtime}'s time."]
+    if slower and operators:
+        table = pd.concat(operator_table(own) for own, _ in records)
+        sentences.append(f"The first is chiefly {_chief(table[table.group.replace(merged) == largest.index[0]])}.")
+    if (outside := sum(share_outside(own) for own, _ in records) / len(records)) >= NOTABLE and slower:
+        sentences.append(f"{outside:.0%} of its own is spent outside XNNPACK, the library that has the fast kernels.")
+    return " ".join(sentences)
+
+
+def _merged_groups(records: list[tuple[Record, Record]]) -> dict[str, str]:
+    """Where one kind of work shows up as another, only their sum can be compared."""
+    merged: dict[str, str] = {}
+    everyone = [record for pair in records for record in pair]
+    if max(group_shares(record)["convolution"] for record in everyone) > CONVOLUTIONAL:
+        merged |= dict.fromkeys(["convolution", "matmul"], "convolution and matmul")
+    notes = [record.artifact.manifest.export for record in everyone if record.artifact]
+    if any(each.get("passes", {}).get("expand_layer_norm") for each in notes):
+        merged |= dict.fromkeys(["normalisation", "elementwise and other"], "normalisation and elementwise work")
+    return merged
 
 
 def _chief(operators: pd.DataFrame) -> str:
     shares = operators.share.groupby(operators.operator.str.replace(r" \(.*|\..*", "", regex=True).to_numpy()).sum()
     chief = list(shares.nlargest(2).index)
-    guard = set(chief) <= MASK_GUARD <= set(shares.index)
-    return listing(chief) + ", from attention's guard against fully masked rows" * guard
+    if set(chief) <= MASK_GUARD <= set(shares.index):
+        return f"{listing(chief)}, from attention's guard against fully masked rows"
+    return listing(chief)
 
 
 def share_outside(record: Record) -> float:

@@ -16,6 +16,15 @@ GROUPS = {
     "matmul": r"fully ?connected|matmul|gemm|linear(?<!quantizelinear)$|linear\.|addmm|^mm\b",
     "elementwise and other": "",
 }
+# For readers who do not know a runtime's insides.
+PLAIN = {
+    "copies": "moving data",
+    "convolution": "convolutions",
+    "matmul": "matrix products",
+    "elementwise and other": "small operations",
+    "convolution and matmul": "convolutions and matrix products",
+    "normalisation and elementwise work": "normalisation and small operations",
+}
 
 
 def group_of(operator: str) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import dataset_keys
 from workbench.analysis.recommendation import Recommendation, recommend
-from workbench.analysis.wording import data_label, folder_labels
+from workbench.analysis.wording import folder_labels, row_label
 from workbench.schema.options import Limits
 
 
@@ -16,6 +16,20 @@ class Panel:
     title: str  # empty when there is only one
     runs: pd.DataFrame
     advice: Recommendation
+
+    @property
+    def subject(self) -> pd.Series | None:
+        """The row that the report looks into: the recommended one or, if nothing fits, the nearest."""
+        return self.advice.nearest if self.advice.best is None else self.advice.best
+
+    @property
+    def subject_label(self) -> str:
+        return row_label(self.subject, self.measured)
+
+    @property
+    def current(self) -> pd.DataFrame:
+        """Those measured that are not out of date."""
+        return self.measured[~self.measured.stale.astype(bool)]
 
     @property
     def measured(self) -> pd.DataFrame:
@@ -32,7 +46,7 @@ def panels_of(runs: pd.DataFrame, limits: Limits) -> list[Panel]:
     groups = list(runs.groupby([keys.host, keys.folder, keys.data.fillna("")], sort=False))
     panels = []
     for (host, folder, _), group in groups:
-        data = next(filter(None, map(data_label, group.itertuples())), "latency only")
+        data = next(filter(None, group.data), "latency only")
         parts = [host if runs.host.nunique() > 1 else "", folder, data if keys.data.nunique() > 1 else ""]
         advice = recommend(group, **limits.model_dump(include=set(Limits.model_fields)))
         panels.append(Panel(", ".join(filter(None, parts)) if len(groups) > 1 else "", group, advice))

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.breakdown import lacking_classes, on_smoke_set
+from workbench.analysis.breakdown import LACKS, lacking_classes, on_smoke_set
 from workbench.analysis.budget import latency_columns, limits_of, misses_of
 from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, Contrast, contrast
 from workbench.analysis.frame import as_runs, dataset_keys, record_of
-from workbench.analysis.wording import counted, data_label, listing, rounded, row_label
+from workbench.analysis.wording import counted, listing, rounded, row_label
 from workbench.schema.options import Limits
 from workbench.system.errors import InputError
 from workbench.system.validation import documented_by, validated
@@ -142,12 +142,12 @@ class _Judge:
         if not self.scored or not (accuracy := record_of(row).accuracy):
             why = "the weights are untrained" if (self.runs.weights == "untrained").all() else "it has no AP"
             return [(f"{speed}.",), (f"Accuracy is untested, because {why}: this cannot choose a model.",)]
-        scores = f"{speed} and scores {row.ap:.1f} AP ({row.ap_low:.1f}–{row.ap_high:.1f}) on {data_label(row)}."
+        scores = f"{speed} and scores {row.ap:.1f} AP ({row.ap_low:.1f}–{row.ap_high:.1f}) on {row.data}."
         sentences: list[Sentence] = [(scores,)]
         lacking, cost = lacking_classes(accuracy)
         if lacking:
             classes = counted(len(lacking), "class", "classes")
-            full = f"The model lacks {classes} of the data ({listing(lacking, 6)}), which costs {cost:.1f} AP."
+            full = f"{LACKS} {classes} of the data ({listing(lacking, 6)}), which costs {cost:.1f} AP."
             sentences.append((full, f"Lacking {listing(lacking, 2)} costs {cost:.1f} AP."))
         if threshold := accuracy.threshold:
             use, rough = f"Use a threshold of {threshold.value:.3g}", ", a rough guess" if threshold.doubt else ""
@@ -199,7 +199,7 @@ class _Judge:
         ]
         if narrowly:
             caveats.append((f"{listing(narrowly, 2)} would win, and may fit.", "A better row may fit."))
-        if warnings := best.warnings.splitlines():
+        if warnings := [line for line in best.warnings.splitlines() if not line.startswith(LACKS)]:  # said above
             caveats.append((f"Take care: {' '.join(warnings)}", f"Mind its {counted(len(warnings), 'warning')}."))
         return caveats
 

@@ -9,8 +9,6 @@ import pandas as pd
 
 from workbench.schema.precision import FULL
 
-USUAL_DETECTIONS = 100
-
 
 def rounded(value: float) -> str:
     """Three significant digits, and never an exponent."""
@@ -56,8 +54,7 @@ def folder_labels(records: Iterable[str]) -> dict[str, str]:
     return {record: Path(*parts[-depth:]).as_posix() for record, parts in folders.items()}
 
 
-def data_label(row: Any) -> str:
-    """What the row was scored on, with the cap on detections unless it is COCO's."""
-    if pd.isna(row.max_detections) or row.max_detections == USUAL_DETECTIONS:
-        return row.data
-    return f"{row.data} (max_detections {row.max_detections:.0f})"
+def span(values: Iterable[float], spec: str = ".2f") -> str:
+    """The lowest to the highest, or one number if they read the same."""
+    values = list(values)
+    return " to ".join(dict.fromkeys(format(value, spec) for value in (min(values), max(values))))

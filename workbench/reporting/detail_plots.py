@@ -1,5 +1,6 @@
 """The figures behind the main one. Each takes `ax=None` and returns the Axes."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -7,83 +8,134 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
+from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import record_of
+from workbench.analysis.operators import PLAIN
 from workbench.analysis.wording import rounded, row_label
+from workbench.reporting.columns import drawable
 from workbench.reporting.labels import label_points
-from workbench.reporting.style import FAINT, INK, label_log_axis, legend_beside, new_axes, plain, runtime_style
+from workbench.reporting.style import (
+    FAINT,
+    INK,
+    PALETTE,
+    add_legend,
+    label_log_axis,
+    new_axes,
+    on_phone,
+    plain,
+    runtime_style,
+    set_title,
+)
 from workbench.schema import latency
+from workbench.schema.precision import FULL
+from workbench.system.errors import InputError
 
-CLASSES_SHOWN = 24
+CLASSES_SHOWN = 20
 
 
 def plot_distributions(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Every timed call of every row."""
-    ax = new_axes(ax, 1.1 + 0.24 * len(runs))
-    jitter = np.random.default_rng(0)
+    """Every timed call of every row. The columns `record` and `measured_at` lead to them."""
+    runs = drawable(runs, "record", "measured_at")
+    phone = on_phone(ax)
+    ax = new_axes(ax, 1.1 + (0.36 if phone else 0.24) * len(runs))
+    jitter, marks = np.random.default_rng(0), []
     for place, row in enumerate(runs.itertuples()):
         calls = latency.samples(record_of(row).timing.processes).ravel()  # type: ignore[union-attr]
         colour = runtime_style(row.runtime)["color"]
         ax.scatter(calls, place + jitter.uniform(-0.25, 0.25, len(calls)), 7, colour, alpha=0.45, linewidths=0)
-    places = range(len(runs))
-    handles = ax.plot(runs.latency_ms, places, "|", color=INK, markersize=13, markeredgewidth=1.6, label="median")
-    handles += ax.plot(runs.p90_ms, places, "3", color=INK, markersize=8, label="p90")
-    ax.set(xscale="log", xlabel="Latency of single calls (ms, log scale)", ylim=(len(runs) - 0.4, -0.6))
-    ax.set_yticks(places, [plain(row_label(row, runs), 60) for row in runs.itertuples()], fontsize=8.5)
+        marks.append(np.percentile(calls, [50, 90]))
+    places, (medians, p90s) = range(len(runs)), np.transpose(marks)
+    handles = ax.plot(medians, places, "|", color=INK, markersize=13, markeredgewidth=1.6, label="median")
+    handles += ax.plot(p90s, places, "3", color=INK, markersize=8, label="p90")
+    ax.set(xscale="log", xlabel="One call (ms, log scale)", ylim=(len(runs) - 0.4, -0.6))
+    labels = [plain(row_label(row, runs), 56) for row in runs.itertuples()]
+    ax.set_yticks(places, [textwrap.fill(label, 30 if phone else 60) for label in labels], fontsize=8 if phone else 8.5)
     label_log_axis(ax.xaxis)
-    legend_beside(ax, list(handles))
+    add_legend(ax, list(handles))
     return ax
 
 
 def plot_thread_scaling(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Latency at each thread count, with 95% intervals."""
+    """`latency_ms` at each count of `threads`, with 95% intervals."""
+    runs = drawable(runs, "threads", "latency_ms", intervals=[("latency_ms", "latency_low", "latency_high")])
     ax = new_axes(ax, 3.8 + 0.08 * runs.model.nunique())
     handles = {}
-    for (_, runtime, precision), line in runs.sort_values("threads").groupby(["model", "runtime", "precision"]):
+    for (runtime, precision, *_), line in runs.sort_values("threads").groupby(
+        ["runtime", "precision", "model", "host"]
+    ):
         style = runtime_style(runtime, precision, markersize=5, linewidth=1.1)
-        spread = [line.latency_ms - line.latency_low, line.latency_high - line.latency_ms]
+        spread = np.abs([line.latency_ms - line.latency_low, line.latency_high - line.latency_ms])
         ax.errorbar(line.threads, line.latency_ms, spread, elinewidth=0.8, **style)
-        name = runtime + f", {precision}" * (precision != "fp32")
-        handles[name] = Line2D([], [], label=name, **style)
+        name = runtime if precision == FULL else f"{runtime}, {precision}"
+        handles[name] = Line2D([], [], label=plain(name), **style)
     ax.set(xscale="log", yscale="log", xlabel="Threads", ylabel="Latency, median (ms, log scale)")
     counts = sorted(runs.threads.unique())
     ax.set_xticks(counts, list(map(str, counts)))
     ax.set_xticks([], minor=True)
     ax.margins(x=0.25)
     label_log_axis(ax.yaxis)
-    legend_beside(ax, list(handles.values()))
+    add_legend(ax, list(handles.values()))
     ends = runs.sort_values("threads", kind="stable").drop_duplicates("model")
-    labels = [(plain(row.model, 30), row.threads, row.latency_ms) for row in ends.itertuples()]
+    labels = [(plain(row.model, 30), row.threads, row.latency_ms) for row in ends.itertuples() if row.model]
     label_points(ax, labels, runs[["threads", "latency_ms"]].to_numpy())
     return ax
 
 
-def plot_classes(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """AP by class for a few rows: all classes or, of many, those on which the rows differ most."""
-    by_class = pd.DataFrame(
-        {row_label(row, runs): record_of(row).accuracy.by_class for row in runs.itertuples()}  # type: ignore[union-attr]
-    )
-    spread = by_class.max(axis=1) - by_class.min(axis=1) if len(runs) > 1 else -by_class.iloc[:, 0]
-    shown = by_class.loc[spread.nlargest(CLASSES_SHOWN).index].sort_values(by_class.columns[0], ascending=False)
-    ax = new_axes(ax, max(2.2, 1.2 + 0.2 * len(shown)))
+def plot_threshold(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes:
+    """Precision, recall and F1 against the threshold, for one row or for its lines of `wb.threshold_curve`."""
+    if "record" in runs and (runs := threshold_curve(runs)).empty:
+        raise InputError("This row has no curve. It has no AP, or was scored before curves were kept: sweep again.")
+    curve = drawable(runs, *CURVE[:3]).sort_values("threshold")
+    if len(curve.drop_duplicates(IDENTITY)) > 1:
+        raise InputError("This plot shows one row, such as runs.iloc[0] or wb.recommend(runs).best.")
+    ax = new_axes(ax, 3.2)
+    looks = {"precision": (PALETTE[0], "-"), "recall": (PALETTE[1], "--"), "F1": (FAINT, ":")}
+    handles = [
+        ax.plot(curve.threshold, curve[column], color=colour, linestyle=line, label=name)[0]
+        for column, (name, (colour, line)) in zip(CURVE[1:], looks.items(), strict=True)
+        if column in curve
+    ]
+    ax.set(xlabel="Confidence threshold", ylabel="At IoU 0.5", ylim=(0, 1.02))
+    add_legend(ax, handles)
+    return ax
+
+
+def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes:
+    """AP by class, for rows or for lines of `wb.class_ap`. Of many, the worst, or those where rows differ most."""
+    lines = drawable(runs if "category" in runs else class_ap(runs), "category", "ap")
+    rows = lines.drop_duplicates(IDENTITY)
+    labels = {row[1:]: row_label(row, rows) for row in rows[IDENTITY].itertuples()}
+    lines["row"] = [labels[key] for key in lines[IDENTITY].itertuples(index=False, name=None)]
+    if lines.duplicated(["row", "category"]).any():
+        raise InputError("This table holds two rows of the same name. Rename one's `model`.")
+    by_class = lines.pivot(index="category", columns="row", values="ap")[list(labels.values())]
+    spread = by_class.max(axis=1) - by_class.min(axis=1) if len(rows) > 1 else -by_class.iloc[:, 0]
+    shown = by_class.loc[spread.nlargest(CLASSES_SHOWN).index].sort_values(by_class.columns[0])
+    ax = new_axes(ax, max(1.8, 1.1 + 0.2 * len(shown)))
     places = np.arange(len(shown))
-    ax.hlines(places, shown.min(axis=1), shown.max(axis=1), color=FAINT, linewidth=0.6)
+    ax.hlines(places, shown.min(axis=1) if len(rows) > 1 else 0, shown.max(axis=1), color=FAINT, linewidth=0.6)
     handles: list[Any] = []
     # Shapes in grey, because the colours mean runtimes everywhere else.
-    for name, marker, face in zip(shown, "osD^", (INK, "#aaaaaa", "none", "none"), strict=False):
+    for index, name in enumerate(shown):
+        face = (INK, "#aaaaaa", "none")[index % 3]
         shape: dict[str, Any] = {"color": INK, "markerfacecolor": face, "markersize": 5.5, "markeredgewidth": 0.8}
-        handles += ax.plot(shown[name], places, marker, label=plain(name), **shape)
+        handles += ax.plot(shown[name], places, "osD^v"[index % 5], label=plain(name), **shape)
     ax.set(xlabel="AP of the class (%)", xlim=(-2, 102), ylim=(len(shown) - 0.4, -0.6))
-    ax.set_yticks(places, [plain(name, 30) for name in shown.index], fontsize=8.5)
+    objects = lines.groupby("category").objects.first().dropna()
+    counts = [f" ({objects[name]:,.0f})" if name in objects else "" for name in shown.index]
+    ax.set_yticks(places, [plain(str(name), 24) + n for name, n in zip(shown.index, counts, strict=True)], fontsize=8.5)
+    ax.set_ylabel("Class (objects)" if len(objects) else "")
     if len(shown) < len(by_class):
-        which = "on which these rows differ most" if len(runs) > 1 else "with the lowest AP"
-        ax.set_title(f"The {len(shown)} of {len(by_class)} classes {which}", loc="left", fontsize=10)
-    legend_beside(ax, handles)
+        set_title(ax, f"The {len(shown)} {'most unlike' if len(rows) > 1 else 'worst'} of {len(by_class)} classes")
+    if len(rows) > 1:
+        add_legend(ax, handles)
     return ax
 
 
 def plot_groups(groups: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Milliseconds in each group of operators, with a bar for each runtime in the columns."""
-    ax = new_axes(ax, 1.4 + 0.17 * groups.size)
+    ax = new_axes(ax, 1 + len(groups) * max(0.45, 0.17 * groups.shape[1]))
     places, thickness = np.arange(len(groups)), 0.8 / groups.shape[1]
     handles = []
     for index, runtime in enumerate(groups):
@@ -96,8 +148,8 @@ def plot_groups(groups: pd.DataFrame, ax: Axes | None = None) -> Axes:
         ax.bar_label(bars, fmt=rounded, padding=2, fontsize=8)
         handles.append(bars)
     ax.set(xlabel="Time in one call (ms)", ylim=(len(groups) - 0.5, -0.5))
-    ax.set_yticks(places, groups.index)
+    ax.set_yticks(places, [textwrap.fill(PLAIN.get(name, name), 16) for name in groups.index])
     ax.grid(False, axis="y")
-    ax.margins(x=0.08)
-    legend_beside(ax, handles)
+    ax.margins(x=0.14)
+    add_legend(ax, handles)
     return ax

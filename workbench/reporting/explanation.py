@@ -10,7 +10,7 @@ from workbench.analysis.comparison import pairs_along
 from workbench.analysis.frame import as_row, folder_of, load, record_of
 from workbench.analysis.gaps import BASELINE, gap_sentence, share_outside
 from workbench.analysis.operators import group_shares, operator_table
-from workbench.analysis.wording import rounded
+from workbench.analysis.wording import counted, rounded
 from workbench.measure.machines import ThisMachine, profile_alone
 from workbench.reporting.detail_plots import plot_groups
 from workbench.schema.artifact import locate
@@ -56,7 +56,7 @@ def explain(row: Any) -> Explanation:
     delegates, arena = record.artifact.delegates, record.artifact.arena_bytes
     if delegates is not None:
         sentences.append(
-            f"It has {len(delegates)} delegate partition{'s' * (len(delegates) != 1)}, spends "
+            f"It has {counted(len(delegates), 'delegate partition')}, spends "
             f"{share_outside(record):.0%} of its time outside them, "
             f"and plans an arena of {rounded((arena or 0) / 1e6)} MB."
         )
@@ -66,7 +66,7 @@ def explain(row: Any) -> Explanation:
         base_record = _profiled(base)
         baseline_operators = operator_table(base_record)
         groups[BASELINE] = group_shares(base_record) * base.latency_ms
-        sentences.append(gap_sentence([(row, base)], [(record, base_record)]))
+        sentences.append(gap_sentence([(row, base)], [(record, base_record)], operators=True))
     elif row.runtime != BASELINE:
         sentences.append(f"Add {BASELINE} to the sweep's runtimes to see its profile beside this one.")
     return Explanation(

@@ -11,6 +11,7 @@ from workbench.reporting import tables
 from workbench.reporting.main_plot import plot, plot_height
 from workbench.reporting.style import WIDTH, image_bytes
 from workbench.schema.options import ReportOptions
+from workbench.system.markdown import markdown_text
 from workbench.system.storage import replacing, write_text
 
 
@@ -21,9 +22,9 @@ def save_files(runs: pd.DataFrame, panels: list[Panel], options: ReportOptions, 
     for panel in panels:
         cells = tables.side_by_side(panel.runs, options.end_to_end)
         words = [f"{panel.title or panel.runs.host.iloc[0]}. {panel.advice}", tables.table_legend(cells)]
-        blocks += [tables.markdown_text(words[0]), tables.markdown(cells), tables.markdown_text(words[1])]
+        blocks += [markdown_text(words[0]), tables.markdown(cells), markdown_text(words[1])]
     write_text(folder / "table.md", "\n\n".join(blocks) + "\n")
-    figure = main_figure(panels, options)
+    figure = _main_figure(panels, options)
     for kind in ("png", "svg"):
         if figure is None:
             (folder / f"plot.{kind}").unlink(missing_ok=True)
@@ -32,7 +33,7 @@ def save_files(runs: pd.DataFrame, panels: list[Panel], options: ReportOptions, 
             scratch.write_bytes(image_bytes(figure, kind))
 
 
-def main_figure(panels: list[Panel], options: ReportOptions) -> Figure | None:
+def _main_figure(panels: list[Panel], options: ReportOptions) -> Figure | None:
     if not (panels := [panel for panel in panels if not panel.measured.empty]):
         return None
     heights = [plot_height(panel.measured) for panel in panels]

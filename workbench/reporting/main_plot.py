@@ -8,11 +8,15 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from workbench.analysis.budget import latency_columns
-from workbench.analysis.frame import as_runs, dataset_keys
+from workbench.analysis.frame import dataset_keys
 from workbench.analysis.wording import counted
+from workbench.reporting.columns import drawable
 from workbench.reporting.labels import label_points
-from workbench.reporting.style import INK, label_log_axis, legend_beside, new_axes, plain, runtime_style
+from workbench.reporting.style import INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
+from workbench.schema.precision import FULL
 from workbench.system.errors import InputError
+
+AP = ("ap", "ap_low", "ap_high")
 
 
 def plot(
@@ -25,30 +29,43 @@ def plot(
     highlight: pd.Series | None = None,
     title: str | None = None,
 ) -> Axes:
-    """One line for each family and runtime, with 95% intervals, the Pareto front, and any limits."""
-    runs = as_runs(runs).query("status == 'ok'").reset_index(drop=True)
-    if runs.empty:
-        raise InputError("No row was measured, so there is nothing to plot.")
-    if dataset_keys(runs).nunique() > 1:
+    """Latency against AP, with a line for each family and runtime, the Pareto front, and any limits.
+
+    runs: Any table with `latency_ms` and `ap`. Names and 95% intervals are drawn where it has their columns.
+    ax: Where to draw. The default is a new figure.
+    end_to_end: Count pre- and post-processing in the latency.
+    max_latency_ms, min_ap: Limits, drawn as lines.
+    highlight: A row to ring, such as `wb.recommend(runs).best`.
+    """
+    latency = latency_columns(end_to_end)
+    runs = drawable(runs, latency[0], intervals=(latency, AP))
+    scored = bool(runs.ap.notna().any())
+    if not scored and runs[["height", "width"]].isna().all(axis=None):
+        raise InputError("This plot needs values in the column `ap` or, without any, in `height` and `width`.")
+    named = runs.data[runs.ap.notna() & (runs.data != "")]
+    datasets = dataset_keys(runs) if (runs[["record", "measured_at"]] != "").all(axis=None) else named
+    if datasets.nunique() > 1:
         raise InputError("These rows were scored on different data, so they cannot share an axis. Pick one `data`.")
     ax = new_axes(ax, plot_height(runs))
-    latency = latency_columns(end_to_end)
     latency_label = f"{'End-to-end' if end_to_end else 'Inference'} latency, median (ms, log scale)"
-    if scored := bool(runs.ap.notna().any()):
+    if scored:
         left_out, runs = int(runs.ap.isna().sum()), runs[runs.ap.notna()]
-        x, y = latency, ("ap", "ap_low", "ap_high")
+        x, y = latency, AP
         ax.set(xscale="log", xlabel=latency_label, ylabel="AP (%, IoU 0.50 to 0.95)")
-        subject = f"AP on {runs.data.iloc[0]}" + f"; {left_out} rows without AP are not shown" * bool(left_out)
+        subject = [f"AP on {data}" for data in named.head(1)]
+        subject += [f"Not shown: {counted(left_out, 'row')} without AP"] if left_out else []
     else:
         runs = runs.assign(side=np.sqrt(runs.height * runs.width))
         x, y = ("side",) * 3, latency
         ax.set(yscale="log", xlabel="Input size (pixels on a side)", ylabel=latency_label)
-        subject = "Latency only: " + ("untrained weights" if (runs.weights == "untrained").all() else "AP is undefined")
-    ax.set_title("\n".join(plain(line, 90) for line in (title, subject) if line), loc="left", fontsize=10)
+        subject = ["Latency only: untrained weights" if (runs.weights == "untrained").all() else "Latency only"]
+    set_title(ax, title, *subject)
 
     handles = _draw_series(ax, runs, x, y)
-    if scored and runs.host.nunique() == 1 and len(runs) > 1:
-        front = pareto_front(runs, latency[0])
+    if len(stale := runs[runs.stale]):
+        handles += ax.plot(stale[x[0]], stale[y[0]], "x", color=INK, markersize=11, label="out of date", zorder=4)
+    if scored and runs.host.nunique() == 1 and len(runs) - len(stale) > 1:
+        front = pareto_front(runs[~runs.stale], latency[0])
         shape: dict[str, Any] = {"color": "#c8c8c8", "linewidth": 5, "zorder": 1, "solid_capstyle": "round"}
         shape |= {"marker": "o", "markersize": 11, "markeredgewidth": 0}
         handles += ax.step(front[x[0]], front.ap, where="post", label="Pareto front", **shape)
@@ -58,20 +75,21 @@ def plot(
         handles.append(draw(max_latency_ms, label=f"budget, {max_latency_ms:g} ms", linestyle="-.", **limit))
     if min_ap is not None and scored:
         handles.append(ax.axhline(min_ap, label=f"minimum AP, {min_ap:g}", linestyle=":", **limit))
-    if highlight is not None and scored:
+    if highlight is not None and scored and pd.notna(highlight.ap):
         ring: dict[str, Any] = {"markersize": 15, "markerfacecolor": "none", "markeredgewidth": 1.3, "color": INK}
         handles += ax.plot(highlight[x[0]], highlight.ap, "o", label="recommended", zorder=4, **ring)
     ax.margins(0.1, 0.08)
     ax.autoscale_view()
     label_log_axis(ax.xaxis if scored else ax.yaxis)
-    legend_beside(ax, handles)
+    if handles := [handle for handle in handles if handle.get_label()]:
+        add_legend(ax, handles)
 
     # A model's rows lie side by side, so one label serves them all: on the fastest, or on the top one.
     anchors = runs.sort_values(latency[0], ascending=scored)
     level = (anchors.ap / max(np.ptp(ax.get_ylim()) / 12, 1e-9)) if scored else anchors.side * 0
     apart = (level - level.groupby(anchors.model).transform("first")).abs().astype(int)
     anchors = anchors[~pd.concat([anchors.model, apart], axis=1).duplicated().to_numpy()]
-    labels = [(plain(row.model, 30), row[x[0]], row[y[0]]) for _, row in anchors.iterrows()]
+    labels = [(plain(row.model, 30), row[x[0]], row[y[0]]) for _, row in anchors.iterrows() if row.model]
     label_points(ax, labels, runs[[x[0], y[0]]].to_numpy())
     return ax
 
@@ -100,7 +118,8 @@ def _draw_series(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str,
             ax.plot(line[x[0]], line[y[0]], zorder=3, **style)
         xerr, yerr = ([(series[v] - series[low]).abs(), (series[high] - series[v]).abs()] for v, low, high in (x, y))
         ax.errorbar(series[x[0]], series[y[0]], yerr, xerr, "none", ecolor=style["color"], elinewidth=0.8, alpha=0.45)
-        details = [precision] * (precision != "fp32") + [counted(threads, "thread")] * (runs.threads.nunique() > 1)
-        details += [plain(host, 24)] * (runs.host.nunique() > 1)
-        handles.append(Line2D([], [], label=", ".join([runtime, *details]), **style))
+        details = [runtime, "" if precision == FULL else precision]
+        details += [counted(threads, "thread")] if runs.threads.nunique() > 1 else []
+        details += [host] if runs.host.nunique() > 1 else []
+        handles.append(Line2D([], [], label=plain(", ".join(filter(None, details)), 50), **style))
     return handles

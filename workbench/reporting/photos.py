@@ -42,11 +42,11 @@ def show(
     found = found.above(min_score)
     if manifest.classes:  # the other slots are padding or background
         found = found[np.isin(found.classes, list(manifest.classes))]
-    title = f"{row.model} on {row.runtime}" + ", untrained weights" * (not manifest.trained)
-    return draw(new_axes(ax), pixels, found, manifest.classes, title)
+    title = f"{row.model} on {row.runtime}{'' if manifest.trained else ', untrained weights'}"
+    return draw_boxes(new_axes(ax), pixels, found, manifest.classes, title)
 
 
-def draw(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping[int, str], title: str) -> Axes:
+def draw_boxes(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping[int, str], title: str) -> Axes:
     ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
     ax.set_axis_off()
     ax.set_title(plain(title, 60), fontsize=10)
@@ -73,16 +73,18 @@ def disagreements(first: Gallery, second: Gallery) -> list[int]:
     return sorted((position for position, count in enumerate(counts) if count), key=lambda position: -counts[position])
 
 
-def photo_figure(rows: pd.DataFrame, galleries: list[Gallery], position: int, min_score: float = CONFIDENT) -> Figure:
+def photo_figure(
+    rows: pd.DataFrame, galleries: list[Gallery], position: int, min_score: float = CONFIDENT, width: float = WIDTH
+) -> Figure:
     """One scored photo as each row saw it, with the true boxes dashed in white."""
     pixels = read_photo(galleries[0].photos[position].path, galleries[0].exif)
-    height = min(WIDTH / len(rows) * pixels.shape[0] / pixels.shape[1], 5) + 0.4
-    figure = Figure((WIDTH, height), layout="constrained")
-    for ax, row, gallery in zip(
-        figure.subplots(1, len(rows), squeeze=False)[0], rows.itertuples(), galleries, strict=True
-    ):
+    down, across = (len(rows), 1) if width < WIDTH else (1, len(rows))
+    height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.4
+    figure = Figure((width, height * down), layout="constrained")
+    axes = figure.subplots(down, across, squeeze=False).flat
+    for ax, row, gallery in zip(axes, rows.itertuples(), galleries, strict=True):
         scored = gallery.photos[position]
-        for x, y, width, height, _ in scored.truth:
-            ax.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor="white", linestyle="--", linewidth=0.9))
-        draw(ax, pixels, scored.confident(min_score), dict(enumerate(gallery.classes)), row_label(row, rows))
+        for x, y, *sides, _ in scored.truth:
+            ax.add_patch(Rectangle((x, y), *sides, fill=False, edgecolor="white", linestyle="--", linewidth=0.9))
+        draw_boxes(ax, pixels, scored.confident(min_score), dict(enumerate(gallery.classes)), row_label(row, rows))
     return figure

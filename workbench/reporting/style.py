@@ -1,6 +1,7 @@
 """How figures look. Colour never carries a meaning alone, so they also read in print."""
 
 import io
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,27 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from workbench.runtimes import RUNTIMES
+from workbench.schema.precision import FULL
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 PALETTE = ["#0072B2", "#D55E00", "#E69F00", "#CC79A7", "#56B4E9", "#009E73", "#555555"]
 MARKERS = "osDvP^X"
 INK, FAINT = "#222222", "#777777"
-WIDTH = 8.5
+WIDTH, PHONE_WIDTH = 8.5, 3.9  # inches
 MAX_LABEL = 44
+# How a marker is filled, and the line that joins it to the next.
+PRECISION_STYLES = {FULL: ("full", "-"), "bf16": ("left", "-."), "fp16": ("bottom", ":"), "int8": ("none", "--")}
 
 
-def runtime_style(runtime: str, precision: str = "fp32", **more: Any) -> dict[str, Any]:
+class PageFigure(Figure):
+    """A figure whose width is given, and whose height is left to the plot that is drawn on it."""
+
+
+def runtime_style(runtime: str, precision: str = FULL, **more: Any) -> dict[str, Any]:
     index = list(RUNTIMES).index(runtime) if runtime in RUNTIMES else -1
-    colour, hollow = PALETTE[index % len(PALETTE)], precision != "fp32"
-    face, line = ("white", "--" if precision == "int8" else ":") if hollow else (colour, "-")
-    marker = MARKERS[index % len(MARKERS)]
-    return {"color": colour, "marker": marker, "markerfacecolor": face, "linestyle": line, **more}
+    colour, (fill, line) = PALETTE[index % len(PALETTE)], PRECISION_STYLES.get(precision, ("top", ":"))
+    face = {"markerfacecolor": "white"} if fill == "none" else {"fillstyle": fill, "markerfacecoloralt": "white"}
+    return {"color": colour, "marker": MARKERS[index % len(MARKERS)], "linestyle": line, **face, **more}
 
 
 def plain(text: str, most: int = MAX_LABEL) -> str:
@@ -40,6 +47,8 @@ def new_axes(ax: Axes | None = None, height: float = 5) -> Axes:
         import matplotlib.pyplot as plt
 
         ax = plt.subplots(figsize=(WIDTH, height), layout="constrained")[1]
+    elif isinstance(ax.figure, PageFigure):
+        ax.figure.set_figheight(height)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(color="#e6e6e6", linewidth=0.6)
     ax.set_axisbelow(True)
@@ -47,20 +56,38 @@ def new_axes(ax: Axes | None = None, height: float = 5) -> Axes:
     return ax
 
 
+def on_phone(ax: Axes | None) -> bool:
+    return ax is not None and isinstance(ax.figure, PageFigure) and ax.figure.get_figwidth() <= PHONE_WIDTH
+
+
+def set_title(ax: Axes, *lines: str | None) -> None:
+    width = max(20, int(ax.bbox.width / ax.figure.dpi * 12))
+    wrapped = [part for line in lines if line for part in textwrap.wrap(plain(line, 160), width)]
+    ax.set_title("\n".join(wrapped), loc="left", fontsize=10)
+
+
 def label_log_axis(axis: Axis) -> None:
     """Plain numbers, as many as fit the range. Call it once the data is drawn."""
     decades = float(np.log10(np.divide(*axis.get_view_interval()[::-1])))
-    steps = (1,) if decades > 3 else (1, 2, 5) if decades > 1.3 else (1, 1.5, 2, 3, 5, 7)
-    axis.set_major_locator(LogLocator(subs=steps) if decades > 0.5 else MaxNLocator(6, steps=[1, 2, 5, 10]))
+    crowding = 2.5 if axis.axis_name == "x" and on_phone(axis.axes) else 1  # type: ignore[attr-defined]
+    steps = (1,) if decades * crowding > 4 else (1, 2, 5) if decades * crowding > 1.3 else (1, 1.5, 2, 3, 5, 7)
+    axis.set_major_locator(
+        LogLocator(subs=steps) if decades > 0.6 else MaxNLocator(6 if crowding == 1 else 4, steps=[1, 2, 5, 10])
+    )
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}"))
     axis.set_minor_formatter(NullFormatter())
 
 
-def legend_beside(ax: Axes, handles: list[Any]) -> None:
+def add_legend(ax: Axes, handles: list[Any]) -> None:
+    """Beside the plot or, on a phone, below it."""
     labels = [handle.get_label() for handle in handles]
-    ax.legend(
-        handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8.5, handlelength=2.6
-    )
+    look: dict[str, Any] = {"frameon": False, "fontsize": 8.5, "handlelength": 2.6}
+    if on_phone(ax) and isinstance(figure := ax.figure, PageFigure):
+        columns = 2 if max(map(len, labels)) <= 21 else 1
+        figure.legend(handles, labels, loc="outside lower left", ncols=columns, columnspacing=1, **look)
+        figure.set_figheight(figure.get_figheight() + 0.18 * len(labels) / columns)
+    else:
+        ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), **look)
 
 
 def image_bytes(figure: Figure, kind: str = "png", dpi: int = 170) -> bytes:

@@ -10,24 +10,36 @@ from workbench.analysis.budget import latency_columns
 from workbench.analysis.comparison import TOO_CLOSE, contrast
 from workbench.analysis.frame import as_runs
 from workbench.analysis.gaps import BASELINE
-from workbench.analysis.wording import data_label, folder_labels, rounded, row_label
+from workbench.analysis.wording import folder_labels, rounded, row_label
 from workbench.runtimes import RUNTIMES
+from workbench.schema.precision import FULL
 from workbench.system.errors import InputError
+from workbench.system.markdown import markdown_text
 
 RATIO = f"Ratio to {BASELINE}"
-LEGEND = "Beside each number is its 95% interval. ≈ marks a ratio that is too close to 1 to call, and ⚠ a warning."
-PAGE_COLUMNS = 10
-UNPAIRED = " * marks rows that were not timed side by side."
+INTERVALS = "With a number is its 95% interval."
+MARKS = {
+    "★": "★ is the verdict's row.",
+    "≈": "≈ is too close to call.",
+    "⚠": "⚠ has a warning.",
+    "*\n": "* was not timed side by side.",
+}
 # A cell's second line, its interval, is set smaller.
 CELL_STYLES: list[Any] = [
-    {"selector": "td", "props": "white-space: pre; vertical-align: top; font-size: 0.8em; line-height: 1.35"},
+    {"selector": "td", "props": "white-space: pre-line; vertical-align: top; font-size: 0.8em; line-height: 1.35"},
     {"selector": "td::first-line", "props": "font-size: 1.25em"},
+    {"selector": "td, th", "props": "text-align: right"},
+    {"selector": "td.col0, th.col0", "props": "text-align: left"},
     {"selector": "caption", "props": "caption-side: bottom; text-align: left; font-size: 0.85em; padding-top: 0.5em"},
 ]
 
 
 def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
-    """A line for each model with the runtimes side by side: latency, its ratio to ONNX Runtime's, and AP."""
+    """A line for each model with the runtimes side by side: latency, its ratio to ONNX Runtime's, and AP.
+
+    runs: Rows of `wb.sweep` or `wb.load`.
+    end_to_end: Count pre- and post-processing in the latency.
+    """
     if (runs := as_runs(runs)).empty:
         raise InputError("There are no rows to put in a table.")
     cells = side_by_side(runs, end_to_end)
@@ -35,13 +47,14 @@ def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
 
 
 def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
-    runs = runs.assign(
-        folder=runs.record.map(folder_labels(runs.record)), data=list(map(data_label, runs.itertuples()))
-    )
-    keys = ["model"] + ["precision"] * (set(runs.precision) != {"fp32"})
+    runs = runs.assign(folder=runs.record.map(folder_labels(runs.record)))
+    keys = ["model"] if set(runs.precision) == {FULL} else ["model", "precision"]
     keys += [name for name in ("threads", "host") if runs[name].nunique() > 1]
-    keys += ["folder"] * bool(runs.duplicated([*keys, "runtime"]).any())
-    latency, heading = latency_columns(end_to_end), "End-to-end latency, ms" if end_to_end else "Latency, ms"
+    if runs.duplicated([*keys, "runtime"]).any():
+        keys.append("folder")
+    if runs.duplicated([*keys, "runtime"]).any():
+        raise InputError("This table holds the same row twice. Drop the duplicates first.")
+    heading = latency_heading(end_to_end)
     datasets = [name for name in runs.data.unique() if name]
     lines = []
     for values, group in runs.groupby(keys, sort=False):
@@ -51,13 +64,10 @@ def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
             if row.status != "ok":
                 line[heading, row.runtime] = row.status
                 continue
-            value, low, high = (rounded(getattr(row, column)) for column in latency)
-            line[heading, row.runtime] = f"{value}{' ⚠' * bool(row.warnings)}\n{low}–{high}"
+            line[heading, row.runtime] = latency_cell(row, end_to_end)
             if row.runtime != BASELINE and BASELINE in measured:
                 line[RATIO, row.runtime] = ratio_cell(row, measured[BASELINE], end_to_end)
-            scores = f"{row.ap:.1f}\n{row.ap_low:.1f}–{row.ap_high:.1f}" + f"\n{row.data}" * (len(datasets) > 1)
-            absent = "untrained" if row.weights == "untrained" else "undefined"
-            line["AP", row.runtime] = scores if pd.notna(row.ap) else absent
+            line["AP", row.runtime] = ap_cell(row) + (f"\n{row.data}" if row.data and len(datasets) > 1 else "")
         lines.append(line)
     cells = pd.DataFrame(lines).fillna("")
     named = [("", key.capitalize()) for key in keys]
@@ -72,50 +82,38 @@ def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
     return cells
 
 
-def fitting_a_page(cells: pd.DataFrame) -> list[pd.DataFrame]:
-    """The table or, if it is too wide, its latencies and its APs apart."""
-    ap = [column for column in cells if column[0].startswith("AP")]
-    if cells.shape[1] <= PAGE_COLUMNS or len(ap) < 2:
-        return [cells]
-    return [cells.drop(columns=ap), cells[[column for column in cells if not column[0]] + ap]]
+def latency_heading(end_to_end: bool) -> str:
+    return "End to end, ms" if end_to_end else "Latency, ms"
+
+
+def latency_cell(row: Any, end_to_end: bool = False) -> str:
+    value, low, high = (rounded(getattr(row, column)) for column in latency_columns(end_to_end))
+    return f"{value}{' ⚠' if row.warnings else ''}\n{low}–{high}"
+
+
+def ap_cell(row: Any) -> str:
+    if pd.isna(row.ap):
+        return "untrained" if row.weights == "untrained" else "none"
+    return f"{row.ap:.1f}\n{row.ap_low:.1f}–{row.ap_high:.1f}"
 
 
 def ratio_cell(row: Any, base: Any, end_to_end: bool = False) -> str:
     against = contrast(row, base, end_to_end)
-    marks = "≈ " * (against.latency_verdict == TOO_CLOSE), "*" * (not against.paired)
-    return f"{marks[0]}{against.latency_ratio:.2f}{marks[1]}\n{against.ratio_low:.2f}–{against.ratio_high:.2f}"
+    before, after = "≈ " if against.latency_verdict == TOO_CLOSE else "", "" if against.paired else "*"
+    return f"{before}{against.latency_ratio:.2f}{after}\n{against.ratio_low:.2f}–{against.ratio_high:.2f}"
 
 
 def table_legend(cells: pd.DataFrame) -> str:
-    return LEGEND + UNPAIRED * (RATIO in cells and any("*" in cell for cell in cells[RATIO].to_numpy().ravel()))
+    """Explains the marks that these cells have."""
+    text = "\n".join(cells.to_numpy().ravel()) + "\n"
+    return " ".join([INTERVALS, *(meaning for mark, meaning in MARKS.items() if mark in text)])
 
 
-def styled(cells: pd.DataFrame, text_columns: int = 1) -> Styler:
-    """Cells of text, escaped, with the first columns to the left and the numbers to the right."""
-    left = ", ".join(f"{cell}.col{index}" for index in range(text_columns) for cell in ("td", "th"))
-    alignment = [
-        {"selector": "td, th", "props": "text-align: right"},
-        {"selector": left, "props": "text-align: left"},
-    ]
-    if cells.columns.nlevels > 1:
-        alignment.append({"selector": "th.level0", "props": "text-align: center"})
+def styled(cells: pd.DataFrame) -> Styler:
+    """Cells of text, escaped, with the first column to the left and the numbers to the right."""
     styler = cells.style.hide().format(escape="html").format_index(escape="html", axis="columns")
-    return styler.set_table_styles((CELL_STYLES if cells.columns.nlevels > 1 else []) + alignment)
-
-
-def costs(runs: pd.DataFrame) -> pd.DataFrame:
-    headings = {
-        "latency_ms": "Inference, ms",
-        "p90_ms": "p90, ms",
-        "preprocess_ms": "Pre, ms",
-        "postprocess_ms": "Post, ms",
-        "end_to_end_ms": "End to end, ms",
-        "load_ms": "Load, ms",
-        "first_call_ms": "First call, ms",
-        "peak_memory_mb": "Peak memory, MB",
-        "size_mb": "File, MB",
-    }
-    return runs[list(headings)].map(rounded).rename(columns=headings)
+    centred: list[Any] = [{"selector": "th.level0", "props": "text-align: center"}] if cells.columns.nlevels > 1 else []
+    return styler.set_table_styles(CELL_STYLES + centred)
 
 
 def comparison_text(comparison: pd.DataFrame) -> str:
@@ -147,7 +145,3 @@ def markdown(cells: pd.DataFrame) -> str:
     flat = cells.map(lambda cell: markdown_text(re.sub(r"\n(.+)", r" (\1)", cell)))
     flat.columns = [markdown_text(": ".join(filter(None, column))) for column in cells.columns]
     return flat.to_markdown(index=False, disable_numparse=True)
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", " ".join(text.split()))

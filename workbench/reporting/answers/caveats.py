@@ -1,0 +1,48 @@
+"""What else should I know? Each thing once, with the rows that it concerns."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.breakdown import LACKS, lacking_classes
+from workbench.analysis.frame import record_of
+from workbench.analysis.wording import counted, listing, row_label
+from workbench.reporting.commands import shareable
+from workbench.reporting.markup import Parts, tag
+
+
+def caveats(runs: pd.DataFrame) -> Parts:
+    if lost := runs.attrs.get("damaged_records"):
+        yield tag(
+            "p", f"{counted(lost, 'damaged record')} could not be read, and the report lacks those rows.", "problem"
+        )
+    affected = defaultdict(list)
+    for row in runs.itertuples():
+        for problem in dict.fromkeys(_problems(row)):
+            affected[shareable(problem)].append(row_label(row, runs))
+    measured = runs[runs.status == "ok"]
+    everyone = [row_label(row, runs) for row in measured.itertuples()]
+    for problem, rows in affected.items():
+        whom = "All measured rows" if rows == everyone and len(rows) > 1 else listing(rows, 6)
+        yield f'<p class="problem">{tag("span", problem)}<br>{tag("span", whom, "note")}</p>'
+    sessions = {(row.host, timing.session) for row in measured.itertuples() if (timing := record_of(row).timing)}
+    if len(sessions) > measured.host.nunique():
+        yield tag("p", "The rows come from several runs, so not all were timed side by side.", "problem")
+
+
+def _problems(row: Any) -> list[str]:
+    problems = row.warnings.splitlines()
+    if row.status != "ok":
+        return [
+            *problems,
+            f"Failed at the {row.stage} stage: {row.cause}" if row.status == "failed" else f"Unavailable: {row.cause}",
+        ]
+    if accuracy := record_of(row).accuracy:
+        lacking, cost = lacking_classes(accuracy)
+        if lacking and LACKS not in row.warnings:
+            problems.append(f"{LACKS} classes of the data, which costs {cost:.1f} AP: {listing(lacking, 100)}.")
+        if ignored := accuracy.unmatched_model_classes:
+            problems.append(f"Classes of the model that the data lacks are ignored: {listing(ignored, 100)}.")
+        problems += accuracy.notes
+    return problems
