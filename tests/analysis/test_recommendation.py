@@ -129,5 +129,5 @@ def test_a_verdict_with_every_caveat_is_still_short(tmp_path):
     limit = runs.latency_ms[0] + 0.01
     text = str(wb.recommend(runs, max_latency_ms=limit, max_p90_ms=200, max_memory_mb=999, max_size_mb=999, min_ap=39))
     assert len(text.split()) <= 100
-    for words in ("Ship m0", "45.0|m3|better row", "not sure|may not fit", "warning", "out of date", "rough", "m1"):
+    for words in ("Ship m0", "45.0|m3|better row", "not sure|may miss", "warning", "out of date", "rough", "m1"):
         assert re.search(words, text)

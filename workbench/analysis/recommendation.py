@@ -42,7 +42,7 @@ class Recommendation:
 
     def _repr_html_(self) -> str:
         first, *rest = map(html.escape, self.sentences)
-        paragraphs = "\n".join([f"<p><strong>{first}</strong></p>", *(f"<p>{sentence}</p>" for sentence in rest)])
+        paragraphs = f"<p><strong>{first}</strong></p>\n<p>{' '.join(rest)}</p>"
         return f'<div class="verdict tex2jax_ignore mathjax_ignore">{paragraphs}</div>'
 
 
@@ -190,7 +190,7 @@ class _Judge:
     def _caveats(self, best: pd.Series) -> list[Sentence]:
         caveats: list[Sentence] = []
         if doubtful := [str(limit) for limit in self.limits if limit.in_doubt(best)]:
-            caveats.append((f"It is not sure to have {listing(doubtful)}.", "It may not fit."))
+            caveats.append((f"It is not sure to have {listing(doubtful)}.", "It may miss a limit."))
         narrowly = [
             self._name(row)
             for index, row in self.runs.drop(index=self.fitting.index).iterrows()
@@ -200,7 +200,7 @@ class _Judge:
         if narrowly:
             caveats.append((f"{listing(narrowly, 2)} would win, and may fit.", "A better row may fit."))
         if warnings := [line for line in best.warnings.splitlines() if not line.startswith(LACKS)]:  # said above
-            caveats.append((f"Take care: {' '.join(warnings)}", f"Mind its {counted(len(warnings), 'warning')}."))
+            caveats.append((f"Take care: {' '.join(warnings)}", f"It has {counted(len(warnings), 'warning')}."))
         return caveats
 
     def _left_out(self) -> list[Sentence]:
@@ -227,15 +227,13 @@ class _Judge:
 
 
 def _fitted(sentences: list[Sentence]) -> list[str]:
-    """Shortens sentences, from the last to the first, until they come to MAX_WORDS."""
-    chosen = [forms[0] for forms in sentences]
-    for index in reversed(range(len(sentences))):
-        for form in sentences[index][1:]:
-            if len(" ".join(chosen).split()) > MAX_WORDS:
-                chosen[index] = form
-    for index, forms in enumerate(sentences):  # a long one may have made room for those after it
-        room = MAX_WORDS - len(" ".join(chosen).split()) + len(chosen[index].split())
-        chosen[index] = next((form for form in forms if len(form.split()) <= room), chosen[index])
+    """Starts from each one's briefest form, and takes turns to lengthen them while MAX_WORDS allows."""
+    chosen = [forms[-1] for forms in sentences]
+    for step in range(2, max(map(len, sentences)) + 1):
+        for index, forms in enumerate(sentences):
+            longer = [*chosen[:index], *forms[-step:][:1], *chosen[index + 1 :]]
+            if len(" ".join(longer).split()) <= MAX_WORDS:
+                chosen = longer
     return list(filter(None, chosen))
 
 

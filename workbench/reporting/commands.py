@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import folder_of
 from workbench.analysis.wording import folder_labels
 from workbench.schema.options import Limits, ReportOptions
@@ -37,13 +38,11 @@ def report_command(runs: pd.DataFrame, options: ReportOptions) -> str:
 
 
 def ship_command(row: pd.Series, runs: pd.DataFrame, options: ReportOptions) -> str:
-    """By the limits if `runs` are all that its folder holds. Otherwise they could lead to another row, so by name."""
+    """The limits lead to the row if `runs` are all that its folder holds. Otherwise it is also named."""
     folder = folder_of(row)
-    if set(runs.record) == set(map(str, (folder / "records").glob("[!.]*.json"))):
-        flags = _flags(options, ResultsFolder(folder).options(), Limits.model_fields)
-    else:
-        names = ("model", "runtime", "precision", "threads", "host")
-        flags = [word for name in names for word in (f"--{name}", str(row[name]))]
+    flags = _flags(options, ResultsFolder(folder).options(), Limits.model_fields)
+    if set(runs.record) != set(map(str, (folder / "records").glob("[!.]*.json"))):
+        flags += [word for name in IDENTITY for word in (f"--{name}", str(row[name]))]
     return shlex.join(["workbench", "ship", *_folders(pd.DataFrame([row])), *flags, "--out", "deploy"])
 
 

@@ -19,6 +19,7 @@ from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
 from workbench.schema.artifact import locate
 from workbench.schema.detections import Detections
+from workbench.sweeps.by_hand import BOX, pixels_of
 from workbench.system.errors import InputError
 from workbench.system.host import usable_cores, using_host
 from workbench.system.storage import file_sha256, home_expanded
@@ -44,6 +45,22 @@ def show(
         found = found[np.isin(found.classes, list(manifest.classes))]
     title = f"{row.model} on {row.runtime}{'' if manifest.trained else ', untrained weights'}"
     return draw_boxes(new_axes(ax), pixels, found, manifest.classes, title)
+
+
+def draw(
+    photo: str | Path | np.ndarray,
+    found: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    title: str = "",
+    exif: ExifPolicy = "apply",
+) -> Axes:
+    """Boxes on a photo, from a table such as `Runner.detect` gives: category, score, x, y, width and height."""
+    if missing := [name for name in ("category", "score", *BOX) if name not in found]:
+        raise InputError(f"Drawing needs the column `{missing[0]}`.")
+    slots, names = pd.factorize(found.category, sort=True)
+    boxes = Detections(found[BOX].to_numpy(float), found.score.to_numpy(float), slots)
+    return draw_boxes(new_axes(ax), pixels_of(photo, exif), boxes, dict(enumerate(names)), title)
 
 
 def draw_boxes(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping[int, str], title: str) -> Axes:

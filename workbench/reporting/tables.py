@@ -28,6 +28,7 @@ MARKS = {
 CELL_STYLES: list[Any] = [
     {"selector": "td", "props": "white-space: pre-line; vertical-align: top; font-size: 0.8em; line-height: 1.35"},
     {"selector": "td::first-line", "props": "font-size: 1.25em"},
+    {"selector": "td.col0, td.col0::first-line", "props": "font-size: 1em"},
     {"selector": "td, th", "props": "text-align: right"},
     {"selector": "td.col0, th.col0", "props": "text-align: left"},
     {"selector": "caption", "props": "caption-side: bottom; text-align: left; font-size: 0.85em; padding-top: 0.5em"},

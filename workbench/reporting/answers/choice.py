@@ -30,7 +30,7 @@ def verdict(panel: Panel, options: ReportOptions) -> Parts:
     if not (form := RUNTIMES[best.runtime].format).inspector:
         yield tag("p", "Eager PyTorch runs no exported file, so there is none to take away.")
         return
-    name = Path(best.file).name if best.file else f"a {form.suffix} file"
+    name = Path(best.file).name if best.file else f"its {form.suffix} file"
     where = f"Measured on {best.host}, from {name} ({rounded(best.size_mb)} MB, SHA-256 {best.artifact_sha256[:12]}…)."
     if pd.isna(best.ap) or on_smoke_set(record.accuracy):
         yield tag("p", f"{where} To time it on a device:")
@@ -60,17 +60,18 @@ def main_table(panel: Panel, options: ReportOptions) -> Parts:
             line["p90, ms"] = rounded(row.end_to_end_p90_ms if options.end_to_end else row.p90_ms)
         if bases:
             base = bases.get(row.Index)
-            line["Over ONNX Runtime"] = tables.ratio_cell(row, base, options.end_to_end) if base else ""
+            line["Ratio to ORT"] = tables.ratio_cell(row, base, options.end_to_end) if base else ""
         if runs.ap.notna().any():
             line["AP"] = tables.ap_cell(row)
         line |= {"Memory, MB": rounded(row.peak_memory_mb), "File, MB": rounded(row.size_mb)}
     cells = labelled(pd.DataFrame.from_dict(lines, orient="index"), runs)
     stale = runs.stale.astype(bool)
-    cells.loc[stale, "Row"] += "\nout of date"
-    cells.loc[~stale & (misses_of(runs, limits_of(options)).sum(axis=1) > 0), "Row"] += "\ndoes not fit"
+    cells.loc[stale, "Row"] += " · out of date"
+    cells.loc[~stale & (misses_of(runs, limits_of(options)).sum(axis=1) > 0), "Row"] += " · does not fit"
     if (best := panel.advice.best) is not None:
         cells.loc[runs.record == best.record, "Row"] = "★ " + cells.Row
-    yield table_html(cells, f"{tables.table_legend(cells)} results.csv has every column.")
+    ratio = " The ratio is to the same model and precision on ONNX Runtime (ORT)." if bases else ""
+    yield table_html(cells, f"{tables.table_legend(cells)}{ratio} results.csv has every column.")
 
 
 def threshold(panel: Panel, options: ReportOptions) -> Parts:

@@ -31,7 +31,8 @@ def trade(panel: Panel, options: ReportOptions) -> Parts:
             own, theirs = getattr(row, column), getattr(full, column)
             line[heading] = f"{own / theirs:.2f}\n{rounded(own)} MB"
     for (precision, runtime), group in pd.DataFrame(facts).groupby(["precision", "runtime"], sort=False):
-        speed = f"On {runtime}, {precision} takes {span(group.latency_ratio)} times as long as {FULL}"
+        across = f", across {len(group)} rows" if len(group) > 1 else ""
+        speed = f"On {runtime}{across}, {precision} takes {span(group.latency_ratio)} times as long as {FULL}"
         if (changes := group.ap_difference.dropna()).empty:
             yield tag("p", f"{speed}. Its accuracy is untested.")
             continue

@@ -1,0 +1,222 @@
+"""A sweep's stages one at a time, for one model. notebooks/by_hand.ipynb shows them."""
+
+import contextlib
+import functools
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
+from workbench.analysis.comparison import contrast
+from workbench.analysis.frame import frame_of
+from workbench.coco.scores import METRICS
+from workbench.measure.host import describe_host
+from workbench.measure.machines import Machines
+from workbench.models.custom import Model
+from workbench.processing.decoders import postprocess
+from workbench.processing.inputs import preprocess
+from workbench.processing.photos import ExifPolicy, read_photo
+from workbench.runtimes import RUNTIMES
+from workbench.runtimes.protocol import Session
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.record import Record
+from workbench.sweeps.exports import NO_FILE, Copies
+from workbench.sweeps.folder import ResultsFolder
+from workbench.sweeps.plan import Plan, make_plan
+from workbench.sweeps.preparation import find_weights
+from workbench.sweeps.rows import Rows, rows_of
+from workbench.sweeps.scoring import score_rows
+from workbench.sweeps.settings import Settings
+from workbench.sweeps.stages import STAGE_SECONDS, connect, export_missing, first_photo, open_data
+from workbench.sweeps.timing import time_rows
+from workbench.sweeps.variant import Failure, Ready
+from workbench.system.errors import InputError, SweepError
+from workbench.system.host import using_host
+from workbench.system.storage import cache_in_use, home_expanded
+from workbench.system.validation import validated
+from workbench.system.worker import Worker
+
+BOX = ["x", "y", "width", "height"]
+Photo = str | Path | np.ndarray
+
+
+def export_model(
+    model: str | Path | Model,
+    runtime: str,
+    out: str | Path = "exports",
+    *,
+    precision: str | None = None,
+    **settings: Any,
+) -> Path:
+    """Export one model for one runtime into the folder `out`, and return the file. Its manifest lies beside it.
+
+    settings: Those of `wb.sweep` that bear on an export, such as `calibration` and `untrained`.
+    """
+    plan, artifact = _prepared(model, runtime, precision, settings)
+    if not (variant := plan.variants[0]).runtime.format.inspector:
+        raise InputError(NO_FILE)
+    (folder := home_expanded(out)).mkdir(parents=True, exist_ok=True)
+    return Copies(folder).add(variant.model, artifact).path
+
+
+class Runner:
+    """One model, loaded in one runtime. That lives in a process of its own, so a crash leaves the kernel alone.
+
+    model: A file, or anything else that `wb.sweep` takes, which is then exported.
+    runtime: The default is ONNX Runtime or, for a .pte, ExecuTorch.
+    settings: Those of `wb.sweep`, such as `threads`, `calibration` and `exif`.
+    """
+
+    def __init__(
+        self, model: str | Path | Model, runtime: str | None = None, *, precision: str | None = None, **settings: Any
+    ) -> None:
+        self._plan, self._artifact = _prepared(model, runtime, precision, settings)
+        self.model, self.runtime = self._plan.variants[0].model, self._plan.variants[0].runtime.name
+        self.manifest, self.threads = self._artifact.manifest, self._plan.threads(self._plan.hosts[0])[0]
+        self._worker = self._load()
+
+    def __repr__(self) -> str:
+        return f"<Runner of {self.model} on {self.runtime}: {self.manifest.precision}, threads={self.threads}>"
+
+    def inputs(self, photo: Photo) -> list[np.ndarray]:
+        """What the model is fed for a photo, which is a path or a (height, width, 3) array of RGB uint8."""
+        return preprocess(pixels_of(photo, self._plan.settings.exif), self.manifest)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The model's raw outputs."""
+        if not self._worker.alive:
+            self._worker = self._load()
+        self._worker.seconds_used = 0
+        try:
+            with using_host(alone=False):
+                return self._worker.call("run", list(inputs))
+        except KeyboardInterrupt:  # or the next call would get this one's answer
+            self.close()
+            raise
+
+    def detect(self, photo: Photo, threshold: float = 0.5) -> pd.DataFrame:
+        """A line for each detection, best first: category, score, and x, y, width and height in the photo's pixels."""
+        pixels, names = pixels_of(photo, self._plan.settings.exif), self.manifest.classes
+        found = postprocess(self.run(self.inputs(pixels)), pixels.shape[:2], self.manifest).above(threshold)
+        if names:  # the other slots are padding or background
+            found = found[np.isin(found.classes, list(names))]
+        categories = [names.get(slot, str(slot)) for slot in found.classes.tolist()]
+        return pd.DataFrame(
+            {"category": categories, "score": found.scores} | dict(zip(BOX, found.boxes.T, strict=True))
+        )
+
+    def close(self) -> None:
+        """Free its process. The next call starts another."""
+        self._worker.close()
+
+    def _load(self) -> Worker:
+        self._artifact.verify()
+        worker = Worker(self._plan.settings.time_limit or STAGE_SECONDS)
+        weakref.finalize(self, worker.close)
+        worker.hold(_session, self._artifact, self.runtime, self.threads)
+        return worker
+
+
+def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
+    """Latency with 95% intervals, and its ratio to the first runner's. They take turns in fresh processes, as in a sweep.
+
+    time_budget: Seconds of timing for each.
+    """
+    if not runners:
+        raise InputError("Give at least one Runner to time.")
+    settings = validated(Settings, {"time_budget": time_budget, "profile": False})
+    with _stage(runners, settings) as (rows, machines, folder):
+        timed = time_rows(rows, settings, machines, first_photo(), folder)
+        runs = _frame([row if isinstance(row, Record) else folder.save(row.record) for row in timed], folder)
+        ratios = pd.DataFrame([contrast(row, runs.iloc[0]) for row in runs.itertuples()]).iloc[1:, :4]
+    names = ["model", "runtime", "precision", "threads", "latency_ms", "latency_low", "latency_high", "p90_ms"]
+    return runs[names].assign(model=[runner.model for runner in runners]).join(ratios).join(runs.warnings)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: pd.Series  # COCO's twelve, AP's 95% interval, and the threshold of best F1
+    by_class: pd.DataFrame
+    curve: pd.DataFrame
+    notes: list[str]  # the first names the data
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.notes, self.metrics.round(3).to_string()])
+
+
+def evaluate(runner: Runner, data: str | Path = "sample", images: int | None = None, **settings: Any) -> Evaluation:
+    """Score a runner on a dataset, or on its first `images`, as a sweep does.
+
+    settings: Those of `wb.sweep` that bear on scoring, such as `class_map`, `seed` and `max_detections`.
+    """
+    if not runner.manifest.trained:
+        raise InputError(f"{runner.model} has untrained weights, so it has no AP.")
+    chosen = validated(Settings, {"data": data, "images": images, "exif": runner._plan.settings.exif} | settings)
+    with _stage([runner], chosen) as (rows, machines, folder):
+        runs = _frame(records := score_rows(rows, chosen, machines, open_data(chosen), folder), folder)
+        accuracy = records[0].accuracy
+        assert accuracy is not None
+        return Evaluation(
+            runs.loc[0, ["ap", "ap_low", "ap_high", *METRICS[1:], *CURVE]].astype(float),
+            class_ap(runs)[["category", "ap", "objects"]],
+            threshold_curve(runs)[CURVE],
+            [f"On {accuracy.data}.", *accuracy.notes, *accuracy.warnings],
+        )
+
+
+def pixels_of(photo: Photo, exif: ExifPolicy) -> np.ndarray:
+    if not isinstance(photo, np.ndarray):
+        return read_photo(home_expanded(photo), exif)
+    if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
+        raise InputError(f"A photo is (height, width, 3) RGB uint8, and this is {photo.shape} {photo.dtype}.")
+    return photo
+
+
+def _session(artifact: ArtifactFile, runtime: str, threads: int) -> Session:
+    return RUNTIMES[runtime].session_class()(artifact, threads)
+
+
+def _prepared(
+    model: str | Path | Model, runtime: str | None, precision: str | None, more: dict[str, Any]
+) -> tuple[Plan, ArtifactFile]:
+    """A plan of one variant, with its file."""
+    settings = validated(Settings, {"models": [model], "runtimes": runtime, "precisions": precision} | more)
+    with cache_in_use():
+        plan = make_plan(settings, [describe_host()])
+        if len({variant.model for variant in plan.variants}) > 1 or len(settings.threads) > 1:
+            raise InputError("This takes one model, at one size and thread count. `wb.sweep` takes several.")
+        wanted = [each for each in plan.variants if not precision or each.precision == settings.precisions[0]]
+        if not wanted:
+            raise InputError(f"{plan.variants[0].model} is {plan.variants[0].precision}, and not {precision}.")
+        plan = export_missing(find_weights(replace(plan, variants=wanted[:1]), None, download=True))
+    if isinstance(state := plan.variants[0].state, Failure):
+        raise state.error
+    assert isinstance(state, Ready)
+    return plan, state.artifact
+
+
+@contextlib.contextmanager
+def _stage(runners: Sequence[Runner], settings: Settings) -> Iterator[tuple[Rows, Machines, ResultsFolder]]:
+    """The runners as rows of a sweep whose folder is thrown away."""
+    with cache_in_use(), tempfile.TemporaryDirectory() as scratch, contextlib.closing(connect(settings)) as machines:
+        folder, rows = ResultsFolder(Path(scratch)), Rows()
+        for number, runner in enumerate(runners):
+            twin = any(other.model == runner.model and other.runtime == runner.runtime for other in runners[:number])
+            name = f"{runner.model} #{number + 1}" if twin else runner.model  # each needs a record of its own
+            [row] = rows_of(runner._plan.after(functools.partial(replace, model=name)), folder)
+            rows.append(row if isinstance(row, Record) else row.having(position=number))
+        yield rows, machines, folder
+
+
+def _frame(records: list[Record], folder: ResultsFolder) -> pd.DataFrame:
+    for record in records:
+        if record.status != "ok":
+            raise SweepError(f"{record.model} on {record.runtime}: {record.cause}")
+    records = sorted(records, key=lambda record: record.position)
+    return frame_of([(record, record.path_in(folder.path)) for record in records])
