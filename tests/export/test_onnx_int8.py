@@ -8,8 +8,12 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
+from tests.tiny import manifest, session_of
 from workbench.export.onnx import export
-from workbench.export.onnx_int8 import quantize
+from workbench.export.onnx_graph import load_float
+from workbench.export.onnx_int8 import OnnxRuntimeInt8
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.manifest import Manifest
 from workbench.system.errors import InputError
 
 
@@ -32,101 +36,143 @@ class Detector(nn.Module):
         return self.boxes(tokens), self.classes(tokens)
 
 
-class Enclosed(nn.Module):
-    """Its `side` convolution is within reach of an output, yet lies between two quantised ones."""
+class Split(nn.Module):
+    """YOLO's kind of block, and its decoding: a mean over bins, then pixels and scores in one tensor."""
 
     def __init__(self):
         super().__init__()
-        self.stem = nn.Conv2d(3, 8, 8, 8)
-        self.early, self.side, self.late = (nn.Conv2d(8, 8, 1) for _ in range(3))
-        self.head = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Conv2d(8, 8, 1), nn.Tanh())))
-        self.short_head = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Tanh(), nn.Conv2d(8, 8, 1))
+        self.stem, self.inner = nn.Conv2d(3, 16, 3, 2, 1), nn.Conv2d(8, 8, 3, 1, 1, groups=8)
+        self.join, self.head, self.mean = nn.Conv2d(24, 16, 1), nn.Conv2d(16, 19, 1), nn.Conv2d(4, 1, 1)
 
     def forward(self, image):
-        features = self.side(self.early(self.stem(image)).relu()).relu()
-        return self.head(self.late(features)), self.short_head(features)
+        silu = nn.functional.silu
+        first, second = silu(self.stem(image)).chunk(2, 1)
+        joined = silu(self.join(torch.cat([first, second, second + silu(self.inner(second))], 1)))
+        bins, scores = self.head(joined).flatten(2).split([16, 3], 1)
+        sides = self.mean(bins.view(1, 4, 4, -1).transpose(1, 2).softmax(1))[:, 0]
+        return (torch.cat([sides * 640, scores.sigmoid()], 1),)
 
 
 def images(count, seed=0):
     return list(np.random.default_rng(seed).standard_normal((count, 1, 3, 32, 32), dtype=np.float32))
 
 
-def quantized(build, folder):
-    """The notes and the operators that ONNX Runtime runs, having checked the outputs on an image it has not seen."""
+def float_model(build, folder):
     torch.manual_seed(0)
-    module, (image,) = build().eval(), images(1, seed=1)
-    export(module, torch.from_numpy(image), folder / "fp32.onnx")
-    notes = quantize(folder / "fp32.onnx", folder / "int8.onnx", images(8))
+    export(build().eval(), torch.from_numpy(images(1)[0]), folder / "fp32.onnx")
+    return load_float(folder / "fp32.onnx", images(1))
+
+
+def scheme_of(runtime, model):
+    feeds = [{"input": image} for image in images(16)]
+    if runtime == "onnxruntime":
+        return OnnxRuntimeInt8(model, feeds)
+    pytest.importorskip("nncf")
+    from workbench.export.openvino_int8 import OpenVinoInt8
+
+    return OpenVinoInt8(model, feeds)
+
+
+def run(runtime, model, folder):
+    """The outputs for an image that calibration has not seen."""
+    onnx.checker.check_model(model)
+    onnx.save(model, folder / "tried.onnx")
+    artifact = ArtifactFile(path=folder / "tried.onnx", sha256="", size_bytes=0, manifest=Manifest(**manifest(32)))
+    return session_of(artifact, runtime).run(images(1, seed=1))
+
+
+def operators(model, folder):
+    """Those that ONNX Runtime really runs."""
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(folder / "optimised.onnx")
     options.log_severity_level = 3
-    outputs = onnxruntime.InferenceSession(folder / "int8.onnx", options).run(None, {"input": image})
-    expected = module(torch.from_numpy(image))
-    for actual, wanted in zip(outputs, expected if isinstance(expected, tuple) else [expected], strict=True):
-        wanted = wanted.detach().numpy()
-        assert np.abs(actual - wanted).mean() < 0.05 * wanted.std()
-    return notes, Counter(node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node)
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return Counter(node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node)
 
 
-def weights(path, dtype):
-    arrays = map(numpy_helper.to_array, onnx.load(path).graph.initializer)
+def weights(model, dtype):
+    arrays = map(numpy_helper.to_array, model.graph.initializer)
     return [array for array in arrays if array.dtype == dtype and array.ndim > 1]
 
 
-@pytest.fixture(scope="module")
-def detector(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("detector")
-    return folder, *quantized(Detector, folder)
+@pytest.fixture(
+    scope="module", params=[(r, b) for r in ("onnxruntime", "openvino") for b in (Detector, Split)], ids=str
+)
+def case(request, tmp_path_factory):
+    runtime, build = request.param
+    model = float_model(build, tmp_path_factory.mktemp("float"))
+    return runtime, model, scheme_of(runtime, model)
 
 
-def test_the_body_runs_on_integer_kernels(detector):
-    _, notes, operators = detector
-    assert operators["QLinearConv"] == notes["static_convolutions"] == 2
-    assert operators["QLinearAdd"] == 1
-    assert operators["DynamicQuantizeMatMul"] == notes["dynamic_linears"] == 2
+def test_any_set_of_layers_can_stay_in_float(case, tmp_path):
+    runtime, model, scheme = case
+    expected, random = run(runtime, model, tmp_path), np.random.default_rng(0)
+    for share in (0, 0.3, 0.3, 0.6, 0.6):
+        in_float = [name for name in scheme.layers if random.random() < share]
+        quantised = scheme.model(in_float)
+        assert len(weights(quantised, np.int8)) == len(scheme.layers) - len(in_float)
+        for found, wanted in zip(run(runtime, quantised, tmp_path), expected, strict=True):
+            assert np.abs(found - wanted).mean() < 0.05 * wanted.std()
 
 
-def test_stem_projection_and_heads_stay_in_float(detector):
-    folder, notes, _ = detector
-    kept = {(8, 3, 4, 4), (16, 8, 3, 3), (24, 16, 1, 1), (24, 12), (12, 4), (24, 5)}
-    assert {array.shape for array in weights(folder / "int8.onnx", np.float32)} == kept
-    assert notes["float_layers"] == len(kept)
+def test_with_every_layer_in_float_it_is_the_float_model(case, tmp_path):
+    runtime, model, scheme = case
+    found, expected = run(runtime, scheme.model(scheme.layers), tmp_path), run(runtime, model, tmp_path)
+    assert all(map(np.array_equal, found, expected))
 
 
-def test_no_pair_of_products_can_saturate_sixteen_bits(detector):
-    largest = max(np.abs(array.astype(int)).max() for array in weights(detector[0] / "int8.onnx", np.int8))
+def test_no_pair_of_products_can_saturate_sixteen_bits(case):
+    summed = [array for array in weights(case[2].model([]), np.int8) if array.shape[1] > 1]  # depthwise has no pairs
+    largest = max(np.abs(array.astype(int)).max() for array in summed)
     assert 2 * 255 * largest <= np.iinfo(np.int16).max
 
 
-def test_the_same_bytes_each_time(detector):
-    folder = detector[0]
-    quantize(folder / "fp32.onnx", folder / "again.onnx", images(8))
-    assert (folder / "again.onnx").read_bytes() == (folder / "int8.onnx").read_bytes()
+def test_the_same_bytes_each_time(case):
+    runtime, model, scheme = case
+    assert scheme_of(runtime, model).model([]).SerializeToString() == scheme.model([]).SerializeToString()
 
 
-def test_the_runtime_is_left_no_convolution_to_quantise_itself(tmp_path):
-    notes, operators = quantized(Enclosed, tmp_path)
-    assert operators["QLinearConv"] == notes["static_convolutions"] == 3
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_scores_that_share_a_tensor_with_pixels_keep_their_resolution(runtime, tmp_path):
+    model = float_model(Split, tmp_path)
+    scheme = scheme_of(runtime, model)
+    assert not any("mean" in name for name in scheme.layers)
+    [found], [expected] = run(runtime, scheme.model([]), tmp_path), run(runtime, model, tmp_path)
+    np.testing.assert_allclose(found[:, 4:], expected[:, 4:], atol=0.01)
 
 
-def test_linear_layers_stay_in_float_where_convolutions_are_most_of_the_work(tmp_path):
-    notes, operators = quantized(lambda: Detector(hidden=16), tmp_path)
-    assert operators["QLinearConv"] == 2
-    assert operators["DynamicQuantizeMatMul"] == notes["dynamic_linears"] == 0
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (Detector, {"QLinearConv": 5, "QLinearAdd": 1, "DynamicQuantizeLinear": 1, "DequantizeLinear": 1}),
+        (Split, {"QLinearConv": 4, "QLinearMul": 3, "QLinearConcat": 1, "QuantizeLinear": 1, "DequantizeLinear": 1}),
+    ],
+)
+def test_onnx_runtime_keeps_maps_in_integers_between_convolutions(build, expected, tmp_path):
+    found = operators(scheme_of("onnxruntime", float_model(build, tmp_path)).model([]), tmp_path)
+    assert {name: found[name] for name in expected} == expected
+    assert not found.keys() & {"MatMul", "Gemm", "MatMulInteger"}
 
 
-def test_a_model_that_is_all_head_is_quantised_whole(tmp_path):
-    notes, operators = quantized(lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 16)), tmp_path)
-    assert operators["DynamicQuantizeMatMul"] == 1
-    assert notes["float_layers"] == 0
+def test_onnx_runtime_is_left_no_float_convolution_to_quantise_itself(tmp_path):
+    scheme = scheme_of("onnxruntime", float_model(Detector, tmp_path))
+    for name in list(scheme.layers)[:5]:
+        assert operators(scheme.model([name]), tmp_path)["QLinearConv"] == 4
 
 
-def test_a_model_without_layers_is_refused(tmp_path):
-    with pytest.raises(InputError, match="no convolution or linear layer"):
-        quantized(nn.Sigmoid, tmp_path)
+def test_openvino_runs_every_chosen_convolution_in_integers(tmp_path):
+    model = scheme_of("openvino", float_model(Split, tmp_path)).model([])
+    from workbench.runtimes.openvino import openvino
+
+    core = openvino.Core()
+    compiled = core.compile_model(
+        core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    details = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+    kernels = [each["runtimePrecision"].astype(str) for each in details if "Conv" in each["layerType"].astype(str)]
+    assert sum(kernel in ("u8", "i8") for kernel in kernels) == 4
 
 
-@pytest.mark.parametrize(("calibration", "cause"), [([], "at least one"), ([images(1)[0] * np.inf], "NaN")])
-def test_unusable_calibration_is_refused(detector, tmp_path, calibration, cause):
-    with pytest.raises(InputError, match=cause):
-        quantize(detector[0] / "fp32.onnx", tmp_path / "int8.onnx", calibration)
+def test_a_model_that_computes_nan_is_refused(tmp_path):
+    with pytest.raises(InputError, match="NaN"):
+        OnnxRuntimeInt8(float_model(Detector, tmp_path), [{"input": images(1)[0] * np.inf}])

@@ -3,16 +3,19 @@
 import functools
 import pickle
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from workbench.coco.agreement import count_pairs, overlaps, share_reproduced
+from workbench.export.quantize import Job, quantize
 from workbench.export.recipe import Recipe
 from workbench.models.files import artifact_of
 from workbench.models.loading import load_module
 from workbench.models.signature import Signature, read_signatures
+from workbench.models.source import Source
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.processing.photos import read_photo
@@ -28,9 +31,17 @@ CHECKED_DETECTIONS = 10
 
 def build(recipe: Recipe, photo_path: Path, path: Path) -> list[ArtifactFile]:
     """Write `path`, and return an artifact for each of the recipe's sizes."""
+    *_, artifacts = steps(recipe, photo_path, path, threads=1)
+    assert isinstance(artifacts, list)
+    return artifacts
+
+
+def steps(recipe: Recipe, photo_path: Path, path: Path, threads: int) -> Iterator[str | list[ArtifactFile]]:
+    """The same, with its progress ahead of the artifacts."""
+    assert isinstance(recipe.source, Source)
     torch.set_num_threads(1)  # other exports run beside this one
     photo = read_photo(photo_path)
-    models = [_load(pickle.dumps((recipe.source, recipe.weights, size))) for size in recipe.sizes]
+    models = [_load(pickle.dumps((recipe.source, recipe.weights, size)), recipe.weights_key) for size in recipe.sizes]
     examples = [torch.from_numpy(preprocess(photo, manifest)[0]) for _, manifest in models]
     methods = {
         "forward" if len(models) == 1 else "forward_{}x{}".format(*manifest.size): (module, (example,))
@@ -40,12 +51,13 @@ def build(recipe: Recipe, photo_path: Path, path: Path) -> list[ArtifactFile]:
         expected = [[output.numpy() for output in module(example.clone())] for module, (example,) in methods.values()]
     for outputs, (_, manifest) in zip(expected, models, strict=True):
         postprocess(outputs, photo.shape[:2], manifest)  # a manifest that does not fit fails before the long work
-    calibration = [preprocess(read_photo(sample.path), models[0][1])[0] for sample in recipe.calibration]
 
-    write = function_named(recipe.runtime.format.exporter)
     started = time.perf_counter()
-    notes = {"recipe": recipe.name, **write(recipe, methods, calibration, path)}
-    notes["seconds"] = round(time.perf_counter() - started, 1)
+    if PRECISIONS[recipe.precision].calibrated:
+        notes, warnings = yield from quantize(Job(recipe, methods, models[0][1], path, threads))
+    else:
+        notes, warnings = function_named(recipe.runtime.format.exporter)(recipe, methods, path), []
+    notes = {"recipe": recipe.name, **notes, "seconds": round(time.perf_counter() - started, 1)}
 
     read = read_signatures(path) if recipe.runtime.format.inspector else [Signature(inputs=[], outputs=[])]
     signatures = {signature.method or "forward": signature for signature in read}
@@ -56,14 +68,14 @@ def build(recipe: Recipe, photo_path: Path, path: Path) -> list[ArtifactFile]:
         if (precision := signatures[method].precision) != recipe.precision:
             raise UnavailableError(f"This model cannot be exported in {recipe.precision}: its file is {precision}.")
         manifest = manifest.model_copy(update={"precision": recipe.precision, "export": notes})
-        artifact = artifact_of(path, signatures[method], manifest, [])
+        artifact = artifact_of(path, signatures[method], manifest, warnings)
         artifact.warnings += _check(artifact, recipe, photo, outputs)
         artifacts.append(artifact)
-    return artifacts
+    yield artifacts
 
 
 @functools.lru_cache(maxsize=1)
-def _load(pickled_arguments: bytes) -> tuple[torch.nn.Module, Manifest]:
+def _load(pickled_arguments: bytes, weights_key: str) -> tuple[torch.nn.Module, Manifest]:
     return load_module(*pickle.loads(pickled_arguments))
 
 

@@ -1,30 +1,24 @@
 """A PyTorch module as one float32 ONNX file, in standard operators and in the form that ONNX Runtime runs fastest."""
 
 import io
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx import numpy_helper
 
+from workbench.export.onnx_graph import fold_constants, opset_of
 from workbench.export.recipe import Recipe
 
 OPSET = 17  # The first with LayerNormalization. Later ones run no faster.
 DYNAMO_OPSET = 18  # The lowest that the dynamo exporter writes without converting.
 
 
-def write(recipe: Recipe, methods: dict[str, Any], calibration: list[np.ndarray], path: Path) -> dict[str, Any]:
-    from workbench.export.onnx_int8 import quantize
-
+def write(recipe: Recipe, methods: dict[str, Any], path: Path) -> dict[str, Any]:
     [(module, (example,))] = methods.values()
-    if not calibration:
-        return export(module, example, path)
-    return export(module, example, in_float := path.with_name("float.onnx")) | quantize(in_float, path, calibration)
+    return export(module, example, path)
 
 
 def export(module: torch.nn.Module, example: torch.Tensor, path: Path) -> dict[str, Any]:
@@ -35,34 +29,7 @@ def export(module: torch.nn.Module, example: torch.Tensor, path: Path) -> dict[s
     # A second round clears away what the rewrites left unused.
     model = fold_constants(model.SerializeToString())
     path.write_bytes(model.SerializeToString())
-    opset = next(entry.version for entry in model.opset_import if not entry.domain)
-    return {"exporter": exporter, "opset": opset, "rewrites": rewrites}
-
-
-def fold_constants(serialized: bytes) -> onnx.ModelProto:
-    """The model with shape arithmetic, constants and batch norms folded.
-
-    This is ONNX Runtime's basic level, the only one that writes nothing specific to that runtime or to this CPU.
-    """
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    with tempfile.TemporaryDirectory() as folder:
-        options.optimized_model_filepath = str(Path(folder) / "folded.onnx")
-        # The runtime makes Gemm of MatMul and Add when it loads the file. Done here, it would hinder quantisation.
-        onnxruntime.InferenceSession(
-            serialized, options, providers=["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
-        )
-        model = onnx.load(options.optimized_model_filepath)
-    # The runtime declares every domain that it knows, and writes tensors in the order of a hash table.
-    domains = {""} | {node.domain for node in model.graph.node}
-    for entry in [entry for entry in model.opset_import if entry.domain not in domains]:
-        model.opset_import.remove(entry)
-    model.opset_import.sort(key=lambda entry: entry.domain)
-    model.graph.initializer.sort(key=lambda tensor: tensor.name)
-    model.graph.ClearField("value_info")
-    return model
+    return {"exporter": exporter, "opset": opset_of(model), "rewrites": rewrites}
 
 
 def _trace(module: torch.nn.Module, example: torch.Tensor) -> tuple[str, bytes]:

@@ -1,195 +1,203 @@
-"""An int8 ONNX file from a float32 one: convolutions on calibrated ranges, linear layers on ranges found as it runs."""
+"""int8 for ONNX Runtime: convolutions on calibrated ranges, linear layers on ranges found as it runs.
 
-import math
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+`onnxruntime.quantization` takes seconds for each file, and the search for float layers asks for dozens.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper
-from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType, quantize_dynamic
-from onnxruntime.quantization.calibrate import TensorsData
-from onnxruntime.quantization.quant_utils import add_pre_process_metadata
+from onnx import helper, numpy_helper
 
-from workbench.export.onnx import fold_constants
+from workbench.export.onnx_graph import Feeds, find_layers, reads, shapes_of, with_nodes
 from workbench.system.errors import InputError
 
-HEAD_DEPTH = 3  # The usual box head has three layers.
-STEM_STRIDE = 4  # Maps this fine have few channels over which to average out rounding.
-BETWEEN_CONVOLUTIONS = ("Add", "Relu", "MaxPool")
-
+# Operators between convolutions that the runtime has in integers. Those that only move values keep their range.
+MOVES = ("MaxPool", "Resize", "Split")
+JOINS = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", *MOVES)
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which saturates unless weights keep within ±64.
-WEIGHTS: dict[str, Any] = {"per_channel": True, "reduce_range": True}
+MAX_WEIGHT = 64
+CHANNEL_BLOCK = 4  # The fast convolution takes input channels in fours, which a photo's three are padded to.
 
 
-def quantize(source: Path, target: Path, calibration: Sequence[np.ndarray]) -> dict[str, Any]:
-    """Write an int8 version of `source`, and return notes for the manifest."""
-    model = onnx.shape_inference.infer_shapes(fold_constants(onnx.load(source).SerializeToString()))
-    add_pre_process_metadata(model)
-    for index, node in enumerate(model.graph.node):
-        node.name = f"{node.name or node.op_type}_{index}"  # The quantisers pick nodes by name, so each needs its own.
+class OnnxRuntimeInt8:
+    def __init__(self, model: onnx.ModelProto, calibration: Sequence[Feeds]) -> None:
+        self.layers = find_layers(model.graph)
+        self._model = model
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in model.graph.node:
+            for name in reads(node):
+                self._readers[name].append(node)
+        self._maps = {name for name, shape in shapes_of(model.graph).items() if len(shape) == 4}
+        self._outputs = {value.name for value in model.graph.output}
 
-    layers = _layers(model.graph)
-    if not layers:
-        raise InputError("This model has no convolution or linear layer to quantise. Use fp32.")
-    sensitive = _heads(model.graph, layers) | _outer_convolutions(model.graph)
-    # A model that is all stem and head is quantised whole: a file called int8 must not be plain float.
-    chosen = {name: operator for name, operator in layers.items() if name not in sensitive} or layers
-    convolutions = {name for name, operator in chosen.items() if operator == "Conv"}
-    linears = sorted(chosen.keys() - convolutions)
-    convolutions |= _enclosed(model.graph, convolutions) & layers.keys()
-    # Both kinds add error. Where convolutions are most of the work, int8 linear layers save little time.
-    if _products(model.graph, convolutions) > 2 * _products(model.graph, set(linears)):
-        linears = []
+        region = self._region(self.layers)
+        maps = {name for node in region.values() for name in (*self._sources(node), *self._results(node))}
+        convolved = {node.input[0] for node in region.values() if node.op_type == "Conv"}
+        ranges, means = _statistics(model, sorted(maps), sorted(convolved), calibration)
+        self._grids = {name: _grid(*extremes) for name, extremes in ranges.items()}
+        for node in region.values():
+            if node.op_type in MOVES:
+                self._grids |= dict.fromkeys(self._results(node), self._grids[node.input[0]])
+        for name, (step, zero) in self._grids.items():
+            self._add(f"{name}/step", step)
+            self._add(f"{name}/zero", zero)
+        self._add("int8/zero", np.int8(0))
+        for node in model.graph.node:
+            if node.name in self.layers:
+                self._round_weights(node, means.get(node.input[0]))
 
-    if linears:
-        # The quantiser first turns each Gemm into a MatMul, under a longer name.
-        names = linears + [f"{name}_MatMul" for name in linears]
-        quantize_dynamic(model, target, op_types_to_quantize=["MatMul"], nodes_to_quantize=names, **WEIGHTS)
-        model = onnx.load(target)
-    if convolutions:
-        onnx.save(_quantize_convolutions(model, convolutions, calibration), target)
-    return {
-        "quantizer": "onnxruntime.quantization",
-        "weight_bits": 7,
-        "static_convolutions": len(convolutions),
-        "dynamic_linears": len(linears),
-        "float_layers": len(layers) - len(convolutions) - len(linears),
-        "calibration_images": len(calibration) if convolutions else 0,
-    }
+    def model(self, float_layers: Collection[str]) -> onnx.ModelProto:
+        chosen = self.layers.keys() - set(float_layers)
+        region = self._region(chosen)
+        nodes: list[onnx.NodeProto] = []
+        rounded, written = set[str](), set[str]()  # maps that exist as integers, and that exist only so
 
+        def emit(operator: str, inputs: Sequence[str], output: str) -> str:
+            nodes.append(helper.make_node(operator, inputs, [output]))
+            return output
 
-def _layers(graph: onnx.GraphProto) -> dict[str, str]:
-    """The operator of each convolution and linear layer, by node name."""
-    ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer if tensor.data_type == tensor.FLOAT}
-    weight_rank = {"Conv": 4, "MatMul": 2, "Gemm": 2}
-    return {
-        node.name: node.op_type
-        for node in graph.node
-        if node.op_type in weight_rank and ranks.get(node.input[1]) == weight_rank[node.op_type]
-    }
+        def integer(name: str) -> list[str]:
+            if name not in rounded:
+                rounded.add(name)
+                emit("QuantizeLinear", [name, *_stored(name)[1:]], f"{name}/uint8")
+            return _stored(name)
 
+        for node in self._model.graph.node:
+            if node.name in region:
+                results, twin = self._results(node), onnx.NodeProto()
+                twin.CopyFrom(node)
+                if node.op_type == "Conv":
+                    weights = [f"{node.name}/int8", f"{node.name}/steps", "int8/zero"]
+                    twin.op_type, twin.output[0] = "QLinearConv", f"{results[0]}/uint8"
+                    twin.input[:] = [*integer(node.input[0]), *weights, *_stored(results[0])[1:], f"{node.name}/bias"]
+                    if f"{node.name}/pads" in self._constants:
+                        twin.input[0] = emit("Pad", [twin.input[0], f"{node.name}/pads"], f"{node.name}/padded")
+                    nodes.append(twin)
+                else:  # the runtime fuses an operator with the conversions on both its sides
+                    for index, name in enumerate(self._sources(node)):
+                        twin.input[index] = emit("DequantizeLinear", integer(name), f"{node.name}/in{index}")
+                    twin.output[:] = [f"{name}/exact" for name in results]
+                    nodes.append(twin)
+                    for name in results:
+                        emit("QuantizeLinear", [f"{name}/exact", *_stored(name)[1:]], f"{name}/uint8")
+                rounded.update(results)
+                written.update(results)
+                for name in results:
+                    emit("DequantizeLinear", _stored(name), name)
+            elif node.name in chosen:
+                source, own = node.input[0], node.name
+                found = [f"{source}/dynamic{part}" for part in ("", "/step", "/zero")]
+                if found[0] not in rounded:
+                    rounded.add(found[0])
+                    nodes.append(helper.make_node("DynamicQuantizeLinear", [source], found))
+                emit("MatMulInteger", [found[0], f"{own}/int8", found[2], "int8/zero"], f"{own}/sums")
+                nodes.append(helper.make_node("Cast", [f"{own}/sums"], [f"{own}/float"], to=onnx.TensorProto.FLOAT))
+                steps = emit("Mul", [found[1], f"{own}/steps"], f"{own}/both_steps")
+                emit("Mul", [f"{own}/float", steps], node.output[0])
+            elif node.op_type == "Conv" and node.input[0] in written:
+                # Between two conversions the runtime would quantise this layer on loading. A copy keeps it apart.
+                twin = onnx.NodeProto()
+                twin.CopyFrom(node)
+                twin.input[0] = emit("Sum", node.input[:1], f"{node.name}/in")
+                nodes.append(twin)
+            elif written.isdisjoint(node.output):  # or it is a ReLU, which the rounding before it has done
+                nodes.append(node)
+        return with_nodes(self._model, nodes, self._constants.values())
 
-def _products(graph: onnx.GraphProto, layers: set[str]) -> int:
-    """Multiplications that these layers make in one call. A layer whose shape the file does not fix counts as none."""
-    weights = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
-    shapes = {value.name: value.type.tensor_type.shape.dim for value in [*graph.value_info, *graph.output]}
-    total = 0
-    for node in graph.node:
-        if node.name in layers and (shape := [axis.dim_value for axis in shapes.get(node.output[0], [])]):
-            positions = shape[2:] if node.op_type == "Conv" else shape[:-1]
-            total += weights[node.input[1]] * math.prod(positions)
-    return total
+    def _region(self, chosen: Collection[str]) -> dict[str, onnx.NodeProto]:
+        """The chosen convolutions, and the operators on the way from one to another."""
+        nodes = self._model.graph.node
+        after, before, region = set[str](), set[str](), {}
+        for node in reversed(nodes):
+            if (node.op_type == "Conv" and node.name in chosen) or (
+                self._joins(node) and not before.isdisjoint(self._results(node))
+            ):
+                before.update(self._sources(node))
+        for node in nodes:
+            between = self._joins(node) and after & {*node.input} and before & {*self._results(node)}
+            if between or (node.op_type == "Conv" and node.name in chosen):
+                region[node.name] = node
+                after.update(self._results(node))
+        return region
 
+    def _joins(self, node: onnx.NodeProto) -> bool:
+        return node.op_type in JOINS and self._maps.issuperset([*self._sources(node), *node.output])
 
-def _heads(graph: onnx.GraphProto, layers: dict[str, str]) -> set[str]:
-    """The last layers before an output or a sampling position, back to the nearest layer norm."""
-    allowance = {value.name: HEAD_DEPTH for value in graph.output}
-    allowance |= {node.input[1]: HEAD_DEPTH for node in graph.node if node.op_type == "GridSample"}
-    heads = set()
-    for node in reversed(graph.node):
-        left = max(allowance.get(name, 0) for name in node.output)
-        if not left or node.op_type in ("LayerNormalization", "Shape"):
-            continue
-        if node.name in layers:
-            heads.add(node.name)
-            left -= 1
-        for name in filter(None, node.input):
-            allowance[name] = max(left, allowance.get(name, 0))
-    return heads
+    def _sources(self, node: onnx.NodeProto) -> Sequence[str]:
+        return node.input[:1] if node.op_type in ("Conv", *MOVES) else node.input
 
+    def _results(self, node: onnx.NodeProto) -> Sequence[str]:
+        """A node's outputs or, if only a ReLU reads them, that of the ReLU: rounding to its range does the same."""
+        readers = self._readers[node.output[0]] if node.output else []
+        if node.op_type in ("Conv", "Add") and len(readers) == 1 and node.output[0] not in self._outputs:
+            (reader,) = readers
+            low = self._constants.get(reader.input[1]) if reader.op_type == "Clip" and reader.input[1:] else None
+            if reader.op_type == "Relu" or (low and numpy_helper.to_array(low) == 0):
+                return reader.output
+        return node.output
 
-def _outer_convolutions(graph: onnx.GraphProto) -> set[str]:
-    """The first convolutions, those that read fine maps, and the last."""
-    convolutions = [node for node in graph.node if node.op_type == "Conv"]
-    after, before = set[str](), set[str]()  # Tensors that follow, and that lead to, some convolution.
-    for node in graph.node:
-        if node.op_type == "Conv" or not after.isdisjoint(node.input):
-            after.update(filter(None, node.output))
-    for node in reversed(graph.node):
-        if node.op_type == "Conv" or not before.isdisjoint(node.output):
-            before.update(filter(None, node.input))
-    shapes = {value.name: value.type.tensor_type.shape.dim for value in [*graph.input, *graph.value_info]}
+    def _round_weights(self, node: onnx.NodeProto, mean_input: np.ndarray | None) -> None:
+        weight = numpy_helper.to_array(self._constants[node.input[1]])
+        largest = np.abs(weight).max(axis=(1, 2, 3) if node.op_type == "Conv" else 0, keepdims=True)
+        steps = np.where(largest > 0, largest / MAX_WEIGHT, 1)
+        if node.op_type == "Conv":
+            assert mean_input is not None
+            input_step = self._grids[node.input[0]][0]
+            bias = numpy_helper.to_array(self._constants[node.input[2]]) if node.input[2:] else np.zeros(len(weight))
+            # The bias is counted in steps of the sums, and must fit in 32 bits even where the weights are all but zero.
+            steps = np.maximum(steps, np.abs(bias).reshape(steps.shape) / input_step / 2**30).astype(np.float32)
+            # It also cancels the mean error that rounding the weights makes.
+            error = (weight - np.rint(weight / steps) * steps).sum(axis=(2, 3))
+            groups = mean_input.reshape(-1, weight.shape[1], 1)
+            bias = bias + (error.reshape(len(groups), -1, weight.shape[1]) @ groups).ravel()
+            self._add(f"{node.name}/bias", np.rint(bias / steps.ravel() / input_step).astype(np.int32))
+            if len(groups) == 1 and (missing := -weight.shape[1] % CHANNEL_BLOCK):
+                weight = np.pad(weight, [(0, 0), (0, missing), (0, 0), (0, 0)])
+                self._add(f"{node.name}/pads", np.array([0, 0, 0, 0, 0, missing, 0, 0], np.int64))
+        self._add(f"{node.name}/int8", np.rint(weight / steps).astype(np.int8))
+        self._add(f"{node.name}/steps", steps.ravel().astype(np.float32))
 
-    def area(name: str) -> int:
-        """Pixels in a map, or 0 where the file does not fix them."""
-        shape = shapes.get(name, [])
-        return shape[2].dim_value * shape[3].dim_value if len(shape) == 4 else 0
-
-    fine = area(graph.input[0].name) // STEM_STRIDE**2
-    return {
-        node.name
-        for node in convolutions
-        if node.input[0] not in after or node.output[0] not in before or 0 < fine <= area(node.input[0])
-    }
-
-
-def _region(graph: onnx.GraphProto, convolutions: set[str]) -> tuple[list[str], set[str]]:
-    """These convolutions and the nodes that join them, and the maps that they read and write."""
-    constants = {tensor.name for tensor in graph.initializer}
-    nodes, read, written = [], set[str](), set[str]()
-    for node in graph.node:
-        joins = node.op_type in BETWEEN_CONVOLUTIONS and constants.isdisjoint(node.input)
-        if node.name in convolutions or (joins and not written.isdisjoint(node.input)):
-            nodes.append(node.name)
-            read.update(filter(None, node.input))
-            written.add(node.output[0])
-    return nodes, (read | written) - constants
-
-
-def _enclosed(graph: onnx.GraphProto, convolutions: set[str]) -> set[str]:
-    """Convolutions between two integer maps. Left in float, the runtime would quantise them on loading, to 8 bits."""
-    _, maps = _region(graph, convolutions)
-    clamped = {node.input[0] for node in graph.node if node.op_type in ("Relu", "Clip") and node.output[0] in maps}
-    ends = maps | clamped
-    return {
-        node.name for node in graph.node if node.op_type == "Conv" and node.input[0] in maps and node.output[0] in ends
-    }
-
-
-def _quantize_convolutions(
-    model: onnx.ModelProto, convolutions: set[str], calibration: Sequence[np.ndarray]
-) -> onnx.ModelProto:
-    """Quantise these convolutions and what joins them, so that maps pass from one to the next as integers."""
-    nodes, maps = _region(model.graph, convolutions)
-    quantizer = QDQQuantizer(
-        model,
-        weight_qType=QuantType.QInt8,
-        activation_qType=QuantType.QUInt8,
-        tensors_range=_ranges(model, sorted(maps), calibration),
-        nodes_to_quantize=nodes,
-        nodes_to_exclude=[],
-        op_types_to_quantize=["Conv", *BETWEEN_CONVOLUTIONS],
-        extra_options={},
-        **WEIGHTS,
-    )
-    quantizer.quantize_model()
-    quantizer.model.topological_sort()
-    return quantizer.model.model
+    def _add(self, name: str, value: np.ndarray | np.generic) -> None:
+        self._constants[name] = numpy_helper.from_array(np.asarray(value), name)
 
 
-def _ranges(model: onnx.ModelProto, tensors: list[str], calibration: Sequence[np.ndarray]) -> TensorsData:
-    """Each tensor's least and greatest value, averaged over the images so that one odd image cannot coarsen it.
+def _stored(name: str) -> list[str]:
+    return [f"{name}/uint8", f"{name}/step", f"{name}/zero"]
 
-    The library's calibrator does the same on an unoptimised graph, for every tensor of a type, and so takes longer.
-    """
-    if not len(calibration):
-        raise InputError("Quantising convolutions needs at least one calibration image.")
+
+def _grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
+    """The step and the zero point of 256 levels that span a range and hold zero."""
+    low, high = min(low, 0), max(high, 0)
+    step = (high - low) / 255 or 1e-6
+    return np.float32(step), np.uint8(round(-low / step))
+
+
+def _statistics(
+    model: onnx.ModelProto, ranged: list[str], averaged: list[str], calibration: Sequence[Feeds]
+) -> tuple[dict[str, tuple[float, float]], dict[str, np.ndarray]]:
+    """The extremes of some maps and the channel means of others, averaged so that one odd photo cannot coarsen them."""
+    if not ranged:
+        return {}, {}
+    probes = [(operator, name) for name in ranged for operator in ("ReduceMin", "ReduceMax")]
+    probes += [("GlobalAveragePool", name) for name in averaged]
     probe = onnx.ModelProto()
     probe.CopyFrom(model)
     probe.graph.ClearField("output")
-    for name in tensors:
-        for operator in ("ReduceMin", "ReduceMax"):
-            probe.graph.node.append(helper.make_node(operator, [name], [f"{name}/{operator}"], keepdims=0))
-            probe.graph.output.add(name=f"{name}/{operator}")
+    for operator, name in probes:
+        probe.graph.node.append(helper.make_node(operator, [name], [f"{name}/{operator}"]))
+        probe.graph.output.add(name=f"{name}/{operator}")
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1  # Exports run side by side.
+    options.intra_op_num_threads = 1
     options.log_severity_level = 3
+    probe = with_nodes(probe, probe.graph.node, probe.graph.initializer)
     session = onnxruntime.InferenceSession(probe.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    extremes = np.mean([session.run(None, {model.graph.input[0].name: image}) for image in calibration], axis=0)
-    if not np.isfinite(extremes).all():
+    runs = [session.run(None, feeds) for feeds in calibration]
+    values = {key: np.concatenate(arrays).mean(0).ravel() for key, *arrays in zip(probes, *runs, strict=True)}
+    if not all(np.isfinite(value).all() for value in values.values()):
         raise InputError("The model computes NaN or infinity on the calibration images, so it cannot be quantised.")
-    ranges = {name: (low, high) for name, (low, high) in zip(tensors, extremes.reshape(-1, 2, 1), strict=True)}
-    return TensorsData(CalibrationMethod.MinMax, ranges)
+    ranges = {name: (values["ReduceMin", name].item(), values["ReduceMax", name].item()) for name in ranged}
+    return ranges, {name: values["GlobalAveragePool", name] for name in averaged}

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import shutil
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -21,12 +21,17 @@ from workbench.system.worker import StandingWorker, Worker
 BYTES_PER_EXPORT = 4e9
 
 
-def export_all(recipes: Sequence[Recipe], photo: Path, time_limit: float) -> Generator[tuple[Recipe, Exception | None]]:
-    """Put each recipe's file into the cache, and yield the recipe with what went wrong, as each ends."""
+Event = tuple[Recipe, str | Exception | None]  # a recipe's progress or, as it ends, what went wrong
+
+
+def export_all(recipes: Sequence[Recipe], photo: Path, time_limit: float) -> Generator[Event]:
+    """Put each recipe's file into the cache."""
     waiting: queue.SimpleQueue[Recipe] = queue.SimpleQueue()
-    for recipe in sorted(recipes, key=lambda recipe: recipe.suffix != ".pte"):  # the slow ones first
+    for recipe in sorted(
+        recipes, key=lambda recipe: (not recipe.budget, recipe.suffix != ".pte")
+    ):  # the slow ones first
         waiting.put(recipe)
-    done: queue.SimpleQueue[tuple[Recipe, Exception | None]] = queue.SimpleQueue()
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     stopped = threading.Event()
 
     def serve(standing: StandingWorker) -> None:
@@ -36,37 +41,51 @@ def export_all(recipes: Sequence[Recipe], photo: Path, time_limit: float) -> Gen
                 try:
                     with filelock.FileLock(recipe.index_path.with_suffix(".lock")), using_host(alone=False):
                         if not stopped.is_set() and recipe.cached() is None:  # another sweep may have made it since
-                            _export(recipe, photo, standing.get(time_limit))
-                    done.put((recipe, None))
+                            for step in _export(recipe, photo, standing.get(time_limit), usable_cores() // count):
+                                events.put((recipe, step))
+                    events.put((recipe, None))
                 except Exception as error:
-                    done.put((recipe, error))
+                    events.put((recipe, error))
 
     count = min(len(recipes), usable_cores(), max(1, int(psutil.virtual_memory().available / BYTES_PER_EXPORT)))
     workers = [StandingWorker() for _ in range(count)]
     try:
         for standing in workers:
             threading.Thread(target=serve, args=[standing], daemon=True).start()
-        for _ in recipes:
-            yield done.get()
+        left = len(recipes)
+        while left:
+            yield (event := events.get())
+            if not isinstance(event[1], str):
+                left -= 1
     finally:
         stopped.set()
         for standing in workers:
             standing.close()
 
 
-def _export(recipe: Recipe, photo: Path, worker: Worker) -> None:
+def _export(recipe: Recipe, photo: Path, worker: Worker, threads: int) -> Iterator[str]:
     scratch = recipe.index_path.with_suffix(".partial")  # the same each time, so a killed export leaves no litter
     scratch.mkdir(exist_ok=True)
     try:
-        recipe.store(worker.call(_build, recipe, photo, scratch / f"model{recipe.suffix}"))
+        with recipe.watching_weights():
+            for step in worker.stream(_steps, recipe, photo, scratch / f"model{recipe.suffix}", threads):
+                if isinstance(step, str):
+                    yield step
+        recipe.store(step)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _build(recipe: Recipe, photo: Path, path: Path) -> list[ArtifactFile]:
-    from workbench.export.build import build  # here, so that only the child imports torch
+def _steps(recipe: Recipe, photo: Path, path: Path, threads: int) -> Iterator[str | list[ArtifactFile]]:
+    # Imported here, so that only the child loads torch and the quantisers.
+    if isinstance(recipe.source, ArtifactFile):
+        from workbench.export import convert
 
-    return build(recipe, photo, path)
+        yield from convert.steps(recipe, recipe.source, path, threads)
+    else:
+        from workbench.export import build
+
+        yield from build.steps(recipe, photo, path, threads)
 
 
 def fastest_convolution(*, measure: bool = True) -> str | None:

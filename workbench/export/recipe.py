@@ -1,40 +1,64 @@
 """Everything that decides the bytes of an export, and the cache that finds them again by it."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import RootModel
 
-from workbench.coco.dataset import Photo
-from workbench.models.source import Source
+from workbench.coco.dataset import Dataset, Photo
+from workbench.models.source import Source, weights_key
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import Artifact, ArtifactFile
 from workbench.schema.manifest import manifest_path
 from workbench.schema.precision import PRECISIONS
+from workbench.system.errors import InputError
 from workbench.system.host import MODEL_LIBRARIES, library_versions
-from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, write_text
+from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, stamp_of, write_text
 
 LOADING_CODE = ("export/build", "models/loading", "models/catalogue", "processing/inputs", "processing/geometry")
+QUANTIZING_CODE = ("export/quantize", "export/convert", "export/float_layers", "export/drift", "processing/*")
 
 
 class _Methods(RootModel[list[Artifact]]):
     pass
 
 
+class Budget(NamedTuple):
+    """What the search for float layers aims at."""
+
+    max_ap_loss: float
+    dataset: Dataset  # of the recipe's calibration photos
+    index: Mapping[int, int]  # from the model's slots to its classes; empty if its labels are of no use
+
+    @property
+    def key(self) -> str:
+        labels = [rows.tolist() for rows in self.dataset.truths] if self.index else None
+        return key_of(self.max_ap_loss, self.dataset.exif, sorted(self.index.items()), labels)
+
+
+def part_of(dataset: Dataset, indices: Sequence[int]) -> Dataset:
+    photos, truths = tuple(dataset.photos[i] for i in indices), tuple(dataset.truths[i] for i in indices)
+    return replace(dataset, photos=photos, truths=truths)
+
+
 @dataclass(frozen=True)
 class Recipe:
-    source: Source
+    source: Source | ArtifactFile  # a module to export, or a user's float file to quantise
     weights: Path | None
     weights_key: str
-    name: str  # a runtime's `recipe`
+    name: str  # a runtime's `recipe_for` the precision
     precision: str
     convolution: str | None
     calibration: tuple[Photo, ...]
+    budget: Budget | None = None  # untrained weights have none
 
     @property
     def runtime(self) -> Runtime:
         """The first that runs such a file."""
-        return next(runtime for runtime in RUNTIMES.values() if runtime.recipe == self.name)
+        return next(runtime for runtime in RUNTIMES.values() if runtime.recipe_for(self.precision) == self.name)
 
     @property
     def suffix(self) -> str:
@@ -43,16 +67,24 @@ class Recipe:
     @property
     def sizes(self) -> tuple[tuple[int, int] | None, ...]:
         """Those that share the file. A calibrated precision has a file for each."""
+        assert isinstance(self.source, Source)
         shared = self.runtime.format.has_methods and not PRECISIONS[self.precision].calibrated
         return self.source.sizes if shared else (self.source.size,)
 
     @property
     def key(self) -> str:
-        libraries = library_versions(*MODEL_LIBRARIES, *self.runtime.format.libraries)
-        code = source_key(*LOADING_CODE, f"models/{self.source.loader}", *self.runtime.format.code)
+        libraries, code = [*MODEL_LIBRARIES, *self.runtime.format.libraries], [*self.runtime.format.code]
+        if isinstance(self.source, Source):
+            model: object = (self.source.labels, self.sizes)
+            code += [*LOADING_CODE, f"models/{self.source.loader}"]
+        else:
+            model = (self.source.manifest.model_dump(mode="json"), self.source.warnings)
+        if PRECISIONS[self.precision].calibrated:
+            libraries += [self.runtime.library, *self.runtime.quantizer_libraries]
+            code += QUANTIZING_CODE
         photos = [photo.sha256 for photo in self.calibration]
-        settings = (self.source.labels, self.sizes, self.name, self.precision, self.convolution, photos)
-        return key_of(self.weights_key, settings, libraries, code)
+        settings = (model, self.name, self.precision, self.convolution, photos, self.budget and self.budget.key)
+        return key_of(self.weights_key, settings, library_versions(*libraries), source_key(*code))
 
     @property
     def index_path(self) -> Path:
@@ -62,17 +94,39 @@ class Recipe:
         """The artifact of this source's size, if it is in the cache and whole."""
         if (methods := read_checked(_Methods, self.index_path)) is None:
             return None
-        artifact = methods.root[self.sizes.index(self.source.size)]
+        artifact = methods.root[self.sizes.index(self.source.size) if isinstance(self.source, Source) else 0]
         path = self._stored_path(artifact)
         if not path.is_file() or file_sha256(path) != artifact.sha256:
             return None
         return ArtifactFile(**dict(artifact), path=path)
 
+    @contextlib.contextmanager
+    def watching_weights(self) -> Iterator[None]:
+        """Raise unless the weights are, all through the block, those that the key names. Training may replace them."""
+        stamps, source = self._stamps(), self.source
+        same = (
+            weights_key(source, self.weights) == self.weights_key if isinstance(source, Source) else source.is_intact()
+        )
+        if same:
+            yield
+        if not same or self._stamps() != stamps:
+            raise InputError(f"{self.weights} was changed since it was first read. Run the sweep again.")
+
+    def _stamps(self) -> list[tuple[int, ...]]:
+        if isinstance(self.source, ArtifactFile):
+            files = self.source.files()
+        elif self.weights is None or self.source.loader == "module":  # which are named by what they hold
+            files = []
+        else:
+            files = sorted(self.weights.iterdir()) if self.weights.is_dir() else [self.weights]
+            files = [file for file in files if file == self.weights or file.suffix in (".json", ".safetensors", ".bin")]
+        return [stamp_of(file) for file in files if file.is_file()]
+
     def store(self, artifacts: list[ArtifactFile]) -> None:
         """Move a checked file into the cache. The index comes last, so that it never names what is not there."""
         path = artifacts[0].path.replace(self._stored_path(artifacts[0]))
         for artifact in artifacts:
-            artifact.manifest.save(manifest_path(path, artifact.method if len(artifacts) > 1 else None))
+            artifact.manifest.save(manifest_path(path, artifact.method))
         write_text(self.index_path, _Methods(list(artifacts)).model_dump_json())
 
     def _stored_path(self, artifact: Artifact) -> Path:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from workbench.runtimes.protocol import Session
 from workbench.schema.format import MODULE, ONNX, PTE, Format
+from workbench.schema.precision import PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,11 @@ class Runtime:
     format: Format
     recipe: str  # how a PyTorch module is exported for it
     precisions: tuple[str, ...] = ("fp32",)
+    quantizer_libraries: tuple[str, ...] = ()  # of a quantiser of its own. The first names the files that it makes
+
+    def recipe_for(self, precision: str) -> str:
+        own = PRECISIONS[precision].calibrated and self.quantizer_libraries
+        return own[0] if own else self.recipe
 
     def session_class(self) -> type[Session]:
         return importlib.import_module(f"workbench.runtimes.{self.library}").SESSION
@@ -27,7 +33,7 @@ RUNTIMES = {
         Runtime("executorch-stock", "executorch", PTE, "stock"),
         Runtime("executorch-portable", "executorch", PTE, "portable"),
         Runtime("executorch-cpu", "executorch", PTE, "cpu"),
-        Runtime("openvino", "openvino", ONNX, "onnx"),
+        Runtime("openvino", "openvino", ONNX, "onnx", ("fp32", "bf16", "int8"), ("nncf",)),
         Runtime("torch", "torch", MODULE, "module"),
     ]
 }

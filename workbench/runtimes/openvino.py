@@ -1,4 +1,4 @@
-"""OpenVINO's CPU plugin, on the same ONNX file that ONNX Runtime reads."""
+"""OpenVINO's CPU plugin, on ONNX files."""
 
 import sys
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from workbench.runtimes.protocol import OperatorTime, Session
 from workbench.schema.artifact import ArtifactFile, TensorSpec
+from workbench.system.errors import UnavailableError
 
 # Importing OpenVINO's model converter, which is not needed here, sends usage statistics.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
@@ -18,16 +19,24 @@ OPERATOR_NAMES = {"MatMul": "MatMul (batched)"}
 
 class OpenVinoSession(Session):
     def __init__(self, artifact: ArtifactFile, threads: int, *, profiled: bool = False) -> None:
+        core, in_bf16 = openvino.Core(), artifact.manifest.precision == "bf16"
+        if in_bf16 and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            raise UnavailableError("OpenVINO finds no bf16 instructions on this CPU, such as AVX512-BF16 or AMX.")
+        # Also for the float layers of an int8 file. The default is bf16 or fp16 wherever the CPU has them.
+        floats = openvino.Type.bf16 if in_bf16 else openvino.Type.f32
         config = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_HYPER_THREADING": True,  # or it stops at the number of physical cores
-            "INFERENCE_PRECISION_HINT": "f32",  # the default is bf16 or fp16 wherever the CPU has them
+            "ENABLE_CPU_PINNING": False,  # or every process takes the same first cores
+            "INFERENCE_PRECISION_HINT": floats,
             "PERF_COUNT": profiled,
         }
-        compiled = openvino.Core().compile_model(str(artifact.path), "CPU", config)
-        if compiled.get_property("INFERENCE_PRECISION_HINT") != openvino.Type.f32:
-            raise RuntimeError("OpenVINO would not compute in fp32.")
+        compiled = core.compile_model(str(artifact.path), "CPU", config)
+        if compiled.get_property("INFERENCE_PRECISION_HINT") != floats:
+            raise UnavailableError(f"OpenVINO would not compute in {floats.get_type_name()} on this CPU.")
+        if in_bf16 and "bf16" not in _kernel_precisions(compiled):
+            raise UnavailableError("OpenVINO runs no layer of this model in bf16.")
         self.threads = compiled.get_property("INFERENCE_NUM_THREADS")
         self.inputs = [
             TensorSpec(
@@ -64,6 +73,10 @@ class OpenVinoSession(Session):
 
     def operator_times(self) -> list[list[OperatorTime]]:
         return self._calls
+
+
+def _kernel_precisions(compiled: openvino.CompiledModel) -> set[str]:
+    return {node.get_rt_info()["runtimePrecision"].astype(str) for node in compiled.get_runtime_model().get_ops()}
 
 
 SESSION = OpenVinoSession

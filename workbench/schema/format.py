@@ -10,10 +10,18 @@ class Format(NamedTuple):
     exporter: str
     inspector: str | None = None  # None: users cannot bring or ship such a file
     has_methods: bool = False  # one file can hold several input sizes
+    quantizer: str = ""
+    convertible: bool = False  # a finished float file can still be quantised
 
 
 ONNX = Format(
-    ".onnx", ("onnx", "onnxscript", "onnxruntime"), ("export/onnx*",), "export.onnx:write", "models.onnx_signature:read"
+    ".onnx",
+    ("onnx", "onnxscript", "onnxruntime"),
+    ("export/onnx*", "export/openvino_int8"),
+    "export.onnx:write",
+    "models.onnx_signature:read",
+    quantizer="export.onnx_quantizer:OnnxQuantizer",
+    convertible=True,
 )
 PTE = Format(
     ".pte",
@@ -21,7 +29,8 @@ PTE = Format(
     ("export/pte", "lowering/**/*"),
     "export.pte:write",
     "models.pte_signature:read",
-    True,
+    has_methods=True,
+    quantizer="export.pte:PteQuantizer",
 )
 MODULE = Format(".pt", (), ("export/module",), "export.module:write")
 FORMATS = {each.suffix: each for each in [ONNX, PTE, MODULE]}

@@ -14,12 +14,18 @@ class Precision(NamedTuple):
         """Whether it can cost accuracy, and is therefore set against the full precision."""
         return self.name != FULL
 
+    @property
+    def stored(self) -> str:
+        """The precision of its file. One that needs no calibration is the runtime's doing, on the fp32 file."""
+        return FULL if self.exported and not self.calibrated else self.name
+
 
 FULL = "fp32"
 PRECISIONS = {
     precision.name: precision
     for precision in [
         Precision(FULL),
+        Precision("bf16", varies_by_cpu=True),
         Precision("fp16", exported=False),
         Precision("int8", calibrated=True, varies_by_cpu=True),
     ]

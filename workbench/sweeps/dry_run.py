@@ -26,7 +26,7 @@ def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
         match variant.state:
             case Source(reference=reference):
                 downloads.append(f"{reference} will be downloaded from the Hugging Face hub.")
-            case Recipe(source=source, weights=None) if source.trained:
+            case Recipe(source=Source() as source, weights=None) if source.trained:
                 downloads.append(f"The weights of {source.name} will be downloaded, unless rfdetr has them already.")
     rows = [
         (variant.model, variant.runtime.name, variant.precision, threads, host.name, _state(variant))

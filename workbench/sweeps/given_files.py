@@ -1,5 +1,6 @@
 """Variants for files that are already exported: their names, and the runtimes that may run them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from workbench.models.files import open_file
@@ -61,12 +62,38 @@ def file_variants(
     if not variants:
         able = [name for name, runtime in RUNTIMES.items() if any(_reads(runtime, file, []) for file in opened)]
         raise InputError(f"None of {', '.join(settings.runtimes)} can run {spec}. These can: {', '.join(able)}.")
+    by_row: dict[tuple[str, Runtime], list[Variant]] = {}
+    for variant in variants:
+        by_row.setdefault((variant.model, variant.runtime), []).append(variant)
     for precision in (name for name in settings.precisions if PRECISIONS[name].reduced):
-        as_it_is = Failure(UnavailableError(f"An exported file runs as it is, and this one is not {precision}."))
-        have = {(variant.model, variant.runtime) for variant in variants if variant.precision == precision}
-        others = dict.fromkeys((v.model, v.runtime) for v in variants if (v.model, v.runtime) not in have)
-        variants += [Variant(model, runtime, precision, as_it_is) for model, runtime in others]
+        for own in by_row.values():
+            if all(variant.precision != precision for variant in own):
+                variants.append(_converted(min(own, key=lambda variant: variant.precision != FULL), precision))
     return variants
+
+
+def not_offered(precision: str, runtime: Runtime) -> UnavailableError:
+    able = [name for name, other in RUNTIMES.items() if precision in other.precisions]
+    return UnavailableError(f"{precision} is not offered on {runtime.name}, only on {', '.join(able)}.")
+
+
+def _converted(given: Variant, precision: str) -> Variant:
+    """A given file in another precision, or why it cannot be had."""
+    variant, runtime, calibrated = replace(given, precision=precision), given.runtime, PRECISIONS[precision].calibrated
+    if precision not in runtime.precisions:
+        return variant.at(Failure(not_offered(precision, runtime)))
+    if not isinstance(given.state, Ready):
+        return variant
+    if calibrated and not runtime.format.convertible:
+        reason = (
+            f"A {runtime.format.suffix} is compiled for its backend and cannot be converted to {precision}. "
+            "Give the PyTorch model that it came from."
+        )
+    elif PRECISIONS[given.precision].calibrated or (not calibrated and given.precision != FULL):
+        reason = f"This file is {given.precision} and runs as it is. {precision} is made from an {FULL} file."
+    else:
+        return variant.at(given.state.artifact) if calibrated else variant.ready(given.state.artifact)
+    return variant.at(Failure(UnavailableError(reason)))
 
 
 def _default_name(spec: Spec, files: list[tuple[Path, str | None]], path: Path) -> str:
@@ -80,8 +107,11 @@ def _reads(runtime: Runtime, artifact: ArtifactFile, asked: list[str]) -> bool:
     """A file never runs under the name of a recipe or a backend that is not its own."""
     if runtime.format.suffix != artifact.path.suffix.lower():
         return False
+    precision = artifact.manifest.precision
     if recipe := artifact.manifest.export.get("recipe"):
-        return recipe == runtime.recipe and artifact.manifest.precision in runtime.precisions
+        return recipe == runtime.recipe_for(precision) and precision in runtime.precisions
+    if artifact.manifest.export.get("weights") and precision not in runtime.precisions:
+        return False
     backends = set(artifact.delegates or [])
     return {
         "portable": not backends,

@@ -1,6 +1,7 @@
 """The variants that settings ask for."""
 
 import contextlib
+import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,9 +10,10 @@ from workbench.models.custom import Model
 from workbench.models.source import Source, sources_of, transformers_config
 from workbench.models.spec import parse_spec
 from workbench.runtimes import RUNTIMES, Runtime
-from workbench.sweeps.given_files import file_variants, program_files
+from workbench.schema.precision import PRECISIONS
+from workbench.sweeps.given_files import file_variants, not_offered, program_files
 from workbench.sweeps.settings import Settings, check_row_count
-from workbench.sweeps.variant import Failure, Variant
+from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError
 from workbench.system.host import Host
 from workbench.system.worker import StandingWorker
@@ -51,16 +53,26 @@ def make_plan(settings: Settings, hosts: list[Host]) -> Plan:
     check_row_count(len(plan.variants) * sum(len(plan.threads(host)) for host in hosts))
 
     def if_installed(variant: Variant) -> Variant:
-        installed = any(variant.runtime.library in host.versions for host in hosts)
-        return (
-            variant if installed or isinstance(variant.state, Failure) else variant.at(not_installed(variant.runtime))
-        )
+        if isinstance(variant.state, Failure):
+            return variant
+        if not any(variant.runtime.library in host.versions for host in hosts):
+            return variant.at(not_installed(variant.runtime))
+        if PRECISIONS[variant.precision].calibrated and not isinstance(variant.state, Ready):
+            # The file is made and tried here, whichever machines then run it.
+            for library in (variant.runtime.library, *variant.runtime.quantizer_libraries):
+                if not importlib.util.find_spec(library):
+                    return variant.at(_missing(library))
+        return variant
 
     return plan.after(if_installed)
 
 
 def not_installed(runtime: Runtime) -> Failure:
-    return Failure(UnavailableError(f"{runtime.library} is not installed: `pip install {runtime.library}`."))
+    return _missing(runtime.library)
+
+
+def _missing(library: str) -> Failure:
+    return Failure(UnavailableError(f"{library} is not installed: `pip install {library}`."))
 
 
 def _exported_variants(source: Source, settings: Settings) -> Iterator[Variant]:
@@ -70,7 +82,7 @@ def _exported_variants(source: Source, settings: Settings) -> Iterator[Variant]:
         for precision in settings.precisions:
             error = source.unavailable()
             if precision not in runtime.precisions:
-                error = UnavailableError(f"{precision} is not offered on {runtime.name}.")
+                error = not_offered(precision, runtime)
             yield Variant(source.name, runtime, precision, Failure(error) if error else source)
 
 

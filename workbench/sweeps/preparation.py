@@ -2,25 +2,29 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
 from workbench.coco.classes import COCO_CLASSES
-from workbench.coco.dataset import Dataset, Photo, calibration_photos
+from workbench.coco.dataset import Dataset, has_train_split, open_calibration
 from workbench.export.pool import fastest_convolution
-from workbench.export.recipe import Recipe
+from workbench.export.recipe import Budget, Recipe, part_of
 from workbench.measure.accuracy import has_class, match_model
 from workbench.models.custom import Model
 from workbench.models.source import Source, transformers_config, weights_key, weights_path
+from workbench.schema.artifact import ArtifactFile
 from workbench.schema.precision import PRECISIONS
+from workbench.schema.record import FROM_FILE
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError, unknown
 from workbench.system.worker import StandingWorker, WorkerError
 
 UNTRAINED_CALIBRATION_PHOTOS = 4
+NO_CALIBRATION = "int8 needs `calibration`: a folder of photos like the scored ones, but not the same."
 
 
 class Weights(NamedTuple):
@@ -28,42 +32,70 @@ class Weights(NamedTuple):
     key: str
 
 
-def _calibration(plan: Plan, dataset: Dataset | None) -> tuple[Photo, ...]:
-    settings = plan.settings
-    to_quantise = [v for v in plan.variants if isinstance(v.state, Source) and PRECISIONS[v.precision].calibrated]
-    if not to_quantise:
-        return ()
-    if not any(variant.gets_ap for variant in to_quantise):
-        return tuple(calibration_photos(settings.calibration or "sample", limit=UNTRAINED_CALIBRATION_PHOTOS))
-    if settings.calibration is None and (dataset is None or settings.data != "sample"):
-        raise InputError("int8 needs `calibration`: a folder of photos like the scored ones, but not the same.")
-    photos = calibration_photos(settings.calibration or "sample")
-    scored = {photo.sha256 for photo in dataset.photos} if dataset else set()
-    if shared := [photo.path.name for photo in photos if photo.sha256 in scored]:
-        raise InputError(f"{len(shared)} calibration photos, such as {shared[0]}, are also scored. Keep the two apart.")
-    return tuple(photos)
-
-
 def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan:
     """Each source as a recipe or a cached artifact, once its classes are known to fit the dataset."""
-    calibration = _calibration(plan, dataset)
+    settings, calibration = plan.settings, _calibration(plan, dataset)
     sources = {v.state.reference: v.state for v in plan.variants if isinstance(v.state, Source)}
     weights = {reference: _weights(source, download) for reference, source in sources.items()}
+    classes = _classes_by_model(plan, weights) if dataset or calibration else []
     if dataset:
-        _check_classes(plan, dataset, weights)
+        _check_classes(classes, dataset, settings.class_map)
     tuned = any(isinstance(v.state, Source) and v.runtime.recipe == "tuned" for v in plan.variants)
-    convolution = _convolution(plan.settings.convolution, measure=download) if tuned else None
+    convolution = _convolution(settings.convolution, measure=download) if tuned else None
 
     def with_recipe(variant: Variant) -> Variant:
-        if not isinstance(source := variant.state, Source) or (found := weights[source.reference]) is None:
+        if isinstance(source := variant.state, ArtifactFile):
+            found: Weights | Failure | None = Weights(source.path, FROM_FILE + source.sha256)
+        elif not isinstance(source, Source) or (found := weights[source.reference]) is None:
             return variant
-        if isinstance(found, Failure):
-            return variant.at(found)
-        name, photos = variant.runtime.recipe, calibration if PRECISIONS[variant.precision].calibrated else ()
-        recipe = Recipe(source, *found, name, variant.precision, convolution if name == "tuned" else None, photos)
-        return variant.at(Ready(artifact, recipe) if (artifact := recipe.cached()) else recipe)
+        if not isinstance(found, Weights):
+            return variant.at(found) if found else variant
+        name, precision = variant.runtime.recipe_for(variant.precision), PRECISIONS[variant.precision]
+        recipe = Recipe(source, *found, name, precision.stored, convolution if name == "tuned" else None, ())
+        if precision.calibrated:
+            if calibration is None:  # the user's own file still runs as it is
+                return variant.at(Failure(UnavailableError(NO_CALIBRATION)))
+            if variant.gets_ap:
+                index = _label_index(dict(classes).get(variant.model, {}), calibration, settings.class_map)
+                budget = Budget(settings.max_ap_loss, calibration, index)
+                recipe = replace(recipe, calibration=calibration.photos, budget=budget)
+            else:
+                recipe = replace(recipe, calibration=calibration.photos[:UNTRAINED_CALIBRATION_PHOTOS])
+        return variant.ready(artifact, recipe) if (artifact := recipe.cached()) else variant.at(recipe)
 
     return plan.after(with_recipe)
+
+
+def _calibration(plan: Plan, dataset: Dataset | None) -> Dataset | None:
+    settings = plan.settings
+    waiting = [v for v in plan.variants if isinstance(v.state, Source | ArtifactFile)]
+    if not (waiting := [variant for variant in waiting if PRECISIONS[variant.precision].calibrated]):
+        return None
+    if not any(variant.gets_ap for variant in waiting):
+        return open_calibration(settings.calibration or "sample", UNTRAINED_CALIBRATION_PHOTOS, exif=settings.exif)
+    scored = {photo.sha256 for photo in dataset.photos} if dataset else set()
+    if settings.calibration:
+        calibration = open_calibration(settings.calibration, exif=settings.exif)
+        if shared := [photo.path.name for photo in calibration.photos if photo.sha256 in scored]:
+            raise InputError(
+                f"{len(shared)} calibration photos, such as {shared[0]}, are also scored. Keep the two apart."
+            )
+        return calibration
+    if dataset and has_train_split(settings.data):
+        train = open_calibration(settings.data, exif=settings.exif)
+        if apart := [index for index, photo in enumerate(train.photos) if photo.sha256 not in scored]:
+            return part_of(train, apart)
+    if any(isinstance(variant.state, Source) for variant in waiting):
+        raise InputError(NO_CALIBRATION)
+    return None
+
+
+def _label_index(classes: dict[int, str], calibration: Dataset, class_map: dict[str, str]) -> dict[int, int]:
+    """Photos whose labels name none of the model's classes serve as unlabelled ones."""
+    try:
+        return dict(match_model(classes, calibration, class_map).index)
+    except InputError:
+        return {}
 
 
 def _weights(source: Source, download: bool) -> Weights | Failure | None:
@@ -98,7 +130,7 @@ def _checkpoint_classes(source: Source, weights: Path) -> dict[int, str]:
     return load_module(source, weights, source.size)[1].classes
 
 
-def _check_classes(plan: Plan, dataset: Dataset, weights: dict[str, Weights | Failure | None]) -> None:
+def _classes_by_model(plan: Plan, weights: dict[str, Weights | Failure | None]) -> list[tuple[str, dict[int, str]]]:
     own = {model.name: model.manifest.classes for model in plan.settings.models if isinstance(model, Model)}
     known = []
     for variant in (variant for variant in plan.variants if variant.gets_ap):
@@ -107,11 +139,15 @@ def _check_classes(plan: Plan, dataset: Dataset, weights: dict[str, Weights | Fa
                 own[state.name] = own.get(state.name) or _classes(state, found.path)
         if names := state.artifact.manifest.classes if isinstance(state, Ready) else own.get(variant.model):
             known.append((variant.model, names))
-    for name in plan.settings.class_map:
+    return known
+
+
+def _check_classes(known: list[tuple[str, dict[int, str]]], dataset: Dataset, class_map: dict[str, str]) -> None:
+    for name in class_map:
         if known and not any(has_class(names, name) for _, names in known):
             raise unknown("model class", name, {each for _, names in known for each in names.values()})
     for model, names in known:
         try:
-            match_model(names, dataset, plan.settings.class_map)
+            match_model(names, dataset, class_map)
         except InputError as error:
             raise InputError(f"{model}: {error} (See `class_map` and `data`.)") from None

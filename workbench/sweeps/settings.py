@@ -70,7 +70,7 @@ class Settings(ReportOptions):
     data: str = Field("sample", description="sample, coco-val2017, or a COCO, YOLO or VOC dataset, perhaps zipped.")
     images: Count | None = Field(None, description="Score only the first N images.")
     seed: int | None = Field(None, description="Draw those images at random with this seed.")
-    calibration: str | None = Field(None, description="Photos to calibrate int8 on, apart from the scored ones.")
+    calibration: str | None = Field(None, description="Unscored photos for int8. The default is the train split.")
     max_ap_loss: Annotated[float, Field(ge=0, le=100)] = Field(0.5, description="AP points that int8 may lose.")
     max_detections: Annotated[Count, Field(le=10_000)] = Field(
         100, description="How many count in a photo, for each class."

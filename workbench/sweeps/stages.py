@@ -12,7 +12,7 @@ from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines, ThisMachine
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.variant import Failure, Ready, Variant
+from workbench.sweeps.variant import Failure, Variant
 from workbench.system.errors import InputError
 
 STAGE_SECONDS = 1800
@@ -45,16 +45,27 @@ def export_missing(plan: Plan) -> Plan:
     if not recipes:
         return plan
     photo, limit = Path(str(first_photo().source)), plan.settings.time_limit or STAGE_SECONDS
-    with contextlib.closing(export_all(list(recipes.values()), photo, limit)) as exports:
-        errors = {
-            recipe.key: error for recipe, error in tqdm(exports, "Exporting", len(recipes), unit="file", smoothing=0)
-        }
+    names = {v.state.key: f"{v.model} on {v.runtime.name}" for v in plan.variants if isinstance(v.state, Recipe)}
+    errors: dict[str, Exception | None] = {}
+    under_way: dict[str, str] = {}
+    with (
+        contextlib.closing(export_all(list(recipes.values()), photo, limit)) as events,
+        tqdm(desc="Exporting", total=len(recipes), unit="file", smoothing=0) as bar,
+    ):
+        for recipe, event in events:
+            if isinstance(event, str):
+                under_way[recipe.key] = f"{names[recipe.key]}: {event}"
+            else:
+                errors[recipe.key] = event
+                under_way.pop(recipe.key, None)
+                bar.update()
+            bar.set_postfix_str("; ".join(under_way.values()))
 
     def exported(variant: Variant) -> Variant:
         if not isinstance(recipe := variant.state, Recipe):
             return variant
         if artifact := recipe.cached():
-            return variant.at(Ready(artifact, recipe))
+            return variant.ready(artifact, recipe)
         return variant.at(Failure(errors[recipe.key] or OSError("The export has gone from the cache."), "export"))
 
     return plan.after(exported)

@@ -19,7 +19,8 @@ class Failure(NamedTuple):
     stage: str = "load"
 
 
-State = Source | Recipe | Ready | Failure
+# A bare file is the user's own, in float, and waits to be quantised.
+State = Source | ArtifactFile | Recipe | Ready | Failure
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,19 @@ class Variant:
     def at(self, state: State) -> "Variant":
         return replace(self, state=state)
 
+    def ready(self, artifact: ArtifactFile, recipe: Recipe | None = None) -> "Variant":
+        """The manifest tells a session the precision, which the bytes do not where they serve several."""
+        if (stored := artifact.manifest.precision) == self.precision:
+            return self.at(Ready(artifact, recipe))
+        notes = artifact.manifest.export | {"weights": stored}
+        manifest = artifact.manifest.model_copy(update={"precision": self.precision, "export": notes})
+        return self.at(Ready(artifact.model_copy(update={"manifest": manifest}), recipe))
+
     @property
     def gets_ap(self) -> bool:
         match self.state:
-            case Ready(artifact):
+            case Ready(artifact) | (ArtifactFile() as artifact) | Recipe(source=ArtifactFile() as artifact):
                 return artifact.manifest.trained
-            case (Source() as source) | Recipe(source=source):
+            case (Source() as source) | Recipe(source=Source() as source):
                 return source.trained
         return False

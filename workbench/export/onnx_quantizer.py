@@ -1,0 +1,51 @@
+"""The int8 forms of a float ONNX file, each tried on the runtime that it is for."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from workbench.export.onnx_graph import find_layers, load_float
+from workbench.export.quantize import Inputs, Job
+from workbench.runtimes.protocol import conform
+from workbench.schema.artifact import ArtifactFile, TensorSpec
+from workbench.schema.precision import FULL
+from workbench.system.errors import UnavailableError
+from workbench.system.storage import function_named
+
+SCHEMES = {"onnx": "export.onnx_int8:OnnxRuntimeInt8", "nncf": "export.openvino_int8:OpenVinoInt8"}
+
+
+class OnnxQuantizer:
+    def __init__(self, job: Job, samples: list[Inputs]) -> None:
+        self._job, self._notes = job, {}
+        source = job.model
+        if not isinstance(source, Path):
+            from workbench.export.onnx import write  # here, because a user's own file needs no torch
+
+            self._notes = write(job.recipe, job.model, source := job.path.with_name("float.onnx"))
+        model = load_float(source, samples[0])
+        if not find_layers(model.graph):
+            raise UnavailableError("This model has no convolution or linear layer to quantise. Use fp32.")
+        specs = list(map(_spec, model.graph.input))
+        feeds = [{spec.name: conform(array, spec) for spec, array in zip(specs, each, strict=True)} for each in samples]
+        self._scheme = function_named(SCHEMES[job.recipe.name])(model, feeds)
+        self.layers = self._scheme.layers
+
+    def runner(self, float_layers: Collection[str]) -> Callable[[Inputs], list[np.ndarray]]:
+        self.write(float_layers)
+        manifest = self._job.manifest.model_copy(update={"precision": FULL})
+        trial = ArtifactFile(path=self._job.path, sha256="", size_bytes=0, manifest=manifest)
+        return self._job.recipe.runtime.session_class()(trial, self._job.threads).run
+
+    def write(self, float_layers: Collection[str]) -> dict[str, Any]:
+        self._job.path.write_bytes(self._scheme.model(float_layers).SerializeToString())
+        return self._notes | {"int8_layers": len(self.layers) - len(float_layers)}
+
+
+def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
+    tensor = value.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    return TensorSpec(name=value.name, shape=tuple(side.dim_value for side in tensor.shape.dim), dtype=dtype)

@@ -1,0 +1,109 @@
+"""int8 for OpenVINO. NNCF quantises everything once, and each file mixes its nodes with the float model's."""
+
+import copy
+import logging
+import math
+import os
+import sys
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from workbench.export.onnx_graph import Feeds, find_layers, shapes_of, with_nodes
+
+# NNCF and OpenVINO's model converter, which it imports, send usage statistics unless stopped before their import.
+os.environ["NNCF_CI"] = "1"
+sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+
+import nncf  # noqa: E402
+
+# NNCF rounds a layer's input ahead of these operators, so that they move bytes.
+MOVES = {"Concat", "Split", "Slice", "MaxPool", "Resize", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"}
+
+
+class OpenVinoInt8:
+    def __init__(self, model: onnx.ModelProto, calibration: Sequence[Feeds]) -> None:
+        self._model = model
+        self._floats = {node.name: node for node in model.graph.node}
+        self._quantized = _quantize(model, calibration)
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        # NNCF corrects biases under their own names, and the float layers need them as they were.
+        self._changed = {}
+        for tensor in self._quantized.graph.initializer:
+            if self._constants.setdefault(tensor.name, tensor) != tensor:
+                self._changed[tensor.name] = f"{tensor.name}/nncf"
+                tensor.name += "/nncf"
+                self._constants[tensor.name] = tensor
+        for node in self._quantized.graph.node:
+            node.input[:] = [self._changed.get(name, name) for name in node.input]
+        for node in self._quantized.graph.node:
+            # Given signed inputs with a zero point, OpenVINO leaves some convolutions in float and gets others wrong.
+            if node.op_type == "QuantizeLinear":
+                zero = numpy_helper.to_array(self._constants[node.input[2]])
+                if zero.dtype == np.int8 and zero.any():
+                    unsigned = (zero.astype(int) + 128).astype(np.uint8)
+                    self._constants[node.input[2]] = numpy_helper.from_array(unsigned, node.input[2])
+        self.layers = self._rounded_layers()
+
+    def model(self, float_layers: Collection[str]) -> onnx.ModelProto:
+        chosen = self.layers.keys() - set(float_layers)
+        graph = self._quantized.graph
+        products = {self._floats[name].output[0] for name in chosen}
+        wanted, kept = set[str](), set(chosen)
+        for node in reversed(graph.node):
+            if node.name in chosen or (node.op_type in MOVES and not wanted.isdisjoint(node.output)):
+                kept.add(node.name)
+                wanted.update(node.input)
+            elif node.op_type == "Add" and products & {*node.input} and {*node.input} & {*self._changed.values()}:
+                kept.add(node.name)  # a corrected bias
+        nodes = [node if node.name in kept else self._floats.get(node.name, node) for node in graph.node]
+        model = with_nodes(self._model, nodes, self._constants.values())
+        _round_shortcuts(model.graph, products)
+        return model
+
+    def _rounded_layers(self) -> dict[str, float]:
+        """The layers that NNCF quantised, with attention's products among them."""
+        rounded, names = set[str](), set[str]()
+        for node in self._quantized.graph.node:
+            if node.op_type == "DequantizeLinear" or (node.op_type in MOVES and node.input[0] in rounded):
+                rounded.update(node.output)
+            elif node.op_type in ("Conv", "MatMul") and rounded.issuperset(node.input[:2]):
+                names.add(node.name)
+        weighted, shapes, layers = find_layers(self._model.graph), shapes_of(self._model.graph), {}
+        for node in self._model.graph.node:
+            if node.name in names and node.name in weighted:
+                layers[node.name] = weighted[node.name]
+            elif node.name in names and node.op_type == "MatMul" and all(map(shapes.get, [*node.input, *node.output])):
+                layers[node.name] = float(math.prod(shapes[node.output[0]]) * shapes[node.input[0]][-1])
+        return layers
+
+
+def _round_shortcuts(graph: onnx.GraphProto, products: set[str]) -> None:
+    """Let a convolution's residual sum read its shortcut in int8, where it exists so. It then stays out of float."""
+    convolved = {node.output[0] for node in graph.node if node.op_type == "Conv"} & products
+    sources, rounded = {}, {}
+    for node in graph.node:
+        if node.op_type == "QuantizeLinear":
+            sources[node.output[0]] = node.input[0]
+        elif node.op_type == "DequantizeLinear" and node.input[0] in sources:
+            rounded[sources[node.input[0]]] = node.output[0]
+        elif node.op_type == "Add" and not convolved.isdisjoint(node.input):
+            node.input[:] = [rounded.get(name, name) for name in node.input]
+
+
+def _quantize(model: onnx.ModelProto, calibration: Sequence[Feeds]) -> onnx.ModelProto:
+    nncf.set_log_level(logging.ERROR)
+    options = nncf.AdvancedQuantizationParameters(
+        overflow_fix=nncf.OverflowFix.ENABLE,  # 7-bit weights, which x86 without VNNI needs
+        # SmoothQuant magnifies channels that were quiet in calibration, and ruins the photos in which they fire.
+        smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
+    )
+    return nncf.quantize(
+        copy.deepcopy(model),
+        nncf.Dataset(calibration),
+        subset_size=len(calibration),
+        model_type=nncf.ModelType.TRANSFORMER,  # which leaves sums and norms in float, in any network
+        advanced_parameters=options,
+    )

@@ -1,0 +1,117 @@
+"""A recipe's int8 file, within its budget of AP. Whatever differs between runtimes is behind `Quantizer`."""
+
+import hashlib
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from workbench.coco.dataset import Photo
+from workbench.export.drift import reference_of
+from workbench.export.float_layers import search
+from workbench.export.recipe import Budget, Recipe, part_of
+from workbench.processing.decoders import postprocess
+from workbench.processing.inputs import preprocess
+from workbench.processing.photos import ExifPolicy, read_photo
+from workbench.schema.detections import Detections
+from workbench.schema.manifest import Manifest
+from workbench.system.errors import InputError
+from workbench.system.storage import function_named
+
+RANGE_PHOTOS = 16
+# A trial gets as many photos as this much work allows. By work and not by the clock, so that a search repeats.
+TRIAL_MULTIPLICATIONS = 120e9
+MIN_TRIAL_PHOTOS = 4
+CAUTION = 0.9  # How sure it must be that other such photos would keep within the budget.
+NOTABLE_FLOAT_SHARE = 0.5
+
+Inputs = list[np.ndarray]
+
+
+class Quantizer(Protocol):
+    """A model that has been calibrated, and can be had with any of its layers left in float."""
+
+    layers: Mapping[str, float]  # the multiplications of each, in the order in which they run
+
+    def runner(self, float_layers: Collection[str]) -> Callable[[Inputs], list[np.ndarray]]: ...
+
+    def write(self, float_layers: Collection[str]) -> dict[str, Any]:
+        """Returns notes for the manifest."""
+
+
+class Job(NamedTuple):
+    """What a format's quantiser is made from."""
+
+    recipe: Recipe
+    model: Any  # the methods of a PyTorch module, or the path of a float file
+    manifest: Manifest
+    path: Path  # to write, in a folder that is free for scratch files
+    threads: int
+
+
+def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[str]]]:
+    """Write the file, yielding progress. Returns notes for the manifest, and warnings."""
+    photos, budget = job.recipe.calibration, job.recipe.budget
+    # Ranges fit the photos that they come from too well, so the search judges on the others.
+    count = min(RANGE_PHOTOS, max(1, len(photos) // 2) if budget else len(photos))
+    ranged = [len(photos) * step // count for step in range(count)]
+    judged = [index for index in range(len(photos)) if index not in ranged] or ranged
+    exif = budget.dataset.exif if budget else "apply"
+
+    yield "calibrating"
+    samples = [preprocess(_pixels(photos[index], exif), job.manifest) for index in ranged]
+    quantizer: Quantizer = function_named(job.recipe.runtime.format.quantizer)(job, samples)
+    notes: dict[str, Any] = {"calibration_images": len(photos), "float_layers": []}
+    warnings: list[str] = []
+    if budget:
+        found, warnings = yield from _choose(quantizer, job.manifest, budget, judged)
+        notes |= found
+    yield "writing"
+    return quantizer.write(notes["float_layers"]) | notes, warnings
+
+
+def _choose(
+    quantizer: Quantizer, manifest: Manifest, budget: Budget, judged: Sequence[int]
+) -> Generator[str, None, tuple[dict[str, Any], list[str]]]:
+    dataset, layers = part_of(budget.dataset, judged), quantizer.layers
+    pixels = (_pixels(photo, dataset.exif) for photo in dataset.photos)
+    samples = [(preprocess(each, manifest), each.shape[:2]) for each in pixels]
+
+    def detect(float_layers: Collection[str], photos: Sequence[int]) -> dict[int, Detections]:
+        run = quantizer.runner(float_layers)
+        return {photo: postprocess(run(samples[photo][0]), samples[photo][1], manifest) for photo in photos}
+
+    yield "running the float model"
+    every = range(len(samples))
+    reference = reference_of(list(detect(layers, every).values()), dataset, budget.index)
+    few = reference.richest(max(MIN_TRIAL_PHOTOS, int(TRIAL_MULTIPLICATIONS / sum(layers.values()))))
+    float_layers, loss = yield from search(
+        layers,
+        budget.max_ap_loss,
+        lambda float_layers: reference.expected_loss(detect(float_layers, every), CAUTION),
+        lambda float_layers: reference.expected_loss(detect(float_layers, few)),
+    )
+
+    notes: dict[str, Any] = {"max_ap_loss": budget.max_ap_loss, "float_layers": float_layers}
+    if reference.is_blind:
+        return notes, [
+            "The float model finds nothing in the calibration photos, so `max_ap_loss` could not steer int8."
+        ]
+    notes |= {"expected_ap_loss": round(loss, 2), "judged_by": "labels" if reference.slots else "float detections"}
+    share = sum(layers[name] for name in float_layers) / sum(layers.values())
+    warnings = []
+    if loss > budget.max_ap_loss:
+        warnings.append(
+            f"No choice of float layers met max_ap_loss of {budget.max_ap_loss:g}. "
+            f"This is the nearest, and is expected to lose {loss:.2g} AP."
+        )
+    if share > NOTABLE_FLOAT_SHARE:
+        warnings.append(f"For the sake of `max_ap_loss`, {share:.0%} of the multiplications stay in float.")
+    return notes, warnings
+
+
+def _pixels(photo: Photo, exif: ExifPolicy) -> np.ndarray:
+    if hashlib.sha256(content := photo.path.read_bytes()).hexdigest() != photo.sha256:
+        raise InputError(f"{photo.path} changed while the sweep was running. Run it again.")
+    return read_photo(content, exif)
