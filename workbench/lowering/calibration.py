@@ -15,9 +15,9 @@ DRAWS = 2**16  # values kept of each tensor, over all samples
 
 
 class Statistics(NamedTuple):
-    lows: Tensor  # one for each sample
+    lows: Tensor  # (sample, channel)
     highs: Tensor
-    values: Tensor  # drawn at random
+    values: Tensor  # (row drawn at random, channel)
     mean: Tensor | None  # of each input channel, for a layer
 
 
@@ -39,9 +39,12 @@ def measure(graph: Graph, nodes: Collection[fx.Node], samples: Sequence[Sequence
     class Recorder(fx.Interpreter):
         def run_node(self, node: fx.Node) -> Any:
             x = super().run_node(node)
+            if node.target is aten.conv2d.default and x.ndim == 4:  # which is faster, and the layers after it keep it
+                x = x.contiguous(memory_format=torch.channels_last)
             if node in nodes:
-                places = torch.randint(x.numel(), [DRAWS // len(samples) + 1], generator=generator)
-                seen[node].append((x.amin()[None], x.amax()[None], x.take(places)))
+                rows = torch.atleast_2d(x.movedim(1, -1) if x.ndim == 4 else x).flatten(0, -2)
+                drawn = torch.randint(len(rows), [DRAWS // len(samples) // rows.shape[1] + 1], generator=generator)
+                seen[node].append((rows.amin(0)[None], rows.amax(0)[None], rows[drawn]))
                 if node.target in LAYERS:
                     source = self.env[node.all_input_nodes[0]][None]
                     channel = source.ndim - (1 if node.target is aten.linear.default else 3)
@@ -54,7 +57,7 @@ def measure(graph: Graph, nodes: Collection[fx.Node], samples: Sequence[Sequence
     for inputs in samples:
         Recorder(torch.nn.Module(), graph=graph.fx).run(*inputs)
     statistics = {}
-    for node, rows in seen.items():
-        lows, highs, values = map(torch.cat, zip(*rows, strict=True))
+    for node, records in seen.items():
+        lows, highs, values = map(torch.cat, zip(*records, strict=True))
         statistics[node] = Statistics(lows, highs, values, torch.stack(means[node]).mean(0) if node in means else None)
     return statistics

@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from torch import Tensor, fx
 
 from workbench.lowering import calibration
+from workbench.lowering.equalization import Factors, equalize
 from workbench.lowering.passes.affine import weights
 from workbench.lowering.passes.graph import Graph, arguments, aten, shape
 from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_supported
@@ -23,6 +24,8 @@ MOVES = (aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.max
 TABLES = (aten.sigmoid.default, aten.gelu.default, aten.hardswish.default, aten.tanh.default)
 JOINS = (aten.add.Tensor, aten.mul.Tensor, aten.cat.default)
 MAX_ERROR = 0.08  # that a grid may cause, over the mean size of the tensor's values
+MAX_LAST_ERROR = 0.025  # for a result that goes back to float at once, which gains less
+MAX_STATIC_WORK = 128  # channel pairs for each channel read or written. From here on, dynamic is within a tenth.
 MIN_WORK = 16  # multiplications for each input value of a dynamic layer. With fewer, rounding it costs what they save.
 MIN_PRODUCT = 2**24  # multiplications of an attention product. Smaller ones do not repay the conversions.
 
@@ -30,12 +33,13 @@ MIN_PRODUCT = 2**24  # multiplications of an attention product. Smaller ones do 
 class Quantizer:
     """A tuned graph's layers and their statistics, from which to plan any choice of float layers."""
 
-    def __init__(self, graph: Graph, samples: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, graph: Graph, samples: Sequence[Sequence[Tensor]], factors: Factors) -> None:
         self.graph = graph
         self.nodes = [node for node in graph.find() if is_supported(graph, node)]
         self.carriers = {node for node in self.nodes if self._is_carrier(node)}
         self.names = self._names()
         self.statistics = calibration.measure(graph, {*self.names, *self._wanted(self.names)}, samples)
+        self.equalized = equalize(graph, self.statistics, factors)
         self.grid = functools.cache(self._grid)
         self.peaks = {node: float(found[0].abs().max()) for node in self.names if (found := weights(graph, node))}
         self.narrow: Collection[fx.Node] = [node for node in self.names if node.target in LAYERS and _is_narrow(node)]
@@ -54,7 +58,9 @@ class Quantizer:
     def plan(self, float_layers: Collection[str]) -> dict[fx.Node, Step]:
         """A step for each operator that is not plain float."""
         layers = {node for node, name in self.names.items() if name not in float_layers}
-        wanted, inner = self._wanted(layers), _ancestors(layers - set(self.narrow))
+        costly = {node for node in self._wanted(layers) & self.carriers if node.target in (*TABLES, aten.mul.Tensor)}
+        wanted = costly | self._wanted(costly | set(filter(_gains_by_static, layers)))
+        inner = _ancestors(layers - set(self.narrow))
         steps: dict[fx.Node, Step] = {}
         grids: dict[fx.Node, Grid] = {}
         for node in self.nodes:
@@ -63,24 +69,24 @@ class Quantizer:
             if node in layers:
                 # The last layers are dynamic, as a float result costs them no more, and is what gets decoded.
                 if node.target in PRODUCTS or node in wanted or (fed and node in inner):
-                    step = self._static(node, grids)
+                    step = self._static(node, grids, MAX_ERROR if node in wanted else MAX_LAST_ERROR)
                 if not step and node.target in LAYERS and node not in self.narrow:
                     step = Step()
                 if step and node in self.statistics:
                     step = step._replace(mean=self.statistics[node].mean)
             elif fed and node in self.carriers and (node.target in MOVES or node in wanted):
-                step = self._static(node, grids)
+                step = self._static(node, grids, MAX_ERROR)
             if step:
                 steps[node] = step
                 if step.result:
                     grids[node] = step.result
         return steps
 
-    def _static(self, node: fx.Node, grids: dict[fx.Node, Grid]) -> Step | None:
+    def _static(self, node: fx.Node, grids: dict[fx.Node, Grid], limit: float) -> Step | None:
         sources = node.all_input_nodes[:1] if node.target in LAYERS else node.all_input_nodes
         if node.target in MOVES:
             return Step([grids[sources[0]]], grids[sources[0]])
-        if not (result := self.grid(self._destination(node))):
+        if not (result := self.grid(self._destination(node), limit)):
             return None
         operands = {}
         for source in sources:
@@ -109,18 +115,18 @@ class Quantizer:
             return further if self.grid(further) else node
         return node
 
-    def _grid(self, node: fx.Node) -> Grid | None:
+    def _grid(self, node: fx.Node, limit: float = MAX_ERROR) -> Grid | None:
         """The grid for `node`, unless it would lose too much."""
         if node not in self.statistics:
             return None
         lows, highs, values, _ = self.statistics[node]
-        low, high = float(lows.mean()), float(highs.mean())
+        low, high = float(lows.amin(1).mean()), float(highs.amax(1).mean())
         if not (math.isfinite(high - low) and high > low):
             return None
         grid = Grid(max(-low, high) / 127, 0) if self._is_right_factor(node) else Grid.over(low, high)
         # An error in a score is a relative error in the weight that softmax gives it.
         size = 1 if any(user.target is aten.softmax.int for user in node.users) else values.abs().mean()
-        return grid if (grid.round(values) - values).abs().mean() <= MAX_ERROR * size else None
+        return grid if (grid.round(values) - values).abs().mean() <= limit * size else None
 
     def _is_right_factor(self, node: fx.Node) -> bool:
         """XNNPACK takes the right factor of a product as it takes weights, with no zero point."""
@@ -164,10 +170,18 @@ def multiplications(node: fx.Node) -> int:
     return math.prod(shape(node)) * (math.prod(shape(weight)[1:]) if node.target in LAYERS else shape(source)[-1])
 
 
+def _gains_by_static(layer: fx.Node) -> bool:
+    if layer.target in PRODUCTS:
+        return True
+    outputs, inputs, *_ = shape(arguments(layer)[1])
+    return outputs * inputs / (outputs + inputs) < MAX_STATIC_WORK
+
+
 def _is_narrow(layer: fx.Node) -> bool:
     """Whether the layer is faster in float than dynamic. XNNPACK has no dynamic depthwise kernel."""
-    outputs, inputs, *_ = shape(arguments(layer)[1])
-    return min(outputs, inputs) < MIN_WORK
+    _, weight, _, *options = arguments(layer)
+    outputs, *kernel = shape(weight)
+    return min(outputs // (options[-1] if options else 1), math.prod(kernel)) < MIN_WORK
 
 
 def _ancestors(nodes: Collection[fx.Node]) -> set[fx.Node]:

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from workbench.lowering import contract, int8, passes
 from workbench.lowering.calibration import fitted
 from workbench.lowering.convolution_choice import CHOICES
+from workbench.lowering.equalization import Factors
 from workbench.lowering.passes.graph import Graph
 from workbench.lowering.passes.strided import anchor_strided_views
 from workbench.lowering.xnnpack import execution, regions
@@ -81,12 +82,12 @@ class Int8Lowering:
         self._methods = methods
         # Winograd's transforms need more range than int8 has.
         graphs, self._fired = _tuned(methods, "direct", skip)
-        self._quantizers = {}
+        self._quantizers, factors = {}, Factors()
         self.layers: dict[str, int] = {}
         """The multiplications of each layer that can be int8, in the graph's order, under its module's path."""
         for name, (_, (example, *others)) in methods.items():
             samples = [(sample, *others) for sample in fitted(calibration, example)]
-            self._quantizers[name] = int8.Quantizer(graphs[name], samples)
+            self._quantizers[name] = int8.Quantizer(graphs[name], samples, factors)
             self._fired["calibration_images"] = max(self._fired["calibration_images"], len(samples))
             for layer, count in self._quantizers[name].layers().items():
                 self.layers.setdefault(layer, count)

@@ -144,6 +144,10 @@ class Graph:
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Use `new` in place of `old`, and drop whatever only `old` needed. A pass does this last for each node."""
         old.replace_all_uses_with(new)
+        self.discard(old)
+
+    def discard(self, old: fx.Node) -> None:
+        """Drop `old` if nothing uses it, and whatever only it needed."""
         unused = [old]
         while unused:
             node = unused.pop()

@@ -132,20 +132,19 @@ def _parameters(subgraph: Subgraph, node: fx.Node) -> tuple[Tensor, Tensor | Non
     return weight, scales, xnn.XNN_INVALID_VALUE_ID if bias is None else subgraph.packed(bias)
 
 
-def _layer_input(subgraph: Subgraph, source: fx.Node, order: Order, axes: int) -> int:
+def _layer_input(subgraph: Subgraph, value: int, size: list[int], axes: int) -> int:
     """For a dynamic layer, each block of the last `axes` axes gets its own range."""
-    value = subgraph.fetch(source, order)
     if not subgraph.step or subgraph.step.operands:
         return value
-    rounded = subgraph.value(size_in(source, order), "qdint8", schema.PerTokenDynamicQuant(axes))
+    rounded = subgraph.value(size, "qdint8", schema.PerTokenDynamicQuant(axes))
     return subgraph.emit(schema.XNNConvert, rounded, input_id=value)
 
 
 def _linear(subgraph: Subgraph, node: fx.Node, source: fx.Node, *_: Any, channel: int = -1) -> None:
     order = _with_last(subgraph, source, channel)
     weight, scales, bias = _parameters(subgraph, node)
-    operands = {"input1_id": _layer_input(subgraph, source, order, 1), "bias_id": bias}
-    operands["filter_id"] = subgraph.packed(weight.flatten(1), scales)
+    value = _layer_input(subgraph, subgraph.fetch(source, order), size_in(source, order), 1)
+    operands = {"input1_id": value, "filter_id": subgraph.packed(weight.flatten(1), scales), "bias_id": bias}
     subgraph.hold(node, subgraph.emit(schema.XNNFullyConnected, size_in(node, order), **operands), order)
 
 
@@ -153,22 +152,18 @@ def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: Any
     stride, padding, dilation, groups = pair(options[0]), pair(options[1]), pair(options[2]), options[3]
     outputs, inputs, *kernel = shape(weight)
     if subgraph.step and not subgraph.step.operands and [*kernel, *stride, groups] == [1] * 5 and not any(padding):
-        return _linear(subgraph, node, source, channel=1)  # which gets a range for each pixel, not for each image
+        _linear(subgraph, node, source, channel=1)  # which gets a range for each pixel, not for each image
+        return
     weight, scales, bias = _parameters(subgraph, node)
-    weight, value = weight.permute(NHWC), _layer_input(subgraph, source, NHWC, 3)
+    weight, value, size = weight.permute(NHWC), subgraph.fetch(source, NHWC), size_in(source, NHWC)
     window = _window(padding, kernel=kernel, subsampling=stride, dilation=dilation, adjustment=[0])
-    batch, height, width, _ = size_in(source, NHWC)
     fold = stride[1]
-    is_stem = groups == dilation[1] == 1 and inputs < fold * inputs <= DEPTH and width % fold == 0
-    if is_stem and subgraph.step and subgraph.step.operands:
+    if subgraph.step and inputs < DEPTH and groups == dilation[1] == 1 < fold <= kernel[1] and size[2] % fold == 0:
         # A photo's three channels leave most of DEPTH idle, so the pixels of one stride are read as one.
-        before = -padding[1] % fold
-        weight = F.pad(weight, [0, 0, before, -(before + kernel[1]) % fold]).reshape(
-            outputs, kernel[0], -1, fold * inputs
-        )
-        value = subgraph.reshape(value, [batch, height, width // fold, fold * inputs])
-        left, columns = (padding[1] + before) // fold, weight.shape[2]
-        right = shape(node)[3] - 1 + columns - left - width // fold
+        before, size = -padding[1] % fold, [*size[:2], size[2] // fold, fold * inputs]
+        weight = F.pad(weight, [0, 0, before, -(before + kernel[1]) % fold]).reshape(outputs, kernel[0], -1, size[3])
+        value, left, columns = subgraph.reshape(value, size), (padding[1] + before) // fold, weight.shape[2]
+        right = shape(node)[3] - 1 + columns - left - size[2]
         window |= {"padding_left": left, "padding_right": right, "kernel_width": columns, "subsampling_width": 1}
     value = subgraph.emit(
         schema.XNNConv2d,
@@ -176,7 +171,7 @@ def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: Any
         groups=groups,
         group_input_channels=weight.shape[3],
         group_output_channels=outputs // groups,
-        input1_id=value,
+        input1_id=_layer_input(subgraph, value, size, 3),
         filter_id=subgraph.packed(weight, scales),
         bias_id=bias,
         **window,

@@ -1,0 +1,95 @@
+"""Even out the channels of the tensors between convolutions, so that one grid serves them all.
+
+ReLU, pooling and addition commute with a positive factor for each channel. So the convolutions that write a tensor can
+divide by that factor and those that read it multiply, and the model computes the same (Nagel et al., 2019).
+"""
+
+import torch
+from torch import Tensor, fx
+
+from workbench.lowering.calibration import Statistics
+from workbench.lowering.passes.affine import weights
+from workbench.lowering.passes.graph import Graph, arguments, aten, shape
+
+Factors = dict[tuple[str, int, int], Tensor]
+COMMUTING = (aten.relu.default, aten.max_pool2d.default, aten.add.Tensor)
+STRENGTH = 0.5  # The readers' weights grow as uneven as the tensor was, so they share the burden.
+FLOOR = 0.01  # A channel that calibration saw idle may yet be used.
+
+
+def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Factors) -> int:
+    """Rescale weights and statistics. Methods that are given the same `factors` keep equal weights."""
+    fired, seen = 0, set[fx.Node]()
+    for node in graph.find(aten.conv2d.default):
+        if node in seen:
+            continue
+        seen |= (tensors := _joined(node))
+        writers = [each for each in tensors if each.target not in COMMUTING]
+        readers = [user for each in tensors for user in each.users if user.target not in COMMUTING]
+        if not all(_is_convolution(graph, each) and each in statistics for each in (*writers, *readers)):
+            continue
+        if not all(each in statistics and shape(each)[1:-2] == shape(node)[1:2] and _is_closed(each) for each in tensors):
+            continue
+        peaks = [statistics[each].highs.maximum(-statistics[each].lows).amax(0) for each in sorted(tensors) if _is_kept(each)]
+        columns = [_by_input(graph, reader).abs() for reader in sorted(readers)]
+        columns = [(each / each.amax((2, 3), keepdim=True).clamp(min=1e-30)).square().mean((1, 3)).sqrt().flatten() for each in columns]
+        factor = _profile(peaks) ** STRENGTH / _profile(columns) ** (1 - STRENGTH)
+        if not factor.isfinite().all():
+            continue
+        factor = factors.setdefault((node.meta["module"], fired, len(factor)), factor)
+        for writer in writers:
+            weight, bias = weights(graph, writer)
+            _assign(graph, writer, weight / factor.view(-1, 1, 1, 1), bias / factor)
+        for reader in readers:
+            weight, bias = weights(graph, reader)
+            grouped = _by_input(graph, reader)
+            _assign(graph, reader, (grouped * factor.view(len(grouped), 1, -1, 1)).view_as(weight), bias)
+            statistics[reader] = statistics[reader]._replace(mean=statistics[reader].mean / factor)
+        for each in tensors:
+            lows, highs, values, mean = statistics[each]
+            statistics[each] = Statistics(lows / factor, highs / factor, values / factor, mean)
+        fired += 1
+    return fired
+
+
+def _joined(node: fx.Node) -> set[fx.Node]:
+    """The tensors that must share `node`'s factors."""
+    found, pending = set[fx.Node](), [node]
+    while pending:
+        if (each := pending.pop()) not in found:
+            found.add(each)
+            pending += [user for user in each.users if user.target in COMMUTING]
+            pending += each.all_input_nodes if each.target in COMMUTING else []
+    return found
+
+
+def _is_convolution(graph: Graph, node: fx.Node) -> bool:
+    return node.target is aten.conv2d.default and weights(graph, node) is not None
+
+
+def _is_closed(node: fx.Node) -> bool:
+    return node.target is not aten.add.Tensor or isinstance(node.args[1], fx.Node)
+
+
+def _is_kept(node: fx.Node) -> bool:
+    """Whether the tensor's negative values are needed."""
+    return any(user.target is not aten.relu.default for user in node.users)
+
+
+def _by_input(graph: Graph, layer: fx.Node) -> Tensor:
+    """Weights as (group, output, input, place in the kernel)."""
+    _, weight, *_, groups = arguments(layer)
+    return graph.value(weight).flatten(2).unflatten(0, (groups, -1))
+
+
+def _profile(sizes: list[Tensor]) -> Tensor:
+    """Each channel's size next to the largest channel's, at most over `sizes`."""
+    return torch.stack([each / each.max() for each in sizes]).amax(0).clamp(min=FLOOR)
+
+
+def _assign(graph: Graph, layer: fx.Node, weight: Tensor, bias: Tensor) -> None:
+    source, *old = arguments(layer)
+    with graph.fx.inserting_before(layer):
+        layer.args, layer.kwargs = (source, graph.constant(weight), graph.constant(bias), *old[2:]), {}
+    for constant in filter(None, old[:2]):
+        graph.discard(constant)
