@@ -9,9 +9,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
-from tqdm import tqdm
-
 from workbench.system.errors import InputError
+from workbench.system.progress import progress
 from workbench.system.storage import cache_dir, key_of
 
 MAX_BYTES = 50_000_000_000  # Unpacked. Admits the whole of COCO.
@@ -80,7 +79,7 @@ def _extract(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo], fold
         raise InputError(f"{path} needs {size / 1e9:,.1f} GB in {folder.parent}. Make room, or set WORKBENCH_CACHE.")
     with tempfile.TemporaryDirectory(dir=folder.parent, suffix=".partial") as scratch:
         whole = Path(scratch, "whole")
-        for name, member in tqdm(members.items(), f"Unpacking {path.name}", delay=2, leave=False):
+        for name, member in progress(members.items(), f"Unpacking {path.name}", delay=2, leave=False):
             target = whole / (path.stem.strip(".") or "zip") / name
             target.parent.mkdir(parents=True, exist_ok=True)
             with archive.open(member) as source, target.open("wb") as file:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TypeVar, get_args
 
 import numpy as np
-from tqdm import tqdm
 
 from workbench.coco import download, sample
 from workbench.coco.annotations import AREA, CLASS, CROWD, Annotations, Split
@@ -18,6 +17,7 @@ from workbench.coco.layouts.coco import read_annotations
 from workbench.coco.layouts.paths import SPLITS, find_images, is_hidden
 from workbench.processing.photos import ExifPolicy, Shape, check_photo
 from workbench.system.errors import InputError, unknown
+from workbench.system.progress import progress
 from workbench.system.storage import file_sha256, home_expanded, key_of
 
 VAL2017_IMAGES = 5000
@@ -283,7 +283,7 @@ def _check_all(check: Callable[[T], tuple[Photo, Shape]], items: Sequence[T]) ->
             return error
 
     with ThreadPoolExecutor(4) as pool:
-        results = list(tqdm(pool.map(attempt, items), "Checking photos", total=len(items), delay=2, leave=False))
+        results = list(progress(pool.map(attempt, items), "Checking photos", total=len(items), delay=2, leave=False))
     if faults := [str(result) for result in results if isinstance(result, InputError)]:
         more = [f"... and {len(faults) - MAX_LISTED:,} more."] * (len(faults) > MAX_LISTED)
         heading = f"{len(faults):,} of {len(items):,} photos cannot be used:"

@@ -14,11 +14,11 @@ from http.client import HTTPException
 from pathlib import Path
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from workbench.coco.formats import read_json
 from workbench.processing.photos import is_readable
 from workbench.system.errors import InputError, UnavailableError
+from workbench.system.progress import progress
 from workbench.system.storage import cache_dir, replacing
 
 NAME = "coco-val2017"
@@ -52,14 +52,14 @@ def fetch_annotations() -> Path:
     if not has_annotations():
         with _downloading():
             if not has_annotations():  # Another process may have fetched them while this one waited.
-                _unpack(_fetch(ARCHIVE, progress="COCO annotations"))
+                _unpack(_fetch(ARCHIVE, label="COCO annotations"))
     return folder() / ANNOTATIONS
 
 
 def fetch_photos(file_names: Sequence[str]) -> None:
     if missing := missing_photos(file_names):
         with _downloading(), ThreadPoolExecutor(8) as pool:
-            list(tqdm(pool.map(_fetch_photo, missing), "COCO photos", total=len(missing), unit="photo"))
+            list(progress(pool.map(_fetch_photo, missing), "COCO photos", total=len(missing), unit="photo"))
 
 
 @contextmanager
@@ -99,13 +99,13 @@ def _fetch_photo(address: str) -> None:
     partial.replace(folder() / address)
 
 
-def _fetch(address: str, progress: str | None = None) -> Path:
+def _fetch(address: str, label: str | None = None) -> Path:
     """Downloads to a file with a provisional name, for the caller to check."""
     url, partial = f"{site()}/{address}", folder() / f"{address}.partial"
     partial.parent.mkdir(exist_ok=True)
     for _ in range(ATTEMPTS):
         try:
-            _continue(url, partial, progress)
+            _continue(url, partial, label)
             return partial
         except (urllib.error.URLError, HTTPException, ConnectionError, TimeoutError) as error:
             cause = error
@@ -115,7 +115,7 @@ def _fetch(address: str, progress: str | None = None) -> Path:
     ) from cause
 
 
-def _continue(url: str, partial: Path, progress: str | None) -> None:
+def _continue(url: str, partial: Path, label: str | None) -> None:
     """Adds the rest of `url` to `partial`. (pooch would start the 250 MB archive over after every break.)"""
     have = partial.stat().st_size if partial.exists() else 0
     request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
@@ -128,7 +128,7 @@ def _continue(url: str, partial: Path, progress: str | None) -> None:
     if response.status != HTTPStatus.PARTIAL_CONTENT:
         have = 0
     total = None if response.length is None else have + response.length
-    bar = tqdm(desc=progress, initial=have, total=total, unit="B", unit_scale=True, disable=not progress)
+    bar = progress(desc=label, initial=have, total=total, unit="B", unit_scale=True, disable=not label)
     with response, bar, partial.open("ab" if have else "wb") as file:
         while chunk := response.read1(1 << 16):
             bar.update(file.write(chunk))

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
 from workbench.coco import bootstrap, classes, scores, threshold
 from workbench.coco.classes import ClassMatch
 from workbench.coco.classes import has_class as has_class
@@ -21,6 +19,7 @@ from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.schema.precision import PRECISIONS
 from workbench.system.host import Host, library_versions, using_host
+from workbench.system.progress import progress
 from workbench.system.storage import key_of, source_key
 
 SUSPECT_AP = 1
@@ -66,7 +65,7 @@ class AccuracyPass:
                 files = [PhotoFile(photo.path, photo.sha256, self.dataset.exif) for photo in new]
                 found = machines.detect(self.hosts, self.artifact, self.runtime, files, time_limit)
                 done = len(photos) - len(new)
-                for position, boxes, seconds in tqdm(
+                for position, boxes, seconds in progress(
                     found, label, len(photos), initial=done, unit="image", mininterval=1
                 ):
                     store.put(new[position], boxes)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
 from workbench.coco.scores import METRICS
+from workbench.measure.accuracy import AccuracyPass, match_model
 from workbench.measure.host import describe_host
 from workbench.measure.machines import Machines
 from workbench.models.custom import Model
@@ -25,25 +26,27 @@ from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import Session
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.detections import Detections
 from workbench.schema.record import Record
 from workbench.sweeps.exports import NO_FILE, Copies
 from workbench.sweeps.folder import ResultsFolder
 from workbench.sweeps.plan import Plan, make_plan
 from workbench.sweeps.preparation import find_weights
-from workbench.sweeps.rows import Rows, rows_of
-from workbench.sweeps.scoring import score_rows
+from workbench.sweeps.rows import Row, Rows, rows_of
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import STAGE_SECONDS, connect, export_missing, first_photo, open_data
 from workbench.sweeps.timing import time_rows
 from workbench.sweeps.variant import Failure, Ready
 from workbench.system.errors import InputError, SweepError
 from workbench.system.host import using_host
+from workbench.system.progress import progress
 from workbench.system.storage import cache_in_use, home_expanded
 from workbench.system.validation import validated
 from workbench.system.worker import Worker
 
 BOX = ["x", "y", "width", "height"]
 Photo = str | Path | np.ndarray
+Decoder = Callable[..., tuple[Any, Any, Any]]
 
 
 def export_model(
@@ -100,10 +103,14 @@ class Runner:
             self.close()
             raise
 
-    def detect(self, photo: Photo, threshold: float = 0.5) -> pd.DataFrame:
-        """A line for each detection, best first: category, score, and x, y, width and height in the photo's pixels."""
-        pixels, names = pixels_of(photo, self._plan.settings.exif), self.manifest.classes
-        found = postprocess(self.run(self.inputs(pixels)), pixels.shape[:2], self.manifest).above(threshold)
+    def detect(self, photo: Photo, threshold: float = 0.5, *, decoder: Decoder | None = None) -> pd.DataFrame:
+        """A line for each detection, best first: category, score, and x, y, width and height in the photo's pixels.
+
+        decoder: A function in place of the manifest's decoder. It takes the outputs as its arguments, and returns
+            boxes (n, 4) as x1, y1, x2, y2 in the input's pixels, scores (n,) and class slots (n,).
+        """
+        found = self._detections(pixels_of(photo, self._plan.settings.exif), decoder).above(threshold)
+        names = self.manifest.classes
         if names:  # the other slots are padding or background
             found = found[np.isin(found.classes, list(names))]
         categories = [names.get(slot, str(slot)) for slot in found.classes.tolist()]
@@ -115,6 +122,9 @@ class Runner:
         """Free its process. The next call starts another."""
         self._worker.close()
 
+    def _detections(self, pixels: np.ndarray, decoder: Decoder | None) -> Detections:
+        return postprocess(self.run(self.inputs(pixels)), pixels.shape[:2], self.manifest, decoder)
+
     def _load(self) -> Worker:
         self._artifact.verify()
         worker = Worker(self._plan.settings.time_limit or STAGE_SECONDS)
@@ -124,7 +134,7 @@ class Runner:
 
 
 def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
-    """Latency with 95% intervals, and its ratio to the first runner's. They take turns in fresh processes, as in a sweep.
+    """Latency with 95% intervals, and its ratio to the first runner's. They take turns, as in a sweep.
 
     time_budget: Seconds of timing for each.
     """
@@ -150,18 +160,32 @@ class Evaluation:
         return "\n".join([*self.notes, self.metrics.round(3).to_string()])
 
 
-def evaluate(runner: Runner, data: str | Path = "sample", images: int | None = None, **settings: Any) -> Evaluation:
+def evaluate(
+    runner: Runner,
+    data: str | Path = "sample",
+    images: int | None = None,
+    *,
+    decoder: Decoder | None = None,
+    **settings: Any,
+) -> Evaluation:
     """Score a runner on a dataset, or on its first `images`, as a sweep does.
 
+    decoder: A function of your own, as for `Runner.detect`.
     settings: Those of `wb.sweep` that bear on scoring, such as `class_map`, `seed` and `max_detections`.
     """
     if not runner.manifest.trained:
         raise InputError(f"{runner.model} has untrained weights, so it has no AP.")
     chosen = validated(Settings, {"data": data, "images": images, "exif": runner._plan.settings.exif} | settings)
-    with _stage([runner], chosen) as (rows, machines, folder):
-        runs = _frame(records := score_rows(rows, chosen, machines, open_data(chosen), folder), folder)
-        accuracy = records[0].accuracy
-        assert accuracy is not None
+    with _stage([runner], chosen) as ([row], machines, folder):
+        assert isinstance(row, Row)  # or the runner would not have loaded
+        dataset = open_data(chosen)
+        classes = match_model(runner.manifest.classes, dataset, chosen.class_map)
+        photos = progress(dataset.photos, f"{runner.model} on {runner.runtime}", unit="image")
+        found = [runner._detections(read_photo(photo.path, dataset.exif), decoder) for photo in photos]
+        row.artifact.verify()
+        job = AccuracyPass(row.artifact, runner.runtime, machines.hosts, dataset, classes)
+        accuracy = job.score(found, folder.path)
+        runs = _frame([folder.save(row.having(accuracy=accuracy).record)], folder)
         return Evaluation(
             runs.loc[0, ["ap", "ap_low", "ap_high", *METRICS[1:], *CURVE]].astype(float),
             class_ap(runs)[["category", "ap", "objects"]],

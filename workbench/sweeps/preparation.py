@@ -1,12 +1,9 @@
 """What a plan needs before exporting: calibration photos, weights, and classes that fit the data."""
 
 import contextlib
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-
-from tqdm import tqdm
 
 from workbench.coco.classes import COCO_CLASSES
 from workbench.coco.dataset import Dataset, has_train_split, open_calibration
@@ -21,6 +18,7 @@ from workbench.schema.record import FROM_FILE
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError, unknown
+from workbench.system.progress import say
 from workbench.system.worker import StandingWorker, WorkerError
 
 UNTRAINED_CALIBRATION_PHOTOS = 4
@@ -111,7 +109,7 @@ def _convolution(asked: str, *, measure: bool) -> str | None:
     known = fastest_convolution(measure=False) if asked == "auto" else asked
     if known or not measure:
         return known
-    tqdm.write("Measuring which form of convolution suits this CPU, once.", sys.stderr)
+    say("Measuring which form of convolution suits this CPU, once.")
     return fastest_convolution()
 
 

@@ -3,8 +3,6 @@
 import contextlib
 from pathlib import Path
 
-from tqdm import tqdm
-
 from workbench.coco.dataset import Dataset, open_dataset
 from workbench.export.pool import export_all
 from workbench.export.recipe import Recipe
@@ -14,6 +12,7 @@ from workbench.sweeps.plan import Plan
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.variant import Failure, Variant
 from workbench.system.errors import InputError
+from workbench.system.progress import progress
 
 STAGE_SECONDS = 1800
 
@@ -50,7 +49,7 @@ def export_missing(plan: Plan) -> Plan:
     under_way: dict[str, str] = {}
     with (
         contextlib.closing(export_all(list(recipes.values()), photo, limit)) as events,
-        tqdm(desc="Exporting", total=len(recipes), unit="file", smoothing=0) as bar,
+        progress(desc="Exporting", total=len(recipes), unit="file", smoothing=0) as bar,
     ):
         for recipe, event in events:
             if isinstance(event, str):
