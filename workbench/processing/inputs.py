@@ -1,6 +1,6 @@
 """A photo as a program's inputs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
@@ -9,6 +9,9 @@ from workbench.processing.geometry import Placement, place
 from workbench.schema.manifest import Processing
 
 LETTERBOX_GREY = 114
+STRIP_ROWS = 32  # A strip stays in the CPU's cache through all its steps, which halves the time.
+
+Strips = Iterator[tuple[slice, np.ndarray]]  # Some rows of a resized photo, and their pixels as (3, rows, width).
 
 
 def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
@@ -16,16 +19,20 @@ def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
     height, width = processing.size
     inner = place((photo.shape[0], photo.shape[1]), processing)
     resize = _antialiased if processing.antialias else _interpolated
-    planes = resize(photo[..., ::-1] if processing.channels == "bgr" else photo, inner.height, inner.width)
+    strips = resize(photo, inner.height, inner.width)  # first, so that the image reuses the memory that this frees
+    mean, std = np.reshape([processing.mean, processing.std], (2, 3, 1, 1))
+    gain, offset = (processing.scale / std).astype(np.float32), (mean / std).astype(np.float32)
     image = np.empty((3, height, width), np.float32)
     if (inner.height, inner.width) != processing.size:
-        image.fill(LETTERBOX_GREY)
-    for plane, resized, mean, std in zip(image, planes, processing.mean, processing.std, strict=True):
-        plane[inner.top : inner.top + inner.height, inner.left : inner.left + inner.width] = resized
+        image[:] = LETTERBOX_GREY * gain - offset
+    inside = image[:, inner.top : inner.top + inner.height, inner.left : inner.left + inner.width]
+    for rows, pixels in strips:
+        strip = inside[:, rows]
+        strip[:] = pixels[::-1] if processing.channels == "bgr" else pixels
         if processing.scale == 1:
-            plane.round(out=plane)  # so that they can be narrowed to uint8 without loss
-        plane *= processing.scale / std
-        plane -= mean / std
+            strip.round(out=strip)  # so that they can be narrowed to uint8 without loss
+        strip *= gain
+        strip -= offset
 
     image = image if processing.layout == "nchw" else image.transpose(1, 2, 0)
     inputs = [_extra_input(name, processing.size, inner) for name in processing.extra_inputs]
@@ -44,25 +51,44 @@ def _extra_input(name: str, size: tuple[int, int], inner: Placement) -> np.ndarr
     return np.array([size if name == "height-width" else size[::-1]], np.int64)
 
 
-def _antialiased(photo: np.ndarray, height: int, width: int) -> Iterable[np.ndarray]:
-    """Three planes of whole numbers, as transformers resizes."""
-    return map(np.asarray, Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR).split())
+def _strips(height: int) -> Iterator[slice]:
+    return (slice(top, top + STRIP_ROWS) for top in range(0, height, STRIP_ROWS))
 
 
-def _interpolated(photo: np.ndarray, height: int, width: int) -> Iterable[np.ndarray]:
-    """Three planes, each point from its four neighbours alone, as RF-DETR and OpenCV resize."""
-    for channel in range(3):
-        yield _along(_along(np.ascontiguousarray(photo[..., channel]), 0, height), 1, width)
+def _antialiased(photo: np.ndarray, height: int, width: int) -> Strips:
+    """Whole numbers, as transformers resizes."""
+    resized = Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR)
+    planes = np.stack([np.asarray(plane) for plane in resized.split()])
+    return ((rows, planes[:, rows]) for rows in _strips(height))
 
 
-def _along(plane: np.ndarray, axis: int, length: int) -> np.ndarray:
-    if (side := plane.shape[axis]) == length:
-        return plane
+def _interpolated(photo: np.ndarray, height: int, width: int) -> Strips:
+    """Each point from its four neighbours alone, as RF-DETR and OpenCV resize."""
+    lines = photo.reshape(len(photo), -1)
+    above, below, down = _neighbours(photo.shape[0], height)
+    left, right, across = _neighbours(photo.shape[1], width)
+    left, right = (3 * columns + np.arange(3)[:, None] for columns in (left, right))  # which also parts the channels
+    for rows in _strips(height):
+        strip = lines[above[rows]].astype(np.float32)
+        if height != photo.shape[0]:
+            strip = _blend(strip, lines[below[rows]].astype(np.float32), down[rows, None])
+        if width != photo.shape[1]:
+            first, second = (strip.take(columns, 1, mode="wrap") for columns in (left, right))
+            yield rows, _blend(first, second, across).swapaxes(0, 1)
+        else:
+            yield rows, strip.reshape(-1, width, 3).transpose(2, 0, 1)
+
+
+def _neighbours(side: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each of `length` points, the pixels before and after it, and the share of the second."""
     centres = ((np.arange(length, dtype=np.float32) + 0.5) * np.float32(side / length) - 0.5).clip(0, side - 1)
     before = centres.astype(int)
-    neighbours = (before, np.minimum(before + 1, side - 1))
-    start, step = (plane.take(at, axis, mode="wrap").astype(np.float32, copy=False) for at in neighbours)
-    step -= start
-    step *= np.expand_dims(centres % 1, 1 - axis)
-    step += start
-    return step
+    return before, np.minimum(before + 1, side - 1), centres % 1
+
+
+def _blend(first: np.ndarray, second: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Overwrites `second`."""
+    second -= first
+    second *= share
+    second += first
+    return second
