@@ -23,7 +23,7 @@ from workbench.coco.scores import ClassMatches, Matches, evaluate
 from workbench.schema.detections import Detections
 
 WIDTH, HEIGHT = 640, 480
-POPULATION, DRAWS, HALVES = 3000, 200, 200
+POPULATION, DRAWS, HALVES = 3000, 100, 100
 
 
 def random_boxes(random, count):
@@ -122,7 +122,8 @@ def coverage(trials):
         )
         print(
             f"| {name} | {rows[0].photos} | {truth:.1f} | {results[:, 0].mean():.1f} "
-            f"| {covered(results[:, 1:], truth):.1%} | {np.diff(results[:, 1:]).mean():.1f} |"
+            f"| {covered(results[:, 1:], truth):.1%} | {np.diff(results[:, 1:]).mean():.1f} |",
+            flush=True,
         )
 
 

@@ -119,3 +119,29 @@ def test_too_little_to_go_on(content, scored):
         resample(scored(content | {"annotations": []}, found).matches).model_dump_json()
     )
     assert all(map(math.isnan, (*interval(no_boxes), *difference(no_boxes, no_boxes))))
+
+
+def test_classes_that_are_crowded_and_hard_are_not_taken_for_optimism(scored):
+    # More photos would change no class's AP: 100 for each of the lone objects, and 0 for the crowds.
+    content = one_object_each(list(range(40)))
+    found = [each | {"score": 0.9} for each in content["annotations"][:20]]
+    content["annotations"] += content["annotations"][20:] * 9
+    resamples = resample(scored(content, found).matches, 10)
+    assert (resamples.ap, resamples.optimism) == pytest.approx((50, 0))
+
+
+def test_real_detections_on_fifty_photos(shared):
+    dataset = open_dataset(shared / "coco", 50, photos=False)
+    found = read_predictions(shared / "reference/detr-r50-480.predictions.json", dataset)
+    resamples = resample(evaluate(dataset, found).matches)
+    low, high = interval(resamples)
+    assert 2.2 < resamples.optimism < 5.5  # What 50 photos add to the AP of RF-DETR's sizes, as published.
+    assert low < resamples.ap < high <= low + 20
+
+
+def test_a_stored_optimism_of_the_first_method_keeps_its_interval_and_hides_no_difference():
+    fields = {"dataset_key": "", "photos": 50, "labelled_photos": 50}
+    old = Resamples(**fields, ap=40, optimism=10, values=[36, 44])
+    new = Resamples(**fields, ap=38, optimism=4, values=[34, 42], method=bootstrap.METHOD)
+    assert interval(old) == pytest.approx((30 - 8.04, 35 + 8.04), abs=0.01)
+    assert difference(old, new) == (2, 2, 2)

@@ -9,6 +9,7 @@ from workbench.schema.accuracy import Resamples
 from workbench.system.errors import InputError
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
+METHOD = 2
 VALUES_AT_ONCE = 2_000_000  # Hits times resamples. Bounds the memory for a class of any size.
 
 
@@ -31,6 +32,7 @@ def resample(matches: Matches, count: int = 1000) -> Resamples:
         ap=None if math.isnan(ap) else ap,
         optimism=_optimism(matches) if matches.classes else 0,
         values=values[~np.isnan(values)].round(5).tolist(),
+        method=METHOD,
     )
 
 
@@ -39,9 +41,11 @@ def interval(resamples: Resamples) -> tuple[float, float]:
     if resamples.ap is None:
         return math.nan, math.nan
     margin = _margin(np.array(resamples.values), resamples)
-    # The optimism is a rough estimate, up to twice the truth when the classes differ much.
-    centres = (resamples.ap - resamples.optimism, resamples.ap - resamples.optimism / 2)
-    low, high = min(min(centres) - margin, resamples.ap), max(max(centres) + margin, resamples.ap)
+    if resamples.method == 1:
+        centre, margin = resamples.ap - 0.75 * resamples.optimism, margin + abs(resamples.optimism) / 4
+    else:  # The optimism is known to about half its size, and its error is not that of the sample.
+        centre, margin = resamples.ap - resamples.optimism, math.hypot(margin, resamples.optimism / 2)
+    low, high = min(centre - margin, resamples.ap), max(centre + margin, resamples.ap)
     return max(low, 0.0), min(high, 100.0)
 
 
@@ -55,7 +59,7 @@ def difference(a: Resamples, b: Resamples) -> tuple[float, float, float]:
         return 0.0, 0.0, 0.0
     estimate, margin = a.ap - b.ap, _margin(np.subtract(a.values, b.values), a)
     # A difference has to hold both with and without the optimism, most of which cancels.
-    centres = (estimate, estimate - (a.optimism - b.optimism))
+    centres = (estimate, estimate - (a.optimism - b.optimism) if a.method == b.method else estimate)
     return estimate, max(min(centres) - margin, -100.0), min(max(centres) + margin, 100.0)
 
 
@@ -80,11 +84,12 @@ def _margin(values: np.ndarray, resamples: Resamples) -> float:
 
 
 def _optimism(matches: Matches) -> float:
-    """How much AP rises when a large class is split into classes as small as these.
+    """How much higher classes as small as these score than large ones of the same make-up.
 
     With few objects, a class seldom meets the false alarms that would outrank its hits, and no resample of the same
-    photos shows that. So pool all the classes, which leaves little bias, and deal the pool back out at random. The
-    unit that is dealt is a cell: one class in one photo.
+    photos shows that. So deal the cells, each one class in one photo, out among the classes several times, and compare
+    a class's hands one by one with all of them together. A cell is swapped only for one with about as many objects:
+    crowded cells are harder and belong to certain classes, and mixing them with lone objects doubles the estimate.
     """
     classes, photos = matches.classes, matches.photos
     ranking = np.argsort(-np.concatenate([each.score for each in classes]), kind="stable")
@@ -92,18 +97,20 @@ def _optimism(matches: Matches) -> float:
     hit = np.hstack([each.hit for each in classes])[:, ranking]
     counted = np.hstack([each.counted for each in classes])[:, ranking]
     objects = np.concatenate([index * photos + each.objects for index, each in enumerate(classes)])
-    labelled = np.unique(objects)
+    crowding = np.ceil(np.log2(np.bincount(objects, minlength=len(classes) * photos).clip(0.5)))
 
     random = np.random.RandomState(0)  # The deals depend on the boxes alone, so they too are paired between rows.
-    scores = []
-    for _ in range(max(2, min(40, 2000 // photos))):
-        dealt = random.choice(labelled // photos, len(classes) * photos)
-        dealt[labelled] = random.permutation(labelled // photos)
-        owners = dealt[cells]
-        for index, count in enumerate(np.bincount(dealt[objects])):
-            own = np.flatnonzero(owners == index)
-            scores.append(_class_ap(hit[:, own], counted[:, own], count))
-    return round(float(np.mean(scores)) - _class_ap(hit, counted, len(objects)), 5)
+    deals = max(2, min(20, 1000 // photos))
+    dealt = np.empty((len(crowding), deals), np.int32)
+    for deal in dealt.T:
+        deal[np.lexsort((random.rand(len(crowding)), crowding))] = np.argsort(crowding, kind="stable") // photos
+    owners, object_owners, gains = dealt[cells], dealt[objects], []
+    for index in range(len(classes)):
+        own, hands = np.divmod(np.flatnonzero(owners == index), deals)
+        hits, reported, counts = hit[:, own], counted[:, own], (object_owners == index).sum(axis=0)
+        apart = [_class_ap(hits[:, hands == hand], reported[:, hands == hand], n) for hand, n in enumerate(counts)]
+        gains.append(np.mean(apart) - _class_ap(hits, reported, counts.sum()))
+    return round(float(np.mean(gains)) * deals / (deals - 1), 5)  # The hands together keep a share of the optimism.
 
 
 def _class_ap(hit: np.ndarray, counted: np.ndarray, objects: int) -> float:

@@ -79,8 +79,8 @@ def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Ma
             index[slot] = found[0]
     if not index:
         raise InputError(
-            f"No class of the model ({first_few(names)}) has the name of a class of the dataset ({first_few(dataset)}). "
-            "Give a mapping from the model's names to the dataset's."
+            f"No class of the model ({first_few(names)}) has the name of a class of the dataset "
+            f"({first_few(dataset)}). Give a mapping from the model's names to the dataset's."
         )
     return ClassMatch(
         index,

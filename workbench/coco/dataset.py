@@ -285,7 +285,7 @@ def _check_all(check: Callable[[T], tuple[Photo, Shape]], items: Sequence[T]) ->
     with ThreadPoolExecutor(4) as pool:
         results = list(progress(pool.map(attempt, items), "Checking photos", total=len(items), delay=2, leave=False))
     if faults := [str(result) for result in results if isinstance(result, InputError)]:
-        more = [f"... and {len(faults) - MAX_LISTED:,} more."] * (len(faults) > MAX_LISTED)
+        more = [f"... and {len(faults) - MAX_LISTED:,} more."] if len(faults) > MAX_LISTED else []
         heading = f"{len(faults):,} of {len(items):,} photos cannot be used:"
         raise InputError("\n  ".join([heading, *faults[:MAX_LISTED], *more]))
     return [result for result in results if not isinstance(result, InputError)]

@@ -28,11 +28,18 @@ def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Facto
         readers = [user for each in tensors for user in each.users if user.target not in COMMUTING]
         if not all(_is_convolution(graph, each) and each in statistics for each in (*writers, *readers)):
             continue
-        if not all(each in statistics and shape(each)[1:-2] == shape(node)[1:2] and _is_closed(each) for each in tensors):
+        if not all(
+            each in statistics and shape(each)[1:-2] == shape(node)[1:2] and _is_closed(each) for each in tensors
+        ):
             continue
-        peaks = [statistics[each].highs.maximum(-statistics[each].lows).amax(0) for each in sorted(tensors) if _is_kept(each)]
+        peaks = [
+            statistics[each].highs.maximum(-statistics[each].lows).amax(0) for each in sorted(tensors) if _is_kept(each)
+        ]
         columns = [_by_input(graph, reader).abs() for reader in sorted(readers)]
-        columns = [(each / each.amax((2, 3), keepdim=True).clamp(min=1e-30)).square().mean((1, 3)).sqrt().flatten() for each in columns]
+        columns = [
+            (each / each.amax((2, 3), keepdim=True).clamp(min=1e-30)).square().mean((1, 3)).sqrt().flatten()
+            for each in columns
+        ]
         factor = _profile(peaks) ** STRENGTH / _profile(columns) ** (1 - STRENGTH)
         if not factor.isfinite().all():
             continue

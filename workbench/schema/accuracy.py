@@ -14,6 +14,7 @@ class Resamples(BaseModel):
     ap: float | None
     optimism: float  # About how many points the AP owes to having few objects in each class.
     values: list[float]
+    method: int = 1  # Of estimating the optimism. The first gave up to twice the truth on real detections.
 
 
 class Curve(BaseModel):

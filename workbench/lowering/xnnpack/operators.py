@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, is_static, pair, shape
 from workbench.lowering.xnnpack.quantization import Step, round_weights
-from workbench.lowering.xnnpack.subgraph import Order, Subgraph, natural, size_in
+from workbench.lowering.xnnpack.subgraph import Subgraph, natural, size_in
 
 NHWC = (0, 2, 3, 1)
 UNARY: dict[Any, Any] = {
