@@ -23,7 +23,7 @@ def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> t
 
     Papermill only warns about a misspelt parameter, so the cells that begin with `# Parameters` are checked here.
     """
-    known = [*Settings.model_fields, "results", *extra]
+    known = [*Settings.model_fields, "results", "notebook", *extra]
     for name in _parameter_names(namespace.get("In", [])):
         if name not in known:
             raise unknown("parameter", name, known)

@@ -141,9 +141,10 @@ def test_the_gap_is_put_down_to_the_group_that_causes_it(tmp_path):
     )
     runs = wb.load(folder)
     [sentence] = gap_sentences(runs)
-    assert "loses most in convolution and matmul (chiefly Convolution and Fully Connected), which adds 35%" in sentence
+    assert "loses time on convolutions and matrix products (35%)" in sentence
     assert "10% of its own is spent outside" in sentence
     explanation = wb.explain(runs.iloc[1])
+    assert "chiefly Convolution and Fully Connected" in explanation.summary
     assert explanation.groups.loc["convolution"].tolist() == pytest.approx([90, 50], rel=0.02)
     assert explanation.providers.ms.to_dict() == {"XNNPACK": 135, OUTSIDE: 15}
 
@@ -189,9 +190,11 @@ def test_a_faster_machine_does_not_excuse_a_slower_model(tmp_path):
 def test_one_row_is_a_table_and_a_table_without_its_columns_is_refused(runs):
     assert wb.recommend(runs.iloc[0]).best.model == "small"
     assert len(wb.compare(runs, baseline=runs.head(1))) == 5
-    for function in (wb.plot, wb.table, wb.compare, wb.recommend, wb.explain):
+    for function in (wb.table, wb.compare, wb.recommend, wb.explain):
         with pytest.raises(wb.InputError, match="with all columns"):
             function(runs.drop(columns="record"))
+    with pytest.raises(wb.InputError, match="needs the column `latency_ms`"):
+        wb.plot(runs.drop(columns="latency_ms"))
 
 
 def test_compare_says_when_the_timing_methods_differ(tmp_path):

@@ -80,9 +80,9 @@ def merged(tmp_path_factory):
 def test_the_report_opens_with_a_verdict_for_each_host(merged):
     page = merged.read_text()
     headings = re.findall(r"<h2[^>]*>([^<]+)", page)
-    assert headings[0] == "Verdict"
-    assert {"Thread scaling", "Beside the published table", "AP by object size and by class"} <= set(headings)
-    assert not {"Where the time goes", "Photos on which two rows disagree"} & set(headings)
+    assert headings[0] == "What do I ship?"
+    assert {"Do more threads help?", "Beside the published table", "Where is it weak?"} <= set(headings)
+    assert not {"Why is one runtime slower?", "Photos on which two rows disagree"} & set(headings)
     for words in ("Ship =1+1 on", "weights are untrained", "someone else", "MIT", "workbench run", "onnxruntime 1.0"):
         assert words in html.unescape(page)
 
