@@ -141,7 +141,7 @@ def test_the_gap_is_put_down_to_the_group_that_causes_it(tmp_path):
     )
     runs = wb.load(folder)
     [sentence] = gap_sentences(runs)
-    assert "loses time on convolutions and matrix products (35%)" in sentence
+    assert "adds 35% to onnxruntime's time in convolutions and matrix products" in sentence
     assert "10% of its own is spent outside" in sentence
     explanation = wb.explain(runs.iloc[1])
     assert "chiefly Convolution and Fully Connected" in explanation.summary

@@ -62,9 +62,10 @@ def gap_sentence(pairs: Pairs, records: list[tuple[Record, Record]], *, operator
     slower = excess.sum() > 0
     largest = (excess if slower else -excess).nlargest(3)
     largest = largest[largest >= min(NOTABLE, largest.max())]
-    causes = [f"{PLAIN.get(group, group)} ({share:.0%})" for group, share in largest.items()]
-    verb = "loses time on" if slower else "wins back time on" if base.runtime == STOCK else "saves time on"
-    sentences = [f"{opening}.", f"It {verb} {'; '.join(causes)}, as shares of {base.runtime}'s time."]
+    (share, work), *rest = [(f"{share:.0%}", PLAIN.get(group, group)) for group, share in largest.items()]
+    verb = f"adds {share} to" if slower else f"{'wins back' if base.runtime == STOCK else 'saves'} {share} of"
+    others = "".join(f", and {share} in {work}" for share, work in rest)
+    sentences = [f"{opening}.", f"It {verb} {base.runtime}'s time in {work}{others}."]
     if slower and operators:
         table = pd.concat(operator_table(own) for own, _ in records)
         sentences.append(f"The first is chiefly {_chief(table[table.group.replace(merged) == largest.index[0]])}.")

@@ -166,7 +166,7 @@ class _Judge:
             figures += " at the same AP"
         elif self.scored:
             low, high = against.ap_difference_low, against.ap_difference_high
-            figures += f" and scores {against.ap_difference:+.1f} ({low:+.1f} to {high:+.1f})"
+            figures += f" and scores {against.ap_difference:+.1f} AP ({low:+.1f} to {high:+.1f})"
         if row.name not in rivals.index:
             behind = "slower" if row.name in self._leaders(self.fitting).index else "less accurate"
             brief = f"The runner-up, {name}, is measurably {behind}"

@@ -15,6 +15,7 @@ from workbench.schema.record import FROM_FILE, Record
 # A row of reduced precision has collapsed when it loses more than both of these.
 COLLAPSE_POINTS = 3
 COLLAPSE_SHARE = 0.1
+OVER_BUDGET = "surely more than max_ap_loss"
 UNKNOWN = (math.nan, math.nan, math.nan)
 
 
@@ -96,7 +97,5 @@ def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, fl
     if points > max(COLLAPSE_POINTS, COLLAPSE_SHARE * (twins[0].ap or 0)):
         return loss, [f"AP collapsed in {record.precision}: {own.ap:.1f} against {twins[0].ap:.1f} in float."]
     if low > (budget := record.artifact.manifest.export.get("max_ap_loss", math.inf)):
-        return loss, [
-            f"It loses {points:.1f} AP ({low:.1f} to {high:.1f}), surely more than max_ap_loss of {budget:g}."
-        ]
+        return loss, [f"It loses {points:.1f} AP ({low:.1f} to {high:.1f}), {OVER_BUDGET} of {budget:g}."]
     return loss, []

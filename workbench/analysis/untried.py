@@ -11,7 +11,6 @@ from workbench.schema.precision import FULL
 from workbench.schema.record import FROM_FILE
 from workbench.system.host import Cpu
 
-X86 = {"x86_64", "amd64"}
 BF16 = {"avx512bf16", "amxbf16"}
 VNNI = {"avx512vnni", "avxvnni", "amxint8"}
 ARM_DOT_PRODUCTS = {"asimddp", "i8mm"}
@@ -24,11 +23,10 @@ class Option(NamedTuple):
 
 def promising(cpu: Cpu) -> dict[Option, str]:
     """Each with what this CPU has that speaks for it."""
-    features, x86 = set(cpu.features), cpu.architecture.lower() in X86
-    options = {}
-    if x86:
-        options[Option("openvino", FULL)] = "an x86 core, which OpenVINO is tuned for"
-    if x86 and features & BF16:
+    features, options = set(cpu.features), {}
+    if "avx2" in features:
+        options |= {Option(runtime, "int8"): "AVX2" for runtime in ("onnxruntime", "openvino")}
+    if features & BF16:
         options[Option("openvino", "bf16")] = "bf16 instructions"
     if features & VNNI:
         # ExecuTorch's XNNPACK has kernels for AVX512-VNNI alone.

@@ -12,6 +12,7 @@ import pandas as pd
 from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import folder_of
 from workbench.analysis.wording import folder_labels
+from workbench.runtimes import RUNTIMES
 from workbench.schema.options import Limits, ReportOptions
 from workbench.sweeps.folder import ResultsFolder
 
@@ -41,7 +42,8 @@ def ship_command(row: pd.Series, runs: pd.DataFrame, options: ReportOptions) -> 
     """The limits lead to the row if `runs` are all that its folder holds. Otherwise it is also named."""
     folder = folder_of(row)
     flags = _flags(options, ResultsFolder(folder).options(), Limits.model_fields)
-    if set(runs.record) != set(map(str, (folder / "records").glob("[!.]*.json"))):
+    has_file = runs.runtime.map(lambda runtime: bool(RUNTIMES[runtime].format.inspector))  # `ship` judges only these
+    if set(runs.record[has_file]) != set(map(str, (folder / "records").glob("[!.]*.json"))):
         flags += [word for name in IDENTITY for word in (f"--{name}", str(row[name]))]
     return shlex.join(["workbench", "ship", *_folders(pd.DataFrame([row])), *flags, "--out", "deploy"])
 

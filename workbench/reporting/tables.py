@@ -17,9 +17,10 @@ from workbench.system.errors import InputError
 from workbench.system.markdown import markdown_text
 
 RATIO = f"Ratio to {BASELINE}"
-INTERVALS = "With a number is its 95% interval."
+INTERVALS = "Ranges are 95% intervals."
 MARKS = {
     "★": "★ is the verdict's row.",
+    "✕": "✕ misses a limit.",
     "≈": "≈ is too close to call.",
     "⚠": "⚠ has a warning.",
     "*\n": "* was not timed side by side.",

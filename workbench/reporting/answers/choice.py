@@ -11,7 +11,7 @@ from workbench.analysis.comparison import pairs_along
 from workbench.analysis.frame import record_of
 from workbench.analysis.gaps import BASELINE
 from workbench.analysis.panels import Panel
-from workbench.analysis.wording import rounded
+from workbench.analysis.wording import listing, rounded
 from workbench.reporting import tables
 from workbench.reporting.commands import ship_command
 from workbench.reporting.detail_plots import plot_threshold
@@ -67,11 +67,13 @@ def main_table(panel: Panel, options: ReportOptions) -> Parts:
     cells = labelled(pd.DataFrame.from_dict(lines, orient="index"), runs)
     stale = runs.stale.astype(bool)
     cells.loc[stale, "Row"] += " · out of date"
-    cells.loc[~stale & (misses_of(runs, limits_of(options)).sum(axis=1) > 0), "Row"] += " · does not fit"
+    cells.loc[~stale & (misses_of(runs, limits_of(options)).sum(axis=1) > 0), "Row"] = "✕ " + cells.Row
     if (best := panel.advice.best) is not None:
         cells.loc[runs.record == best.record, "Row"] = "★ " + cells.Row
     ratio = " The ratio is to the same model and precision on ONNX Runtime (ORT)." if bases else ""
     yield table_html(cells, f"{tables.table_legend(cells)}{ratio} results.csv has every column.")
+    if lacking := [f"{count} {status}" for status, count in panel.runs.status.value_counts().items() if status != "ok"]:
+        yield tag("p", f"Rows that are not in the table: {listing(lacking)}. The caveats say why.", "problem")
 
 
 def threshold(panel: Panel, options: ReportOptions) -> Parts:

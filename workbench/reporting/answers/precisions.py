@@ -8,6 +8,7 @@ from workbench.analysis.breakdown import on_smoke_set
 from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
 from workbench.analysis.frame import record_of
 from workbench.analysis.panels import Panel
+from workbench.analysis.standing import OVER_BUDGET
 from workbench.analysis.untried import untried
 from workbench.analysis.wording import listing, rounded, span
 from workbench.reporting import tables
@@ -27,6 +28,8 @@ def trade(panel: Panel, options: ReportOptions) -> Parts:
         if pd.notna(against.ap_difference):
             interval = f"{against.ap_difference_low:+z.1f} to {against.ap_difference_high:+z.1f}"
             line["AP"] = f"{'≈ ' if against.ap_verdict == TOO_CLOSE else ''}{against.ap_difference:+z.1f}\n{interval}"
+        if OVER_BUDGET in row.warnings:
+            line["AP"] += "\nover budget"
         for heading, column in {"File": "size_mb", "Memory": "peak_memory_mb"}.items():
             own, theirs = getattr(row, column), getattr(full, column)
             line[heading] = f"{own / theirs:.2f}\n{rounded(own)} MB"
@@ -51,7 +54,8 @@ def worth_trying(panel: Panel, options: ReportOptions) -> Parts:
     if not left:
         return
     names = listing(f"{option.precision} on {option.runtime}" for option in left)
-    yield tag("p", f"Not tried for {row.model}: {names}. This CPU has {listing(dict.fromkeys(left.values()))}.")
+    features = listing(dict.fromkeys(left.values()))
+    yield tag("p", f"Not tried for {row.model}, and likely to beat {FULL} on a CPU with {features}: {names}.")
     if not convertible:
         yield tag("p", "A .pte cannot be converted. To try them, give the model as a checkpoint or a float ONNX file.")
         return
