@@ -173,6 +173,11 @@ def test_openvino_runs_every_chosen_convolution_in_integers(tmp_path):
     assert sum(kernel in ("u8", "i8") for kernel in kernels) == 4
 
 
+def test_a_model_that_is_all_head_is_quantised_whole(tmp_path):
+    model = float_model(lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 16)), tmp_path)
+    assert operators(scheme_of("onnxruntime", model).model([]), tmp_path)["MatMulIntegerToFloat"] == 1
+
+
 def test_a_model_that_computes_nan_is_refused(tmp_path):
     with pytest.raises(InputError, match="NaN"):
         OnnxRuntimeInt8(float_model(Detector, tmp_path), [{"input": images(1)[0] * np.inf}])

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from workbench.lowering import convolution_choice
 from workbench.lowering.convolution_choice import CHOICES, fastest
 
 
@@ -34,3 +35,10 @@ print(json.dumps([imported, choice.measure(1), seen]))
     assert (imported, choice, tuple(seconds)) == (False, "winograd-all", CHOICES)
     assert len(set(seconds.values())) == len(CHOICES)
     assert all(0 < each < math.inf for each in seconds.values())
+
+
+@pytest.mark.parametrize(("integers", "weights_only"), [(0.5, False), (1.5, True)])
+def test_int8_computes_in_float_where_integers_are_slower(monkeypatch, integers, weights_only):
+    monkeypatch.setattr(convolution_choice, "measure", lambda threads: "matmul")
+    monkeypatch.setattr(convolution_choice, "int8_timings", lambda *_: {"float": 1, "integers": integers})
+    assert convolution_choice.measure_tuning(1) == ("matmul", weights_only)

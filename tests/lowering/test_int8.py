@@ -41,6 +41,17 @@ def test_calibration_cancels_the_mean_error_of_rounding():
     assert errors[1] < errors[0] / 3
 
 
+def test_with_int8_weights_alone_the_convolutions_keep_their_float_form():
+    module, x = Detector(width=128).eval().requires_grad_(False), torch.randn(1, 3, 16, 16)
+    model = Int8Lowering({"forward": (module, (x,))}, [x], in_float="winograd")
+    lowered, full = model.lower(), lower({"forward": (module, (x,))}, "tuned", convolution="winograd")
+    assert list(model.layers) == ["mix", "qkv", "head"]
+    assert len(full.buffer) - len(lowered.buffer) > 0.9 * 3 * sum(
+        module.get_submodule(n).weight.numel() for n in model.layers
+    )
+    assert 1e-5 < error(run(lowered.buffer, [x * 9])[0], module(x * 9)[0]) < 0.02
+
+
 def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results():
     module, x = Detector().eval().requires_grad_(False), torch.randn(1, 3, 16, 16)
     model = Int8Lowering({"forward": (module, (x,))}, [x])

@@ -62,6 +62,11 @@ def test_threads_are_read_back(artifact, runtime, threads):
         assert session_of(artifact, runtime, threads).threads == threads
 
 
+def test_openvino_pins_no_thread_to_a_core(blobs_onnx):
+    compiled = session_of(opened(blobs_onnx), "openvino")._request.get_compiled_model()
+    assert compiled.get_property("ENABLE_CPU_PINNING") is False
+
+
 def test_a_profile_has_each_call(artifact, runtime):
     session = RUNTIMES[runtime].session_class()(artifact, 1, profiled=True)
     for seed in range(3):

@@ -12,9 +12,10 @@ import psutil
 from pydantic import RootModel
 
 from workbench.export.recipe import Recipe
-from workbench.lowering import convolution_choice
+from workbench.lowering.convolution_choice import Tuning, measure_tuning
 from workbench.schema.artifact import ArtifactFile
 from workbench.system.host import library_versions, this_cpu, usable_cores, using_host
+from workbench.system.progress import say
 from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
 from workbench.system.worker import StandingWorker, Worker
 
@@ -27,9 +28,8 @@ Event = tuple[Recipe, str | Exception | None]  # a recipe's progress or, as it e
 def export_all(recipes: Sequence[Recipe], photo: Path, time_limit: float) -> Generator[Event]:
     """Put each recipe's file into the cache."""
     waiting: queue.SimpleQueue[Recipe] = queue.SimpleQueue()
-    for recipe in sorted(
-        recipes, key=lambda recipe: (not recipe.budget, recipe.suffix != ".pte")
-    ):  # the slow ones first
+    # The slow ones first.
+    for recipe in sorted(recipes, key=lambda recipe: (not recipe.budget, recipe.suffix != ".pte")):
         waiting.put(recipe)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     stopped = threading.Event()
@@ -88,12 +88,13 @@ def _steps(recipe: Recipe, photo: Path, path: Path, threads: int) -> Iterator[st
         yield from build.steps(recipe, photo, path, threads)
 
 
-def fastest_convolution(*, measure: bool = True) -> str | None:
-    """The form of convolution that suits this CPU, measured once. Without `measure`, None until it has been."""
+def fastest_tuning(*, measure: bool = True) -> Tuning | None:
+    """What suits this CPU, measured once. Without `measure`, None until it has been."""
     key = key_of(this_cpu().kind, usable_cores(), library_versions("executorch"), source_key("lowering/**/*"))
-    path = cache_dir() / "host" / f"convolution-{key}.json"
-    if read_checked(RootModel[str], path) is None and measure:
+    path, stored = cache_dir() / "host" / f"tuning-{key}.json", RootModel[Tuning]
+    if read_checked(stored, path) is None and measure:
+        say("Measuring which forms of convolution and int8 suit this CPU, once.")
         with using_host(alone=True), Worker(time_limit=600) as worker:
-            write_text(path, RootModel[str](worker.call(convolution_choice.measure, usable_cores())).model_dump_json())
-    choice = read_checked(RootModel[str], path)
+            write_text(path, stored(worker.call(measure_tuning, usable_cores())).model_dump_json())
+    choice = read_checked(stored, path)
     return choice.root if choice else None

@@ -25,7 +25,8 @@ class PteQuantizer:
     def __init__(self, job: Job, samples: list[Inputs]) -> None:
         portable_lib._unsafe_reset_threadpool(job.threads)
         self._path = job.path
-        self._lowering = Int8Lowering(job.model, [torch.from_numpy(image) for image, *_ in samples])
+        images, recipe = [torch.from_numpy(image) for image, *_ in samples], job.recipe
+        self._lowering = Int8Lowering(job.model, images, in_float=recipe.convolution if recipe.weights_only else None)
         self.layers = self._lowering.layers
 
     def runner(self, float_layers: Collection[str]) -> Callable[[Inputs], list[np.ndarray]]:

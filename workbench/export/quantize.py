@@ -25,6 +25,10 @@ TRIAL_MULTIPLICATIONS = 120e9
 MIN_TRIAL_PHOTOS = 4
 CAUTION = 0.9  # How sure it must be that other such photos would keep within the budget.
 NOTABLE_FLOAT_SHARE = 0.5
+WEIGHTS_ONLY = (
+    "Only weights are int8, because ExecuTorch's integer kernels are slower than float on the CPU that made this file. "
+    "For another CPU, or a smaller file, set `convolution` to direct."
+)
 
 Inputs = list[np.ndarray]
 
@@ -68,7 +72,8 @@ def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[str]]]
         found, warnings = yield from _choose(quantizer, job.manifest, budget, judged)
         notes |= found
     yield "writing"
-    return quantizer.write(notes["float_layers"]) | notes, warnings
+    notes |= quantizer.write(notes["float_layers"])
+    return notes, [*warnings, WEIGHTS_ONLY] if notes.get("weights_only") else warnings
 
 
 def _choose(

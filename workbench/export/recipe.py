@@ -54,6 +54,7 @@ class Recipe:
     convolution: str | None
     calibration: tuple[Photo, ...]
     budget: Budget | None = None  # untrained weights have none
+    weights_only: bool = False  # of a tuned int8 file
 
     @property
     def runtime(self) -> Runtime:
@@ -83,7 +84,8 @@ class Recipe:
             libraries += [self.runtime.library, *self.runtime.quantizer_libraries]
             code += QUANTIZING_CODE
         photos = [photo.sha256 for photo in self.calibration]
-        settings = (model, self.name, self.precision, self.convolution, photos, self.budget and self.budget.key)
+        tuning = (self.convolution, self.weights_only)
+        settings = (model, self.name, self.precision, tuning, photos, self.budget and self.budget.key)
         return key_of(self.weights_key, settings, library_versions(*libraries), source_key(*code))
 
     @property

@@ -1,8 +1,9 @@
-"""Which form of convolution is fastest on this CPU. Importing this module does not import torch."""
+"""Which form of convolution, and of int8, is fastest on this CPU. Importing this module does not import torch."""
 
 import math
 import time
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 ON_PATCHES = "matmul"  # the choice that also turns the remaining convolutions into linear layers
 # The fewest channels at which each choice turns a 3x3 convolution into Winograd's matrix products.
@@ -13,6 +14,17 @@ CHOICES = tuple(WINOGRAD_FROM)
 STAGES = ((64, 120, 1), (128, 60, 1), (256, 60, 2), (256, 30, 1))
 ROUNDS = 30
 MARGIN = 0.95  # Later choices take more memory, so they have to win by more than noise.
+
+
+class Tuning(NamedTuple):
+    convolution: str
+    weights_only: bool = False  # int8 computes in float, because the integer kernels are slower, as on x86 without VNNI
+
+
+def measure_tuning(threads: int) -> Tuning:
+    convolution = measure(threads)
+    seconds = int8_timings(threads, convolution)
+    return Tuning(convolution, seconds["integers"] > seconds["float"])
 
 
 def measure(threads: int) -> str:
@@ -31,6 +43,28 @@ def fastest(seconds: Mapping[str, float]) -> str:
 def timings(threads: int) -> dict[str, float]:
     """The best time of one convolution from each stage, in seconds, under each choice in turn."""
     import torch
+
+    layers = [(torch.nn.Conv2d(channels, channels, 3, stride, padding=1), side) for channels, side, stride in STAGES]
+    maps = [torch.randn(1, side, side, layer.in_channels) for layer, side in layers]
+    return _best_times([layer for layer, _ in layers], maps, {name: {"convolution": name} for name in CHOICES}, threads)
+
+
+def int8_timings(threads: int, convolution: str) -> dict[str, float]:
+    """Likewise for one of a ResNet's blocks, in float and in integers."""
+    import torch
+    from torch.nn import Conv2d, ReLU
+
+    block = torch.nn.Sequential(
+        Conv2d(512, 128, 1), ReLU(), Conv2d(128, 128, 3, padding=1), ReLU(), Conv2d(128, 512, 1)
+    )
+    maps = [torch.randn(1, 60, 60, 512)]
+    return _best_times(
+        [block], maps, {"float": {"convolution": convolution}, "integers": {"calibration": maps}}, threads
+    )
+
+
+def _best_times(layers: list[Any], maps: list[Any], options: Mapping[str, Any], threads: int) -> dict[str, float]:
+    import torch
     from executorch.extension.pybindings import portable_lib
     from executorch.runtime import Runtime
 
@@ -41,17 +75,16 @@ def timings(threads: int) -> dict[str, float]:
             # Channels come last, as they do between the layers of a delegate.
             return [layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) for layer, x in zip(self, maps, strict=True)]
 
-    module = Stages(torch.nn.Conv2d(channels, channels, 3, stride, padding=1) for channels, _, stride in STAGES).eval()
-    maps = tuple(torch.randn(1, side, side, channels) for channels, side, _ in STAGES)
-    buffers = {choice: lower({"forward": (module, maps)}, "tuned", convolution=choice).buffer for choice in CHOICES}
+    model = {"forward": (Stages(layers).eval(), tuple(maps))}
+    buffers = {name: lower(model, "tuned", **each).buffer for name, each in options.items()}
     portable_lib._unsafe_reset_threadpool(threads)
-    programs = {choice: Runtime.get().load_program(buffer) for choice, buffer in buffers.items()}
-    methods = {choice: program.load_method("forward")._method for choice, program in programs.items()}
-    seconds = dict.fromkeys(CHOICES, math.inf)
+    programs = {name: Runtime.get().load_program(buffer) for name, buffer in buffers.items()}
+    methods = {name: program.load_method("forward")._method for name, program in programs.items()}
+    seconds = dict.fromkeys(options, math.inf)
     for _ in range(ROUNDS):
-        for choice, method in methods.items():
+        for name, method in methods.items():
             method.set_inputs(maps)
             start = time.perf_counter()
             method.execute()
-            seconds[choice] = min(seconds[choice], time.perf_counter() - start)
+            seconds[name] = min(seconds[name], time.perf_counter() - start)
     return seconds

@@ -17,7 +17,7 @@ STRENGTH = 0.5  # The readers' weights grow as uneven as the tensor was, so they
 FLOOR = 0.01  # A channel that calibration saw idle may yet be used.
 
 
-def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Factors) -> int:
+def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Factors) -> None:
     """Rescale weights and statistics. Methods that are given the same `factors` keep equal weights."""
     fired, seen = 0, set[fx.Node]()
     for node in graph.find(aten.conv2d.default):
@@ -56,7 +56,6 @@ def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Facto
             lows, highs, values, mean = statistics[each]
             statistics[each] = Statistics(lows / factor, highs / factor, values / factor, mean)
         fired += 1
-    return fired
 
 
 def _joined(node: fx.Node) -> set[fx.Node]:

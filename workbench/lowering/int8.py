@@ -1,7 +1,8 @@
 """Which operators compute in int8, and on which grids.
 
 A layer is static where it has an int8 neighbour and calibration shows that 256 fixed values serve its tensors. What
-lies between static layers then stays in int8. Any other layer is dynamic.
+lies between static layers then stays in int8. Any other layer is dynamic. For a CPU whose integer kernels are slower
+than its float ones, only weights are int8.
 """
 
 import functools
@@ -15,7 +16,7 @@ from workbench.lowering import calibration
 from workbench.lowering.equalization import Factors, equalize
 from workbench.lowering.passes.affine import weights
 from workbench.lowering.passes.graph import Graph, arguments, aten, shape
-from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_supported
+from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_linear, is_supported
 from workbench.lowering.xnnpack.quantization import Grid, Step
 
 # These only move or pick values, so their result lies on their operand's grid.
@@ -33,13 +34,17 @@ MIN_PRODUCT = 2**24  # multiplications of an attention product. Smaller ones do 
 class Quantizer:
     """A tuned graph's layers and their statistics, from which to plan any choice of float layers."""
 
-    def __init__(self, graph: Graph, samples: Sequence[Sequence[Tensor]], factors: Factors) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, samples: Sequence[Sequence[Tensor]], factors: Factors, weights_only: bool) -> None:
+        self.graph, self.weights_only = graph, weights_only
         self.nodes = [node for node in graph.find() if is_supported(graph, node)]
         self.carriers = {node for node in self.nodes if self._is_carrier(node)}
         self.names = self._names()
-        self.statistics = calibration.measure(graph, {*self.names, *self._wanted(self.names)}, samples)
-        self.equalized = equalize(graph, self.statistics, factors)
+        if weights_only:
+            self.names = {node: name for node, name in self.names.items() if is_linear(node)}
+        ranged = set() if weights_only else self._wanted(self.names)
+        self.statistics = calibration.measure(graph, {*self.names, *ranged}, samples)
+        if not weights_only:
+            equalize(graph, self.statistics, factors)
         self.grid = functools.cache(self._grid)
         self.peaks = {node: float(found[0].abs().max()) for node in self.names if (found := weights(graph, node))}
         self.narrow: Collection[fx.Node] = [node for node in self.names if node.target in LAYERS and _is_narrow(node)]
@@ -58,6 +63,8 @@ class Quantizer:
     def plan(self, float_layers: Collection[str]) -> dict[fx.Node, Step]:
         """A step for each operator that is not plain float."""
         layers = {node for node, name in self.names.items() if name not in float_layers}
+        if self.weights_only:
+            return {node: Step(mean=self._mean(node), float_input=True) for node in layers - set(self.narrow)}
         costly = {node for node in self._wanted(layers) & self.carriers if node.target in (*TABLES, aten.mul.Tensor)}
         wanted = costly | self._wanted(costly | set(filter(_gains_by_static, layers)))
         inner = _ancestors(layers - set(self.narrow))
@@ -72,8 +79,7 @@ class Quantizer:
                     step = self._static(node, grids, MAX_ERROR if node in wanted else MAX_LAST_ERROR)
                 if not step and node.target in LAYERS and node not in self.narrow:
                     step = Step()
-                if step and node in self.statistics:
-                    step = step._replace(mean=self.statistics[node].mean)
+                step = step and step._replace(mean=self._mean(node))
             elif fed and node in self.carriers and (node.target in MOVES or node in wanted):
                 step = self._static(node, grids, MAX_ERROR)
             if step:
@@ -81,6 +87,9 @@ class Quantizer:
                 if step.result:
                     grids[node] = step.result
         return steps
+
+    def _mean(self, layer: fx.Node) -> Tensor | None:
+        return self.statistics[layer].mean if layer in self.statistics else None
 
     def _static(self, node: fx.Node, grids: dict[fx.Node, Grid], limit: float) -> Step | None:
         sources = node.all_input_nodes[:1] if node.target in LAYERS else node.all_input_nodes

@@ -21,6 +21,7 @@ from workbench.lowering.equalization import Factors
 from workbench.lowering.passes.graph import Graph
 from workbench.lowering.passes.strided import anchor_strided_views
 from workbench.lowering.xnnpack import execution, regions
+from workbench.lowering.xnnpack.operators import is_linear
 from workbench.lowering.xnnpack.quantization import Step
 from workbench.system.errors import InputError, UnavailableError, unknown
 
@@ -75,19 +76,27 @@ def lower(
 
 
 class Int8Lowering:
-    """Methods that are captured, tuned and calibrated once, and then lowered with any set of layers left in float."""
+    """Methods that are captured, tuned and calibrated once, and then lowered with any set of layers left in float.
+
+    With `in_float`, a form of convolution, only the weights of matrix products are int8, and all arithmetic is float.
+    """
 
     @torch.no_grad()
-    def __init__(self, methods: Methods, calibration: Sequence[Tensor], skip: Collection[str] = ()) -> None:
+    def __init__(
+        self, methods: Methods, calibration: Sequence[Tensor], skip: Collection[str] = (), in_float: str | None = None
+    ) -> None:
         self._methods = methods
         # Winograd's transforms need more range than int8 has.
-        graphs, self._fired = _tuned(methods, "direct", skip)
+        graphs, self._fired = _tuned(methods, in_float or "direct", skip)
+        if in_float and not any(is_linear(node) for graph in graphs.values() for node in graph.find()):
+            in_float, (graphs, self._fired) = None, _tuned(methods, "direct", skip)  # or nothing would be int8
+        self._notes = {"convolution": in_float or "direct", "weights_only": bool(in_float)}
         self._quantizers, factors = {}, Factors()
         self.layers: dict[str, int] = {}
         """The multiplications of each layer that can be int8, in the graph's order, under its module's path."""
         for name, (_, (example, *others)) in methods.items():
             samples = [(sample, *others) for sample in fitted(calibration, example)]
-            self._quantizers[name] = int8.Quantizer(graphs[name], samples, factors)
+            self._quantizers[name] = int8.Quantizer(graphs[name], samples, factors, weights_only=bool(in_float))
             self._fired["calibration_images"] = max(self._fired["calibration_images"], len(samples))
             for layer, count in self._quantizers[name].layers().items():
                 self.layers.setdefault(layer, count)
@@ -104,7 +113,7 @@ class Int8Lowering:
         in_float = [layer for layer in self.layers if layer not in static]
         counts = {"int8_layers": len(static), "static_layers": sum(static.values()), "float_layers": len(in_float)}
         fired = {**self._fired, **counts, "delegate_regions": sum(map(len, delegates.values()))}
-        notes = {"passes": fired, "convolution": "direct", "float_layers": in_float}
+        notes = {"passes": fired, **self._notes, "float_layers": in_float}
         return Lowered(_assemble(self._methods, graphs, delegates), notes)
 
     @torch.no_grad()

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from workbench.coco.classes import COCO_CLASSES
 from workbench.coco.dataset import Dataset, has_train_split, open_calibration
-from workbench.export.pool import fastest_convolution
+from workbench.export.pool import fastest_tuning
 from workbench.export.recipe import Budget, Recipe, part_of
+from workbench.lowering.convolution_choice import Tuning
 from workbench.measure.accuracy import has_class, match_model
 from workbench.models.custom import Model
 from workbench.models.source import Source, transformers_config, weights_key, weights_path
@@ -18,7 +19,6 @@ from workbench.schema.record import FROM_FILE
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError, unknown
-from workbench.system.progress import say
 from workbench.system.worker import StandingWorker, WorkerError
 
 UNTRAINED_CALIBRATION_PHOTOS = 4
@@ -39,7 +39,9 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
     if dataset:
         _check_classes(classes, dataset, settings.class_map)
     tuned = any(isinstance(v.state, Source) and v.runtime.recipe == "tuned" for v in plan.variants)
-    convolution = _convolution(settings.convolution, measure=download) if tuned else None
+    tuning = Tuning(settings.convolution)
+    if tuned and settings.convolution == "auto":
+        tuning = fastest_tuning(measure=download) or tuning
 
     def with_recipe(variant: Variant) -> Variant:
         if isinstance(source := variant.state, ArtifactFile):
@@ -49,8 +51,9 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
         if not isinstance(found, Weights):
             return variant.at(found) if found else variant
         name, precision = variant.runtime.recipe_for(variant.precision), PRECISIONS[variant.precision]
-        recipe = Recipe(source, *found, name, precision.stored, convolution if name == "tuned" else None, ())
+        recipe = Recipe(source, *found, name, precision.stored, tuning.convolution if name == "tuned" else None, ())
         if precision.calibrated:
+            recipe = replace(recipe, weights_only=name == "tuned" and tuning.weights_only)
             if calibration is None:  # the user's own file still runs as it is
                 return variant.at(Failure(UnavailableError(NO_CALIBRATION)))
             if variant.gets_ap:
@@ -103,14 +106,6 @@ def _weights(source: Source, download: bool) -> Weights | Failure | None:
         return Weights(path, weights_key(source, path)) if path or not source.on_hub else None
     except (OSError, InputError) as error:
         return Failure(error)
-
-
-def _convolution(asked: str, *, measure: bool) -> str | None:
-    known = fastest_convolution(measure=False) if asked == "auto" else asked
-    if known or not measure:
-        return known
-    say("Measuring which form of convolution suits this CPU, once.")
-    return fastest_convolution()
 
 
 def _classes(source: Source, weights: Path | None) -> dict[int, str]:

@@ -83,6 +83,14 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
     return True
 
 
+def is_linear(node: fx.Node) -> bool:
+    """Whether it is a linear layer, or a convolution that does the same to each pixel."""
+    if node.target is not aten.conv2d.default:
+        return node.target is aten.linear.default
+    _, weight, _, stride, padding, _, groups = arguments(node)
+    return [*shape(weight)[2:], *pair(stride), groups] == [1] * 5 and not any(pair(padding))
+
+
 def write(subgraph: Subgraph, node: fx.Node, step: Step | None) -> None:
     subgraph.begin(node, step)
     WRITERS[node.target](subgraph, node, *arguments(node))
@@ -134,7 +142,7 @@ def _parameters(subgraph: Subgraph, node: fx.Node) -> tuple[Tensor, Tensor | Non
 
 def _layer_input(subgraph: Subgraph, value: int, size: list[int], axes: int) -> int:
     """For a dynamic layer, each block of the last `axes` axes gets its own range."""
-    if not subgraph.step or subgraph.step.operands:
+    if not subgraph.step or subgraph.step.operands or subgraph.step.float_input:
         return value
     rounded = subgraph.value(size, "qdint8", schema.PerTokenDynamicQuant(axes))
     return subgraph.emit(schema.XNNConvert, rounded, input_id=value)
@@ -151,7 +159,7 @@ def _linear(subgraph: Subgraph, node: fx.Node, source: fx.Node, *_: Any, channel
 def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: Any, bias: Any, *options: Any) -> None:
     stride, padding, dilation, groups = pair(options[0]), pair(options[1]), pair(options[2]), options[3]
     outputs, inputs, *kernel = shape(weight)
-    if subgraph.step and not subgraph.step.operands and [*kernel, *stride, groups] == [1] * 5 and not any(padding):
+    if subgraph.step and not subgraph.step.operands and is_linear(node):
         _linear(subgraph, node, source, channel=1)  # which gets a range for each pixel, not for each image
         return
     weight, scales, bias = _parameters(subgraph, node)

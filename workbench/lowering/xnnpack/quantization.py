@@ -34,6 +34,7 @@ class Step(NamedTuple):
     operands: Sequence[Grid] = ()  # in the order of the node's inputs
     result: Grid | None = None
     mean: Tensor | None = None  # of each input channel of a layer
+    float_input: bool = False  # only the layer's weights are int8
 
 
 def round_weights(

@@ -1,0 +1,103 @@
+"""What each precision gains and loses, at 2 threads. Run on a quiet machine.
+
+python -m tests.benchmarks.precisions OUT --coco COCO                   DETR-R50; COCO has val2017 and train2017
+python -m tests.benchmarks.precisions OUT --yolo MODEL.onnx DATA.yaml   a user's own file: AP at 128 px, speed at 640
+python -m tests.benchmarks.precisions OUT --nncf COCO                   our .pte against plain `nncf.quantize`
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import workbench as wb
+from workbench.analysis.frame import record_of
+from workbench.coco.dataset import open_calibration
+from workbench.measure import jobs
+from workbench.measure.host import describe_host
+from workbench.measure.machines import ThisMachine
+from workbench.measure.rounds import Configuration
+from workbench.measure.timing import time_side_by_side
+from workbench.schema import latency
+from workbench.schema.artifact import locate
+from workbench.sweeps.stages import first_photo
+from workbench.system.storage import file_sha256
+from workbench.system.worker import Worker
+
+THREADS = 2
+COMMON = {"threads": THREADS, "precisions": "fp32,bf16,int8", "max_ap_loss": 1.0}
+
+
+def show(runs):
+    runs = runs[runs.status == "ok"]
+    records = [record_of(row) for row in runs.itertuples()]
+    [base] = (each for each in records if (each.runtime, each.precision) == ("onnxruntime", "fp32"))
+    notes = [each.artifact.manifest.export for each in records]
+    table = runs[["model", "runtime", "precision", "latency_ms", "ap", "ap_loss", "ap_loss_low", "ap_loss_high"]].copy()
+    table[["over_ort_fp32", "low", "high"]] = [latency.paired_ratio(each.timing, base.timing) for each in records]
+    table["size"] = [each.artifact.size_bytes / base.artifact.size_bytes for each in records]
+    table["float_layers"] = [len(each.get("float_layers", [])) for each in notes]
+    for name in ("expected_ap_loss", "seconds"):
+        table[name] = [each.get(name) for each in notes]
+    print(table.round(3).to_string(index=False))
+
+
+def write_plain_nncf(source, samples, path):
+    """As OpenVINO's guide has it, on OpenVINO's own form of the model."""
+    from workbench.export.openvino_int8 import nncf  # with its usage statistics off
+    from workbench.runtimes.openvino import openvino
+
+    model = openvino.Core().read_model(source)
+    options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(samples)}
+    openvino.save_model(nncf.quantize(model, nncf.Dataset(samples), **options), path, compress_to_fp16=False)
+
+
+def against_nncf(out, coco):
+    photos = [jobs.PhotoFile(photo.path, photo.sha256, "apply") for photo in open_calibration(coco).photos]
+    for model, data in {"detr-r50@480": {"data": coco}, "rfdetr-nano": {"untrained": True}}.items():
+        runs = wb.sweep(model, calibration=coco, out=out / model, profile=False, **COMMON, **data)
+        source, ours = (
+            locate(record_of(runs[(runs.runtime == runtime) & (runs.precision == precision)].iloc[0]).artifact)
+            for runtime, precision in [("onnxruntime", "fp32"), ("executorch", "int8")]
+        )
+        with tempfile.TemporaryDirectory() as folder, Worker() as worker:
+            samples = [jobs.prepare(photo, source.manifest)[0] for photo in photos]
+            worker.call(precisions.write_plain_nncf, source.path, samples, path := Path(folder, "plain.xml"))
+            plain = source.model_copy(update={"path": path, "sha256": file_sha256(path)})
+            rows = [ours, plain], [Configuration(runtime, THREADS) for runtime in ("executorch", "openvino")]
+            limits = {"key": "", "time_budget": 20, "time_limit": 600}
+            timings = time_side_by_side(ThisMachine(), describe_host(), *rows, first_photo(), **limits)
+        print(
+            "{}: ExecuTorch's int8 over plain NNCF's {:.3f} ({:.3f} to {:.3f})".format(
+                model, *latency.paired_ratio(*timings)
+            )
+        )
+
+
+if __name__ == "__main__":
+    from tests.benchmarks import precisions  # by its own name, so that a child process can find its functions
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--coco")
+    parser.add_argument("--yolo", nargs=2)
+    parser.add_argument("--nncf")
+    options = parser.parse_args()
+    print(describe_host().cpu)
+    if coco := options.coco:
+        runtimes = "onnxruntime,executorch,openvino"
+        show(wb.sweep("detr-r50@480", runtimes=runtimes, data=coco, out=options.out / "detr", **COMMON))
+    if options.yolo:
+        file, data = options.yolo
+        for size, more in [(128, {}), (640, {"untrained": True, "calibration": data})]:
+            show(
+                wb.sweep(
+                    f"{file}@{size}",
+                    runtimes="onnxruntime,openvino",
+                    data=data,
+                    out=options.out / str(size),
+                    **COMMON,
+                    **more,
+                )
+            )
+    if options.nncf:
+        against_nncf(options.out, options.nncf)
