@@ -17,15 +17,16 @@ class Fragile(Blobs):
 
     def __init__(self):
         super().__init__()
-        self.mix, self.cancel = torch.nn.Conv2d(3, 32, 1, bias=False), torch.nn.Conv2d(32, 32, 1, bias=False)
+        self.mix, self.cancel = torch.nn.Conv2d(33, 32, 1, bias=False), torch.nn.Conv2d(32, 32, 1, bias=False)
         with torch.no_grad():
-            self.mix.weight.copy_(torch.eye(3).repeat(11, 1)[:32, :, None, None])
+            self.mix.weight.copy_(torch.eye(32, 33)[..., None, None])
             weight = torch.eye(32)
             weight[:3, 3:6], weight[:3, 6:9] = 1000 * torch.eye(3), -1000 * torch.eye(3)
             self.cancel.weight.copy_(weight[..., None, None])
 
     def forward(self, image):
-        return super().forward(self.cancel(self.mix(image))[:, :3])
+        mixed = self.mix(image.repeat(1, 11, 1, 1)).abs()  # across which the channels cannot be rescaled
+        return super().forward(self.cancel(mixed)[:, :3])
 
 
 @pytest.fixture(scope="module")

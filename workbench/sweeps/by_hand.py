@@ -115,7 +115,8 @@ class Runner:
             found = found[np.isin(found.classes, list(names))]
         categories = [names.get(slot, str(slot)) for slot in found.classes.tolist()]
         return pd.DataFrame(
-            {"category": categories, "score": found.scores.astype(float)} | dict(zip(BOX, found.boxes.T.astype(float), strict=True))
+            {"category": categories, "score": found.scores.astype(float)}
+            | dict(zip(BOX, found.boxes.T.astype(float), strict=True))
         )
 
     def close(self) -> None:
