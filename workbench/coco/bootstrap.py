@@ -43,8 +43,8 @@ def interval(resamples: Resamples) -> tuple[float, float]:
     margin = _margin(np.array(resamples.values), resamples)
     if resamples.method == 1:
         centre, margin = resamples.ap - 0.75 * resamples.optimism, margin + abs(resamples.optimism) / 4
-    else:  # The optimism is known to about half its size, and its error is not that of the sample.
-        centre, margin = resamples.ap - resamples.optimism, math.hypot(margin, resamples.optimism / 2)
+    else:  # The optimism may be off by its own size, and that error is independent of the sample's.
+        centre, margin = resamples.ap - resamples.optimism, math.hypot(margin, resamples.optimism)
     low, high = min(centre - margin, resamples.ap), max(centre + margin, resamples.ap)
     return max(low, 0.0), min(high, 100.0)
 
