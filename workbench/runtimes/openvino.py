@@ -51,7 +51,7 @@ class OpenVinoSession(Session):
         self._calls: list[list[OperatorTime]] = []
 
     def _write_inputs(self, arrays: list[np.ndarray]) -> None:
-        self._request.set_input_tensors([openvino.Tensor(array) for array in arrays])
+        self._request.set_input_tensors(dict(enumerate(map(openvino.Tensor, arrays))))
 
     def execute(self) -> None:
         self._request.infer(share_outputs=True)
