@@ -319,3 +319,9 @@ def test_bad_zips_are_refused_and_leave_nothing(tmp_path, monkeypatch):
         with pytest.raises(InputError, match="damaged or cut short"):
             open_dataset(path)
     assert [each for each in tmp_path.rglob("*") if each.is_file()] == [path]
+
+
+@pytest.mark.parametrize("names", [{"data.YAML": "val: images\nnames: [cat, dog]"}, {"classes.TXT": "cat\ndog"}])
+def test_extensions_in_capitals(write, names):
+    dataset = open_dataset(write(names | {"images/a.PNG": None, "labels/a.TXT": "1 0.5 0.5 0.25 0.5"}))
+    assert (dataset.classes, dataset.boxes(0).tolist()) == (["cat", "dog"], [[60, 30, 40, 60, 1]])

@@ -29,7 +29,8 @@ LAYOUTS = {
     "PaddleDetection": lambda d: (join(d.label, d.score, d.corners), d.count),
     "MMDeploy": lambda d: (join(d.corners, d.score)[None], d.label[None]),
     "torchvision": lambda d: (d.corners, d.label, d.score),
-    "DETR": lambda d: (d.centred[None] / 64, join(d.logits, d.score * 0)[None]),
+    "DETR": lambda d: (d.centred[None] / 64, join(d.logits, d.score * 0 - 20, d.score * 0)[None]),
+    "DETR from transformers": lambda d: LAYOUTS["DETR"](d)[::-1],
     "RF-DETR": lambda d: (d.centred[None] / 64, d.logits[None]),
 }
 

@@ -11,6 +11,7 @@ from tests.tiny import Blobs, manifest, opened, to_pte
 from workbench.models.manifests import read_fields
 from workbench.models.signature import read_signatures
 from workbench.schema.manifest import Manifest, manifest_path
+from workbench.system.errors import InputError
 
 words = st.sampled_from(["no", "007", "null", "~", "1e3", "0", "", " a", "2020-01-01", "=", "a\x85b"]) | st.text()
 values = st.recursive(
@@ -78,3 +79,13 @@ def test_the_manifest_of_an_only_method_is_found_under_either_name(tmp_path):
         Manifest(**manifest(licence=name.name)).save(name)
         assert opened(path).manifest.licence == name.name
         name.unlink()
+
+
+@pytest.mark.parametrize("suffix", ["yml", "YAML"])
+def test_a_manifest_as_people_name_and_type_it(tmp_path, blobs_onnx, suffix):
+    path = shutil.copy(blobs_onnx, tmp_path / "a.onnx")
+    (written := tmp_path / f"a.onnx.{suffix}").write_text("decoder: Sigmoid\nclasses: [red, green, blue]")
+    assert opened(path).manifest.decoder == "sigmoid"
+    written.write_text("decoder:\xa0sigmoid\nclasses: [red, green, blue]", encoding="utf-8")
+    with pytest.raises(InputError, match="no-break space"):
+        opened(path)

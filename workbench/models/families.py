@@ -39,7 +39,8 @@ FAMILIES = [
     Family("PaddleDetection", ("n, 6",), _rows("class, score, box", "antialias: false")),
     Family("MMDeploy", ("1, n, 5", "1, n"), _rows("box, score, class", *_LETTERBOX, *_IMAGENET)),
     Family("torchvision", ("n, 4", "n", "n"), ("decoder: boxes-scores-labels", "antialias: false")),
-    Family("DETR", ("1, n, 4", "1, n, 1 + c"), ("decoder: softmax", *_IMAGENET)),
+    Family("DETR", ("1, n, 4", "1, n, 1 + c"), ("decoder: softmax", "outputs: [0, 1]", *_IMAGENET)),
+    Family("DETR from transformers", ("1, n, 1 + c", "1, n, 4"), ("decoder: softmax", "outputs: [1, 0]", *_IMAGENET)),
     Family("RF-DETR", ("1, n, 4", "1, n, c"), ("decoder: sigmoid", "antialias: false", *_IMAGENET)),
 ]
 

@@ -36,6 +36,8 @@ def read_fields(path: Path) -> dict[str, Any]:
     """What a manifest file states. Values are text for `Manifest` to type, but for `export`, which may hold any key."""
     fields = {name: value for name, value in read_yaml(path).items() if value is not None}
     check_names(Manifest, fields, str(path))
+    if isinstance(fields.get("decoder"), str):
+        fields["decoder"] = fields["decoder"].lower()
     if "export" in fields:
         [notes] = [node for name, node in yaml.compose(path.read_bytes()).value if name.value == "export"]
         try:
@@ -50,7 +52,9 @@ def manifest_file_of(path: Path, method: str | None, only_method: bool) -> Path:
     names = [manifest_path(path, method)]
     names += [path.with_name(f"{path.name}.{method}.yaml")] if method else []
     names += [manifest_path(path)] if only_method else []
-    return next(filter(Path.is_file, names), names[0])
+    # To pass over a.onnx.yml or a.onnx.YAML would be to score a recognised file with other settings, in silence.
+    spellings = [name.with_suffix(suffix) for name in names for suffix in (".yaml", ".yml", ".YAML", ".YML")]
+    return next(filter(Path.is_file, spellings), names[0])
 
 
 def manifest_of(

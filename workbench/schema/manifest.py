@@ -113,7 +113,8 @@ class Manifest(Processing):
 
         fields = {name: value for name, value in self.model_dump(mode="json").items() if value is not None}
         fields["classes"] = self.classes
-        write_text(path, yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, default_flow_style=None))
+        unescaped = "\\x85" not in repr(fields)  # PyYAML would read a bare next-line character back as a space
+        write_text(path, yaml.safe_dump(fields, sort_keys=False, allow_unicode=unescaped, default_flow_style=None))
 
 
 def manifest_from(fields: dict[str, Any], source: str) -> Manifest:

@@ -31,4 +31,6 @@ def parse_yaml(content: str | bytes, source: str) -> Any:
             raise InputError(f"{source} has more than 20 YAML aliases.")
         return yaml.load(content, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{source} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+        pasted = b":\xc2\xa0" in (content.encode() if isinstance(content, str) else content)
+        cause = "a colon is followed by a no-break space, as in text from a web page." if pasted else error
+        raise InputError(f"{source} is not valid YAML in UTF-8 or UTF-16: {cause}") from None

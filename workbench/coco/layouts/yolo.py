@@ -40,7 +40,7 @@ def find(path: Path) -> list[Split]:
 
 def _descriptions(folder: Path) -> list[Path]:
     """The folder's data.yaml, or else any other YAML files that name classes."""
-    files = [file for file in sorted(folder.glob("[!.]*.y*ml")) if file.is_file()]
+    files = [file for file in sorted(folder.glob("[!.]*.[yY]*[mM][lL]")) if file.is_file()]
     found = []
     for file in files:
         if file.stem.lower() in ("data", "dataset"):
@@ -49,6 +49,11 @@ def _descriptions(folder: Path) -> list[Path]:
             if "names" in read_yaml(file):
                 found.append(file)
     return found
+
+
+def _class_lists(folder: Path) -> list[Path]:
+    files = [folder / name for name in CLASS_LISTS]
+    return list(filter(os.path.isfile, [*files, *(file.with_suffix(file.suffix.upper()) for file in files)]))
 
 
 def _described(file: Path) -> list[Split]:
@@ -91,8 +96,7 @@ def _locate(file: Path, root: str, entry: str) -> Path:
 def _undescribed(folder: Path) -> list[Split]:
     """A folder of photos and labels. It may be one split of a dataset, whose classes are named further up."""
     near = [folder, *folder.parents[:2], *sorted(folder.glob("[!.]*/")), *sorted(folder.glob("labels/[!.]*/"))]
-    lists = (file for each in near for file in [*_descriptions(each), *(each / name for name in CLASS_LISTS)])
-    if not (names := next(filter(os.path.isfile, lists), None)):
+    if not (names := next((file for each in near for file in [*_descriptions(each), *_class_lists(each)]), None)):
         return []
     photos = [folder / name for name in paths.find_images(folder)]
     homes = {home: _label_files(home) for home in sorted({photo.parent for photo in photos})}
@@ -153,7 +157,7 @@ def _photos(place: Path, names: Path, nested: bool) -> list[Path]:
 
 def _classes(fields: dict[str, Any], file: Path) -> tuple[dict[str, int], list[str], list[str]]:
     names, count = fields.get("names"), str(fields.get("nc") or "")
-    if names is None and (beside := [file.parent / name for name in CLASS_LISTS if (file.parent / name).is_file()]):
+    if names is None and (beside := _class_lists(file.parent)):
         names = read_lines(beside[0])
     elif names is None and count.isdecimal() and int(count) <= MAX_CLASSES:
         names = list(map(str, range(int(count))))
