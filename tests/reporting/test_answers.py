@@ -10,7 +10,7 @@ import pytest
 
 import workbench as wb
 from tests.analysis.test_recommendation import THRESHOLD, scored
-from tests.invented import host, record, saved
+from tests.invented import accuracy, host, record, saved
 from workbench import cli
 from workbench.coco.dataset import open_dataset
 from workbench.reporting.sections import Report
@@ -143,3 +143,24 @@ def test_plots_take_any_table_with_their_columns_and_draw_where_they_are_told(tm
         assert plot(table, ax=ax) is ax
         assert {y for line in ax.lines for y in line.get_ydata()} >= set(heights)
     assert not plt.get_fignums()
+
+
+def test_lacking_classes_are_one_caveat_whatever_they_cost_each_row(said):
+    lacks = {"by_class": {"cat": 1, "sofa": 0}, "unmatched_data_classes": ["sofa"]}
+    rows = [scored(f"m{ap}", 10, ap, warnings=[f"The model lacks sofa: {ap}."], **lacks) for ap in (20, 30)]
+    text = said("problems", *rows, record("untrained", 5))
+    assert text.count("sofa") == 1 and "costs 20.0 to 30.0 AP: sofa" in text
+
+
+def test_rows_with_another_max_detections_get_a_verdict_of_their_own(said, tmp_path, blobs_data):
+    rows = []
+    for cap in (100, 300):
+        dataset = open_dataset(blobs_data, max_detections=cap)
+        own = accuracy(cap / 10, "a", dataset.key).model_copy(update={"data": dataset.description})
+        rows.append(record(f"m{cap}", 10, cap / 10, accuracy=own))
+    text = said("verdict", *rows)
+    assert "Ship m100" in text and "Ship m300" in text and "300 detections" in text
+    runs = wb.load(tmp_path / "out")
+    assert wb.compare(runs, baseline="m100").ap_verdict.tolist() == ["other data"]
+    with pytest.raises(wb.InputError, match="max_detections"):
+        wb.recommend(runs)

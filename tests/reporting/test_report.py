@@ -105,13 +105,15 @@ def test_the_table_and_the_plot_are_also_files(merged):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_a_browser_without_a_network_shows_every_figure(merged, tmp_path):
+@pytest.mark.parametrize("width", [390, 1280])
+def test_a_browser_without_a_network_shows_every_figure(merged, tmp_path, width):
     # The report forbids scripts, so a page around it does the measuring.
     (tmp_path / "probe.html").write_text(
-        f"<iframe width=1100 src='{merged.as_uri()}' onload='const page = this.contentDocument;"
+        f"<iframe width={width} src='{merged.as_uri()}' onload='const page = this.contentDocument;"
         " document.body.innerText = JSON.stringify([page.images.length,"
         " [...page.images].filter(image => image.naturalWidth).length,"
-        " page.documentElement.scrollWidth <= 1100, page.scripts.length])'></iframe>"
+        " [page.documentElement, ...page.querySelectorAll(`.output`)].every(e => e.scrollWidth <= e.clientWidth),"
+        " page.scripts.length])'></iframe>"
     )
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --allow-file-access-from-files --dump-dom"

@@ -26,6 +26,7 @@ from workbench.reporting.style import (
     plain,
     runtime_style,
     set_title,
+    shortened,
 )
 from workbench.schema import latency
 from workbench.schema.precision import FULL
@@ -38,7 +39,7 @@ def plot_distributions(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Every timed call of every row. The columns `record` and `measured_at` lead to them."""
     runs = drawable(runs, "record", "measured_at")
     phone = on_phone(ax)
-    ax = new_axes(ax, 1.1 + (0.36 if phone else 0.24) * len(runs))
+    ax = new_axes(ax, 1.1 + (0.42 if phone else 0.24) * len(runs))
     jitter, marks = np.random.default_rng(0), []
     for place, row in enumerate(runs.itertuples()):
         calls = latency.samples(record_of(row).timing.processes).ravel()  # type: ignore[union-attr]
@@ -49,8 +50,13 @@ def plot_distributions(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
     handles = ax.plot(medians, places, "|", color=INK, markersize=13, markeredgewidth=1.6, label="median")
     handles += ax.plot(p90s, places, "3", color=INK, markersize=8, label="p90")
     ax.set(xscale="log", xlabel="One call (ms, log scale)", ylim=(len(runs) - 0.4, -0.6))
-    labels = [plain(row_label(row, runs), 56) for row in runs.itertuples()]
-    ax.set_yticks(places, [textwrap.fill(label, 30 if phone else 60) for label in labels], fontsize=8 if phone else 8.5)
+    labels = [plain(row_label(row._replace(model=shortened(row.model, 20)), runs), 62) for row in runs.itertuples()]
+    if phone:  # above each row, or they would leave the plot a third of the width
+        ax.set(yticks=[], ylim=(len(runs) - 0.6, -0.8))
+        for place, label in enumerate(labels):
+            ax.text(0.01, place - 0.3, label, fontsize=8, transform=ax.get_yaxis_transform(), in_layout=False)
+    else:
+        ax.set_yticks(places, labels, fontsize=8.5)
     label_log_axis(ax.xaxis)
     add_legend(ax, list(handles))
     return ax
@@ -135,6 +141,7 @@ def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes
 
 def plot_groups(groups: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Milliseconds in each group of operators, with a bar for each runtime in the columns."""
+    groups = groups[groups.any(axis=1)]
     ax = new_axes(ax, 1 + len(groups) * max(0.45, 0.17 * groups.shape[1]))
     places, thickness = np.arange(len(groups)), 0.8 / groups.shape[1]
     handles = []

@@ -36,10 +36,11 @@ def runtime_style(runtime: str, precision: str = FULL, **more: Any) -> dict[str,
 
 def plain(text: str, most: int = MAX_LABEL) -> str:
     """A user's text for matplotlib, which would read it as mathematics between dollar signs."""
-    text = " ".join(text.split())
-    if len(text) > most:
-        text = f"{text[: most // 2]}…{text[-(most // 2 - 1) :]}"
-    return text.replace("$", r"\$")
+    return shortened(" ".join(text.split()), most).replace("$", r"\$")
+
+
+def shortened(text: str, most: int) -> str:
+    return f"{text[: most // 2]}…{text[-(most // 2 - 1) :]}" if len(text) > most else text
 
 
 def new_axes(ax: Axes | None = None, height: float = 5) -> Axes:
@@ -70,7 +71,8 @@ def label_log_axis(axis: Axis) -> None:
     """Plain numbers, as many as fit the range. Call it once the data is drawn."""
     decades = float(np.log10(np.divide(*axis.get_view_interval()[::-1])))
     crowding = 2.5 if axis.axis_name == "x" and on_phone(axis.axes) else 1  # type: ignore[attr-defined]
-    steps = (1,) if decades * crowding > 4 else (1, 2, 5) if decades * crowding > 1.3 else (1, 1.5, 2, 3, 5, 7)
+    choices = {6: (1,), 4: (1, 3), 1.3: (1, 2, 5)}
+    steps = next((steps for most, steps in choices.items() if decades * crowding > most), (1, 1.5, 2, 3, 5, 7))
     axis.set_major_locator(
         LogLocator(subs=steps) if decades > 0.6 else MaxNLocator(6 if crowding == 1 else 4, steps=[1, 2, 5, 10])
     )

@@ -93,6 +93,8 @@ class ExportNotes(TypedDict, total=False):
 
 
 class Manifest(Processing):
+    """How to feed a detector and read it, with its classes and origin. docs/models.md describes each field."""
+
     classes: Annotated[dict[int, str], BeforeValidator(_names_by_slot)] = {}
     name: str | None = None
     family: str | None = None

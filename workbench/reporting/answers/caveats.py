@@ -7,7 +7,7 @@ import pandas as pd
 
 from workbench.analysis.breakdown import LACKS, lacking_classes
 from workbench.analysis.frame import record_of
-from workbench.analysis.wording import counted, listing, row_label
+from workbench.analysis.wording import counted, listing, row_label, span
 from workbench.reporting.commands import shareable
 from workbench.reporting.markup import Parts, tag
 
@@ -17,9 +17,19 @@ def caveats(runs: pd.DataFrame) -> Parts:
         yield tag(
             "p", f"{counted(lost, 'damaged record')} could not be read, and the report lacks those rows.", "problem"
         )
-    affected = defaultdict(list)
+    affected, costs = defaultdict(list), defaultdict(list)
+    lacks = {row.record: lacking_classes(own) for row in runs.itertuples() if (own := record_of(row).accuracy)}
+    for lacking, cost in lacks.values():
+        costs[tuple(lacking)].append(cost)
     for row in runs.itertuples():
-        for problem in dict.fromkeys(_problems(row)):
+        problems = _problems(row)
+        if row.ap > 0 and (lacking := lacks[row.record][0]):  # said once, though its cost differs by row
+            problems = [problem for problem in problems if not problem.startswith(LACKS)]
+            problems.append(
+                f"{LACKS} classes of the data, which costs {span(costs[tuple(lacking)], '.1f')} AP: "
+                f"{listing(lacking, 100)}. If it has other names for them, give class_map."
+            )
+        for problem in dict.fromkeys(problems):
             affected[shareable(problem)].append(row_label(row, runs))
     measured = runs[runs.status == "ok"]
     everyone = [row_label(row, runs) for row in measured.itertuples()]
@@ -39,9 +49,6 @@ def _problems(row: Any) -> list[str]:
             f"Failed at the {row.stage} stage: {row.cause}" if row.status == "failed" else f"Unavailable: {row.cause}",
         ]
     if accuracy := record_of(row).accuracy:
-        lacking, cost = lacking_classes(accuracy)
-        if lacking and LACKS not in row.warnings:
-            problems.append(f"{LACKS} classes of the data, which costs {cost:.1f} AP: {listing(lacking, 100)}.")
         if ignored := accuracy.unmatched_model_classes:
             problems.append(f"Classes of the model that the data lacks are ignored: {listing(ignored, 100)}.")
         problems += accuracy.notes
