@@ -33,6 +33,8 @@ SOURCE = (
 
 
 def gaps(panel: Panel, options: ReportOptions) -> Parts:
+    if not any(record_of(row).profile for row in panel.current.itertuples()):
+        return  # the table has the ratios, and nothing tells why
     yield from (tag("p", sentence) for sentence in gap_sentences(panel.current))
     runs = panel.current[panel.current.precision == FULL]
     if (runs := runs.loc[[row.Index for row in runs.itertuples() if record_of(row).profile]]).empty:
