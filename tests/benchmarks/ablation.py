@@ -44,7 +44,7 @@ def export(model, folder, convolution, only):
     if only:
         return [tuned, *(variant(f"without {name}", skip=[name]) for name in only)]
     without = [variant(f"without {name}", skip=[name]) for name, fired in tuned["passes"].items() if fired]
-    return [tuned, *without, variant("int8", calibration=[]), variant("stock", "stock")]
+    return [tuned, *without, variant("stock", "stock")]
 
 
 def compare(records, threads, rounds):

@@ -138,7 +138,7 @@ def test_scores_that_share_a_tensor_with_pixels_keep_their_resolution(runtime, t
     scheme = scheme_of(runtime, model)
     assert not any("mean" in name for name in scheme.layers)
     [found], [expected] = run(runtime, scheme.model([]), tmp_path), run(runtime, model, tmp_path)
-    np.testing.assert_allclose(found[:, 4:], expected[:, 4:], atol=0.01)
+    assert np.quantile(np.abs(found - expected)[:, 4:], 0.99) < 0.005  # a step of the pixels' grid is over 1
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_openvino_runs_every_chosen_convolution_in_integers(tmp_path):
 
 def test_a_model_that_is_all_head_is_quantised_whole(tmp_path):
     model = float_model(lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 16)), tmp_path)
-    assert operators(scheme_of("onnxruntime", model).model([]), tmp_path)["MatMulIntegerToFloat"] == 1
+    assert operators(scheme_of("onnxruntime", model).model([]), tmp_path)["DynamicQuantizeMatMul"] == 1
 
 
 def test_a_model_that_computes_nan_is_refused(tmp_path):

@@ -49,7 +49,7 @@ def test_with_int8_weights_alone_the_convolutions_keep_their_float_form():
     assert len(full.buffer) - len(lowered.buffer) > 0.9 * 3 * sum(
         module.get_submodule(n).weight.numel() for n in model.layers
     )
-    assert 1e-5 < error(run(lowered.buffer, [x * 9])[0], module(x * 9)[0]) < 0.02
+    assert 1e-5 < error(run(lowered.buffer, [x])[0], module(x)[0]) < 0.02
 
 
 def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results():

@@ -12,10 +12,11 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from workbench.export.onnx_graph import Feeds, find_layers, reads, shapes_of, with_nodes
+from workbench.lowering.rounding import round_kernels
 from workbench.system.errors import InputError
 
 # Operators between convolutions that the runtime has in integers. Those that only move values keep their range.
-MOVES = ("MaxPool", "Resize", "Split")
+MOVES = ("MaxPool", "Resize", "Slice", "Split")
 JOINS = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", *MOVES)
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which saturates unless weights keep within ±64.
 MAX_WEIGHT = 64
@@ -144,21 +145,24 @@ class OnnxRuntimeInt8:
         weight = numpy_helper.to_array(self._constants[node.input[1]])
         largest = np.abs(weight).max(axis=(1, 2, 3) if node.op_type == "Conv" else 0, keepdims=True)
         steps = np.where(largest > 0, largest / MAX_WEIGHT, 1)
-        if node.op_type == "Conv":
+        if node.op_type != "Conv":
+            codes = np.rint(weight / steps)
+        else:
             assert mean_input is not None
             input_step = self._grids[node.input[0]][0]
             bias = numpy_helper.to_array(self._constants[node.input[2]]) if node.input[2:] else np.zeros(len(weight))
             # The bias is counted in steps of the sums, and must fit in 32 bits even where the weights are all but zero.
             steps = np.maximum(steps, np.abs(bias).reshape(steps.shape) / input_step / 2**30).astype(np.float32)
-            # It also cancels the mean error that rounding the weights makes.
-            error = (weight - np.rint(weight / steps) * steps).sum(axis=(2, 3))
+            codes = round_kernels(weight / steps, MAX_WEIGHT)
+            # The bias also cancels the mean error that rounding the weights makes.
+            error = (weight - codes * steps).sum(axis=(2, 3))
             groups = mean_input.reshape(-1, weight.shape[1], 1)
             bias = bias + (error.reshape(len(groups), -1, weight.shape[1]) @ groups).ravel()
             self._add(f"{node.name}/bias", np.rint(bias / steps.ravel() / input_step).astype(np.int32))
             if len(groups) == 1 and (missing := -weight.shape[1] % CHANNEL_BLOCK):
-                weight = np.pad(weight, [(0, 0), (0, missing), (0, 0), (0, 0)])
+                codes = np.pad(codes, [(0, 0), (0, missing), (0, 0), (0, 0)])
                 self._add(f"{node.name}/pads", np.array([0, 0, 0, 0, 0, missing, 0, 0], np.int64))
-        self._add(f"{node.name}/int8", np.rint(weight / steps).astype(np.int8))
+        self._add(f"{node.name}/int8", codes.astype(np.int8))
         self._add(f"{node.name}/steps", steps.ravel().astype(np.float32))
 
     def _add(self, name: str, value: np.ndarray | np.generic) -> None:

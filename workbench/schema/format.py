@@ -17,7 +17,7 @@ class Format(NamedTuple):
 ONNX = Format(
     ".onnx",
     ("onnx", "onnxscript", "onnxruntime"),
-    ("export/onnx*", "export/openvino_int8"),
+    ("export/onnx*", "export/openvino_int8", "lowering/rounding"),
     "export.onnx:write",
     "models.onnx_signature:read",
     quantizer="export.onnx_quantizer:OnnxQuantizer",

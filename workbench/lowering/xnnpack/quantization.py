@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from workbench.lowering.rounding import round_kernels
+
 LARGEST_BIAS = 2**30  # which leaves room for the products in an int32
 
 
@@ -46,22 +48,10 @@ def round_weights(
     if grid:
         scales = scales.maximum(bias.abs() / (grid.scale * LARGEST_BIAS))
     exact = rows / scales[:, None]
-    codes = _balanced(exact.reshape(-1, weight[0, 0].numel())).view_as(exact)
+    codes = torch.from_numpy(round_kernels(exact.reshape(weight.shape).numpy(), 127)).flatten(1)
     if mean is not None:
         groups = len(mean) // weight.shape[1]
         errors = exact.sub_(codes).reshape(groups, len(weight) // groups, -1)
         means = mean.repeat_interleave(weight[0, 0].numel()).reshape(groups, -1, 1)
         bias = bias + (errors @ means).flatten() * scales
     return codes.to(torch.int8).reshape(weight.shape), scales, bias
-
-
-def _balanced(kernels: Tensor) -> Tensor:
-    """Round each row so that its errors sum to under a half. Neighbouring pixels are alike, so such errors cancel."""
-    codes = kernels.round()
-    if kernels.shape[1] == 1:
-        return codes
-    errors = kernels - codes
-    excess = errors.sum(1, keepdim=True).round()
-    order = (errors * excess.sign()).argsort(1, descending=True)  # those that cost least to round the other way
-    flips = (torch.arange(kernels.shape[1]) < excess.abs()) * excess.sign()
-    return codes.scatter_add_(1, order, flips).clamp_(-127, 127)

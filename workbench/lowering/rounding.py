@@ -1,0 +1,18 @@
+"""Rounding a convolution's weights, for any runtime."""
+
+import numpy as np
+
+
+def round_kernels(exact: np.ndarray, largest: int) -> np.ndarray:
+    """Round so that each kernel's errors sum to under a half. Neighbouring pixels are alike, so such errors cancel.
+
+    `exact` is (output, input, ...), in steps of the grid.
+    """
+    kernels = exact.reshape(-1, exact[0, 0].size)
+    codes = np.rint(kernels)
+    if kernels.shape[1] > 1:
+        errors = kernels - codes
+        excess = np.rint(errors.sum(1, keepdims=True))
+        order = np.argsort(-errors * np.sign(excess), 1, kind="stable")  # first, the cheapest to round the other way
+        codes[np.arange(len(codes))[:, None], order] += (np.arange(kernels.shape[1]) < abs(excess)) * np.sign(excess)
+    return codes.clip(-largest, largest).reshape(exact.shape)
