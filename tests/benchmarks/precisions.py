@@ -24,7 +24,8 @@ from workbench.system.storage import file_sha256
 from workbench.system.worker import Worker
 
 THREADS = 2
-COMMON = {"threads": THREADS, "precisions": "fp32,bf16,int8", "max_ap_loss": 1.0}
+COMMON = {"threads": THREADS, "precisions": "fp32,bf16,int8"}
+DETR_BUDGET = {"max_ap_loss": 1.0}
 
 
 def show(runs):
@@ -53,7 +54,7 @@ def write_plain_nncf(source, samples, path):
 
 def against_nncf(out, coco):
     photos = [jobs.PhotoFile(photo.path, photo.sha256, "apply") for photo in open_calibration(coco).photos]
-    for model, data in {"detr-r50@480": {"data": coco}, "rfdetr-nano": {"untrained": True}}.items():
+    for model, data in {"detr-r50@480": {"data": coco, **DETR_BUDGET}, "rfdetr-nano": {"untrained": True}}.items():
         runs = wb.sweep(model, calibration=coco, out=out / model, profile=False, **COMMON, **data)
         source, ours = (
             locate(record_of(runs[(runs.runtime == runtime) & (runs.precision == precision)].iloc[0]).artifact)
@@ -85,7 +86,7 @@ if __name__ == "__main__":
     print(describe_host().cpu)
     if coco := options.coco:
         runtimes = "onnxruntime,executorch,openvino"
-        show(wb.sweep("detr-r50@480", runtimes=runtimes, data=coco, out=options.out / "detr", **COMMON))
+        show(wb.sweep("detr-r50@480", runtimes=runtimes, data=coco, out=options.out / "detr", **COMMON, **DETR_BUDGET))
     if options.yolo:
         file, data = options.yolo
         for size, more in [(128, {}), (640, {"untrained": True, "calibration": data})]:
