@@ -41,7 +41,7 @@ def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook
     """Write the report with these settings' limits. Only then raise, if the sweep counts as a failure."""
     if settings.out or not stored:
         options = settings.model_dump(include=set(ReportOptions.model_fields))
-        print("Report:", report(*stored or [settings.folder], out=settings.folder, notebook=notebook, **options))
+        print("Report:", report(*stored or [str(settings.folder)], out=settings.folder, notebook=notebook, **options))
     check_outcome(runs, settings)
 
 

@@ -23,7 +23,7 @@ class Option(NamedTuple):
 
 def promising(cpu: Cpu) -> dict[Option, str]:
     """Each with what this CPU has that speaks for it."""
-    features, options = set(cpu.features), {}
+    features, options = set(cpu.features), dict[Option, str]()
     if "avx2" in features:
         options |= {Option(runtime, "int8"): "AVX2" for runtime in ("onnxruntime", "openvino")}
     if features & BF16:

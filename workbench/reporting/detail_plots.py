@@ -118,7 +118,7 @@ def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes
     by_class = lines.pivot(index="category", columns="row", values="ap")[list(labels.values())]
     spread = by_class.max(axis=1) - by_class.min(axis=1) if len(rows) > 1 else -by_class.iloc[:, 0]
     shown = by_class.loc[spread.nlargest(CLASSES_SHOWN).index].sort_values(by_class.columns[0])
-    ax = new_axes(ax, max(1.8, 1.1 + 0.2 * len(shown)))
+    ax = new_axes(ax, max(2.1, 1.1 + 0.2 * len(shown)))
     places = np.arange(len(shown))
     ax.hlines(places, shown.min(axis=1) if len(rows) > 1 else 0, shown.max(axis=1), color=FAINT, linewidth=0.6)
     handles: list[Any] = []

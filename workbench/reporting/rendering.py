@@ -119,7 +119,7 @@ def _edited(notebook: Any) -> set[str]:
 
 def assignments(source: str) -> dict[str, str]:
     """The names that a cell assigns at its top level, each with the code of its value."""
-    found = {}
+    found: dict[str, str] = {}
     with contextlib.suppress(SyntaxError):  # such a cell does not run either
         for node in ast.parse(TransformerManager().transform_cell(source)).body:
             if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
