@@ -79,7 +79,7 @@ def _ranked(harms: Mapping[Run, float], layers: Mapping[str, float]) -> tuple[li
 def _most_doubtful(harms: Mapping[Run, float], layers: Mapping[str, float], allowed_share: float) -> Run | None:
     """The run with most to gain from treating its halves apart."""
     ranked, left = _ranked(harms, layers)
-    last = ranked[max(1, np.count_nonzero(left > allowed_share * left[0])) - 1]
+    last = ranked[max(1, int(np.count_nonzero(left > allowed_share * left[0]))) - 1]
     rate = harms[last] / _saving(last, layers)  # at which the budget trades harm for time
     runs = [run for run in ranked if len(run) > 1]
     return max(runs, key=lambda run: min(harms[run], rate * _saving(run, layers)), default=None)

@@ -89,7 +89,7 @@ def _choose(
 
     yield "running the float model"
     every = range(len(samples))
-    reference = reference_of(list(detect(layers, every).values()), dataset, budget.index)
+    reference = reference_of(list(detect(layers, every).values()), dataset, budget.classes)
     few = reference.richest(max(MIN_TRIAL_PHOTOS, int(TRIAL_MULTIPLICATIONS / sum(layers.values()))))
     float_layers, loss = yield from search(
         layers,

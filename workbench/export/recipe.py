@@ -31,12 +31,12 @@ class Budget(NamedTuple):
 
     max_ap_loss: float
     dataset: Dataset  # of the recipe's calibration photos
-    index: Mapping[int, int]  # from the model's slots to its classes; empty if its labels are of no use
+    classes: Mapping[int, int]  # from the model's slots to the dataset's; empty if its labels are of no use
 
     @property
     def key(self) -> str:
-        labels = [rows.tolist() for rows in self.dataset.truths] if self.index else None
-        return key_of(self.max_ap_loss, self.dataset.exif, sorted(self.index.items()), labels)
+        labels = [rows.tolist() for rows in self.dataset.truths] if self.classes else None
+        return key_of(self.max_ap_loss, self.dataset.exif, sorted(self.classes.items()), labels)
 
 
 def part_of(dataset: Dataset, indices: Sequence[int]) -> Dataset:

@@ -28,30 +28,23 @@ def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Facto
         readers = [user for each in tensors for user in each.users if user.target not in COMMUTING]
         if not all(_is_convolution(graph, each) and each in statistics for each in (*writers, *readers)):
             continue
-        if not all(
-            each in statistics and shape(each)[1:-2] == shape(node)[1:2] and _is_closed(each) for each in tensors
-        ):
+        if not all(each in statistics and _is_like(each, node) for each in tensors):
             continue
-        peaks = [
-            statistics[each].highs.maximum(-statistics[each].lows).amax(0) for each in sorted(tensors) if _is_kept(each)
-        ]
-        columns = [_by_input(graph, reader).abs() for reader in sorted(readers)]
-        columns = [
-            (each / each.amax((2, 3), keepdim=True).clamp(min=1e-30)).square().mean((1, 3)).sqrt().flatten()
-            for each in columns
-        ]
-        factor = _profile(peaks) ** STRENGTH / _profile(columns) ** (1 - STRENGTH)
+        kept = [statistics[each] for each in sorted(tensors) if _is_kept(each)]
+        peaks = _profile([each.highs.maximum(-each.lows).amax(0) for each in kept])
+        factor = peaks**STRENGTH / _profile([_reliance(graph, each) for each in sorted(readers)]) ** (1 - STRENGTH)
         if not factor.isfinite().all():
             continue
         factor = factors.setdefault((node.meta["module"], fired, len(factor)), factor)
         for writer in writers:
-            weight, bias = weights(graph, writer)
+            weight, bias = _parameters(graph, writer)
             _assign(graph, writer, weight / factor.view(-1, 1, 1, 1), bias / factor)
         for reader in readers:
-            weight, bias = weights(graph, reader)
+            weight, bias = _parameters(graph, reader)
             grouped = _by_input(graph, reader)
             _assign(graph, reader, (grouped * factor.view(len(grouped), 1, -1, 1)).view_as(weight), bias)
-            statistics[reader] = statistics[reader]._replace(mean=statistics[reader].mean / factor)
+            if (mean := statistics[reader].mean) is not None:
+                statistics[reader] = statistics[reader]._replace(mean=mean / factor)
         for each in tensors:
             lows, highs, values, mean = statistics[each]
             statistics[each] = Statistics(lows / factor, highs / factor, values / factor, mean)
@@ -73,8 +66,16 @@ def _is_convolution(graph: Graph, node: fx.Node) -> bool:
     return node.target is aten.conv2d.default and weights(graph, node) is not None
 
 
-def _is_closed(node: fx.Node) -> bool:
-    return node.target is not aten.add.Tensor or isinstance(node.args[1], fx.Node)
+def _is_like(node: fx.Node, first: fx.Node) -> bool:
+    """Whether it has the channels of `first`, and adds no number to them."""
+    adds_number = node.target is aten.add.Tensor and not isinstance(node.args[1], fx.Node)
+    return shape(node)[1:-2] == shape(first)[1:2] and not adds_number
+
+
+def _reliance(graph: Graph, layer: fx.Node) -> Tensor:
+    """How large the weights of each input channel are, next to their outputs' largest."""
+    sizes = _by_input(graph, layer).abs()
+    return (sizes / sizes.amax((2, 3), keepdim=True).clamp(min=1e-30)).square().mean((1, 3)).sqrt().flatten()
 
 
 def _is_kept(node: fx.Node) -> bool:
@@ -84,8 +85,13 @@ def _is_kept(node: fx.Node) -> bool:
 
 def _by_input(graph: Graph, layer: fx.Node) -> Tensor:
     """Weights as (group, output, input, place in the kernel)."""
-    _, weight, *_, groups = arguments(layer)
-    return graph.value(weight).flatten(2).unflatten(0, (groups, -1))
+    return _parameters(graph, layer)[0].flatten(2).unflatten(0, (arguments(layer)[-1], -1))
+
+
+def _parameters(graph: Graph, layer: fx.Node) -> tuple[Tensor, Tensor]:
+    found = weights(graph, layer)
+    assert found
+    return found
 
 
 def _profile(sizes: list[Tensor]) -> Tensor:

@@ -105,7 +105,7 @@ class Int8Lowering:
 
     @torch.no_grad()
     def lower(self, float_layers: Collection[str] = ()) -> Lowered:
-        graphs, delegates, static = {}, {}, {}
+        graphs, delegates, static = {}, {}, dict[str, bool]()
         for name, quantizer in self._quantizers.items():
             steps = self._plan(quantizer, float_layers)
             static |= {layer: bool(steps[node].result) for node, layer in quantizer.names.items() if node in steps}

@@ -130,6 +130,7 @@ def _parameters(subgraph: Subgraph, node: fx.Node) -> tuple[Tensor, Tensor | Non
     """A layer's weight, its scales if it is int8, and the value of its bias."""
     _, weight, bias, *_ = arguments(node)
     weight, bias, scales = subgraph.graph.value(weight), subgraph.graph.value(bias), None
+    assert weight is not None
     if step := subgraph.step:
         grid = step.operands[0] if step.operands else None
         weight, scales, bias = round_weights(
