@@ -39,7 +39,8 @@ def read_fields(path: Path) -> dict[str, Any]:
     if isinstance(fields.get("decoder"), str):
         fields["decoder"] = fields["decoder"].lower()
     if "export" in fields:
-        [notes] = [node for name, node in yaml.compose(path.read_bytes()).value if name.value == "export"]
+        document: Any = yaml.compose(path.read_bytes())
+        [notes] = [node for name, node in document.value if name.value == "export"]
         try:
             fields["export"] = yaml.SafeLoader("").construct_document(notes)
         except (yaml.YAMLError, ValueError) as error:
