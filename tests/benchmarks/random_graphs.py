@@ -5,6 +5,7 @@ python -m tests.benchmarks.random_graphs --count 100 --int8
 """
 
 import argparse
+import gc
 import multiprocessing
 import sys
 
@@ -38,6 +39,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     portable_lib._unsafe_reset_threadpool(1)
     error(0)  # so that every fork finds the exporter's caches warm
+    gc.freeze()  # or each fork's collector copies the whole heap
     passed = sum(agrees(seed, options.int8) for seed in range(options.first, options.first + options.count))
     print(f"{passed} of {options.count} agree with eager")
     sys.exit(passed < options.count)

@@ -85,7 +85,16 @@ def _part(graph: Graph, node: fx.Node) -> fx.Node | None:
         source, _, dim = arguments(whole)
         start = sum(part.shape[dim] for part in whole.meta["val"][:position])
         return graph.narrow(source, dim, start, shape(node)[dim])
+    if whole.target is aten.adaptive_max_pool2d.default and position == 0:  # for which ExecuTorch has no kernel at all
+        return _maxima(graph, _maxima(graph, whole.args[0], -1, shape(node)[-1]), -2, shape(node)[-2])
     return None
+
+
+def _maxima(graph: Graph, source: fx.Node, dim: int, count: int) -> fx.Node:
+    length = shape(source)[dim]
+    spans = [(index * length // count, math.ceil((index + 1) * length / count)) for index in range(count)]
+    parts = [graph.narrow(source, dim, start, end - start) for start, end in spans]
+    return graph.cat([graph.call(aten.amax.default, part, [dim], True) for part in parts], dim)
 
 
 def _enlarged(graph: Graph, image: fx.Node, size: list[int]) -> fx.Node | None:
