@@ -5,7 +5,7 @@ import pytest
 from tests.lowering.random_graphs import FLOAT_TOLERANCE, INT8_TOLERANCE, error
 
 
-@pytest.mark.parametrize("seed", [*range(8), 37, 42])
+@pytest.mark.parametrize("seed", [*range(8), 37, 42, 64, 68, 167, 284])
 def test_a_random_network_computes_what_eager_does(seed):
     assert error(seed) < FLOAT_TOLERANCE
 

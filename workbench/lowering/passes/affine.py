@@ -20,6 +20,10 @@ def fold_affine(graph: Graph) -> int:
         if found and (folded := rescaled(graph, *found)) and shape(folded) == shape(node):
             graph.replace(node, folded)
             fired += 1
+        elif found and node.target not in ARITHMETIC:  # ExecuTorch's partitioner fails on two batch norms in a row.
+            source, scale, shift = found
+            graph.replace(node, graph.call(aten.add.Tensor, graph.call(aten.mul.Tensor, source, scale), shift))
+            fired += 1
     for _ in ("shift", "scale"):
         for node in graph.find(aten.linear.default):
             if folded := _absorbing_input(graph, node):

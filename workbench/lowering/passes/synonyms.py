@@ -53,6 +53,10 @@ def _synonym(graph: Graph, node: fx.Node) -> fx.Node | None:
             return graph.call(aten.linear.default, source, graph.permute(weight, [1, 0]))
         case aten.upsample_nearest2d.vec, [source, _, factors] if all(factor % 1 == 0 for factor in factors or ()):
             return _enlarged(graph, source, shape(node))
+        case aten.upsample_bilinear2d.vec, [source, None, False, factors] if any(
+            length * factor % 1 for length, factor in zip(shape(source)[2:], factors, strict=True)
+        ):
+            return _interpolated(graph, source, factors)
         case aten.avg_pool2d.default, [source, kernel, stride, padding, _, _, None] if not any(padding):
             return _block_means(graph, source, pair(kernel)) if pair(stride or kernel) == pair(kernel) else None
         case aten.select.int, [source, dim, index]:
@@ -104,6 +108,15 @@ def _enlarged(graph: Graph, image: fx.Node, size: list[int]) -> fx.Node | None:
     pixels = graph.reshape(graph.permute(image, [0, 2, 3, 1]), [batch * height, 1, width, 1, channels])
     blocks = graph.call(aten.mul.Tensor, pixels, torch.ones(size[2] // height, 1, size[3] // width, 1))
     return graph.permute(graph.reshape(blocks, [batch, *size[2:], channels]), [0, 3, 1, 2])
+
+
+def _interpolated(graph: Graph, image: fx.Node, factors: list[float]) -> fx.Node:
+    """XNNPACK's resize goes by the ratio of the sizes, which is not the factor once the size has been rounded."""
+    for factor in factors:
+        identity = torch.eye(shape(image)[2])[None, None]
+        weights = aten.upsample_bilinear2d.vec(identity, None, False, [factor, 1.0])[0, 0]
+        image = graph.call(aten.linear.default, graph.permute(image, [0, 1, 3, 2]), weights)
+    return image
 
 
 def _block_means(graph: Graph, image: fx.Node, block: list[int]) -> fx.Node | None:
