@@ -138,6 +138,8 @@ def _parameters(subgraph: Subgraph, node: fx.Node) -> tuple[Tensor, Tensor | Non
         )
         if grid:
             return weight, scales, subgraph.packed((bias / (scales * grid.scale)).round().int(), scales * grid.scale)
+        if step.float_input:  # These kernels start their sums from the bias, and scale the whole.
+            bias = bias / scales
     return weight, scales, xnn.XNN_INVALID_VALUE_ID if bias is None else subgraph.packed(bias)
 
 
