@@ -39,6 +39,7 @@ class Quantizer:
         self.nodes = [node for node in graph.find() if is_supported(graph, node)]
         self.carriers = {node for node in self.nodes if self._is_carrier(node)}
         self.names = self._names()
+        self.every_name = list(self.names.values())  # also of the layers that int8 does not suit
         if weights_only:
             self.names = {node: name for node, name in self.names.items() if is_linear(node)}
         ranged = set() if weights_only else self._wanted(self.names)

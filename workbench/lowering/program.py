@@ -110,7 +110,7 @@ class Int8Lowering:
             steps = self._plan(quantizer, float_layers)
             static |= {layer: bool(steps[node].result) for node, layer in quantizer.names.items() if node in steps}
             graphs[name], delegates[name] = _extracted(quantizer.graph, steps)
-        in_float = [layer for layer in self.layers if layer not in static]
+        in_float = [layer for layer in self._every_layer() if layer not in static]
         counts = {"int8_layers": len(static), "static_layers": sum(static.values()), "float_layers": len(in_float)}
         fired = {**self._fired, **counts, "delegate_regions": sum(map(len, delegates.values()))}
         notes = {"passes": fired, **self._notes, "float_layers": in_float}
@@ -122,8 +122,11 @@ class Int8Lowering:
         quantizer = next(iter(self._quantizers.values()))
         return execution.load(*_extracted(quantizer.graph, self._plan(quantizer, float_layers)))
 
+    def _every_layer(self) -> list[str]:
+        return list(dict.fromkeys(name for quantizer in self._quantizers.values() for name in quantizer.every_name))
+
     def _plan(self, quantizer: int8.Quantizer, float_layers: Collection[str]) -> dict[fx.Node, Step]:
-        for layer in set(float_layers) - set(self.layers):
+        for layer in set(float_layers) - set(self._every_layer()):
             raise unknown("layer", layer, list(self.layers))
         return quantizer.plan(float_layers)
 
