@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 from pycocotools import mask
 
 from workbench.coco import formats
-from workbench.coco.dataset import calibration_photos, open_dataset
+from workbench.coco.dataset import open_calibration, open_dataset
 from workbench.system.errors import InputError
 
 
@@ -51,7 +51,7 @@ def test_validation_is_scored_and_train_calibrates(tmp_path, content, save):
     for other in ("val_predictions.json", "annotations/captions_val.json", ".ipynb_checkpoints/val.json"):
         save([] if "predictions" in other else content, other, [])
     assert relative(open_dataset(tmp_path).photos, tmp_path) == ["valid/1.png", "valid/2.png"]
-    assert relative(calibration_photos(tmp_path, limit=1), tmp_path) == ["train/1.png"]
+    assert relative(open_calibration(tmp_path, 1).photos, tmp_path) == ["train/1.png"]
 
 
 def test_a_choice_of_splits_is_refused(tmp_path, content, save):
@@ -202,16 +202,16 @@ def test_what_is_not_a_dataset(tmp_path, content, save, monkeypatch):
 
 def test_calibration_on_a_plain_folder(tmp_path, save):
     with pytest.raises(InputError, match="no images"):
-        calibration_photos(tmp_path)
+        open_calibration(tmp_path)
     save({"camera": "north"}, "notes.json", ["b.JPG", "a/1.png", "c.png", ".thumbnails/1.png"])
-    assert relative(calibration_photos(str(tmp_path), limit=2), tmp_path) == ["a/1.png", "b.JPG"]
+    assert relative(open_calibration(str(tmp_path), 2).photos, tmp_path) == ["a/1.png", "b.JPG"]
 
 
 def test_the_sample_is_reproducible_and_apart_from_its_calibration(tmp_path, monkeypatch):
     first = open_dataset("sample")
     assert "smoke set, not COCO" in first.notes[0]
     assert pickle.loads(pickle.dumps(first.photos)) == first.photos
-    assert not {photo.sha256 for photo in first.photos} & {photo.sha256 for photo in calibration_photos("sample")}
+    assert not {photo.sha256 for photo in first.photos} & {photo.sha256 for photo in open_calibration("sample").photos}
     boxes = np.vstack([first.boxes(index) for index in range(first.total)])
     assert {first.classes[int(index)] for index in boxes[:, 4]} == {"person", "cat", "cup", "spoon"}
     assert np.histogram(boxes[:, 2] * boxes[:, 3], [0, 32**2, 96**2, np.inf])[0].min() >= 10

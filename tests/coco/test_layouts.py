@@ -325,3 +325,35 @@ def test_bad_zips_are_refused_and_leave_nothing(tmp_path, monkeypatch):
 def test_extensions_in_capitals(write, names):
     dataset = open_dataset(write(names | {"images/a.PNG": None, "labels/a.TXT": "1 0.5 0.5 0.25 0.5"}))
     assert (dataset.classes, dataset.boxes(0).tolist()) == (["cat", "dog"], [[60, 30, 40, 60, 1]])
+
+
+VOC_PHOTO = {"Annotations/a.xml": voc(voc_object("cat", (1, 1, 9, 9)), voc_object()), "JPEGImages/a.png": None}
+TRAIN_ONLY = json.dumps({"images": [], "annotations": [], "categories": []})
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        yolo() | {"output/metrics.json": '{"loss": 1}\n{"loss": 0}', "empty.json": ""},
+        yolo() | {"annotations/instances_train.json": TRAIN_ONLY},
+        yolo(description=f"minival: images/few\n{NAMES}"),
+        {"classes.txt": "cat\ndog", "images/a.png": None, "labels/a.txt": ROW, "previews/a.png": None},
+        VOC_PHOTO | {"output/metrics.json": "{}\n{}"},
+        VOC_PHOTO | {"ImageSets/Main/val.txt": "a", "labels/a.txt": ROW},
+    ],
+)
+def test_what_other_tools_leave_in_a_dataset_changes_nothing(write, files):
+    dataset = open_dataset(write(files))
+    assert (len(dataset.photos), dataset.boxes(0)[-1].tolist()) == (1, BOX)
+
+
+def test_names_that_differ_only_in_case_keep_their_own_labels(write):
+    root = write(yolo() | {"images/val/A.png": None, "labels/val/A.txt": ROW + "0 0.5 0.5 1 1"})
+    assert list(map(len, open_dataset(root).truths)) == [2, 1]
+
+
+def test_a_box_with_an_angle_and_no_polygon_is_refused_as_that(write):
+    box = {"image_id": 1, "category_id": 1, "bbox": [50, 50, 20, 10, 30]}
+    content = {"images": [{"id": 1, "file_name": "a.png"}], "categories": [{"id": 1, "name": "cat"}]}
+    with pytest.raises(InputError, match="a fifth value is an angle"):
+        open_dataset(write({"a.png": None, "annotations.json": json.dumps(content | {"annotations": [box]})}))

@@ -9,7 +9,7 @@ import transformers as hf
 
 from tests.tiny import detections_of
 from workbench.coco.agreement import share_reproduced
-from workbench.coco.dataset import calibration_photos
+from workbench.coco.dataset import open_calibration
 from workbench.export.build import build
 from workbench.export.recipe import Recipe
 from workbench.models.catalogue import TRANSFORMERS_FAMILIES
@@ -100,7 +100,7 @@ def test_missing_weights_are_refused_and_not_made_up(tmp_path):
 def test_an_int8_export_is_seen_to_be_int8_from_its_bytes(tmp_path, photo_path, name):
     save_tiny("yolos", tmp_path / "model")
     [source] = sources_of(parse_spec(str(tmp_path / "model")), trained=False)
-    calibration = tuple(calibration_photos("sample", limit=2))
+    calibration = open_calibration("sample", 2).photos
     for precision, photos in (("fp32", ()), ("int8", calibration)):
         recipe = Recipe(source, tmp_path / "model", "", name, precision, "direct", photos)
         [artifact] = build(recipe, photo_path, tmp_path / f"{precision}{recipe.suffix}")

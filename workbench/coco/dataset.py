@@ -54,6 +54,7 @@ class Dataset:
 
     @property
     def image_ids(self) -> frozenset[str]:
+        """Of the whole split. Notebooks get this class from `open_dataset`, so its released fields stay."""
         return frozenset(self.file_names)
 
     @property
@@ -143,10 +144,6 @@ def open_calibration(source: str | Path, limit: int = 50, *, exif: ExifPolicy = 
     annotations = split.read()
     name = sample.NAME if source == sample.NAME else split.name
     return _dataset(name, annotations, _choose(annotations.images, limit, None), None, exif, photos=True)
-
-
-def calibration_photos(source: str | Path, *, limit: int = 50) -> list[Photo]:
-    return list(open_calibration(source, limit).photos)
 
 
 def has_train_split(data: str | Path) -> bool:

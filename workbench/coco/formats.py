@@ -48,7 +48,15 @@ def tidy(name: str) -> str:
 
 
 Id = Annotated[int | str, BeforeValidator(_id_as_written)]
-Box = Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)]
+
+
+def _upright(box: Any) -> Any:
+    if isinstance(box, list) and len(box) == 5:
+        raise ValueError("a fifth value is an angle, whose centre and unit differ between tools. Give the polygon")
+    return box
+
+
+Box = Annotated[list[FiniteFloat], Field(min_length=4, max_length=4), BeforeValidator(_upright)]
 
 
 class Entry(BaseModel):

@@ -7,7 +7,7 @@ from workbench.coco.annotations import Split
 from workbench.coco.layouts import coco, voc, yolo
 from workbench.system.errors import InputError
 
-# What each needs, and its function. The first that finds anything is used.
+# What each needs, and its function. The first that finds a val split is used, or else the first that finds any.
 LAYOUTS: dict[str, Callable[[Path], list[Split]]] = {
     "COCO annotation file (a .json with 'images', 'annotations' and 'categories')": coco.find,
     "YOLO dataset (a data.yaml, or a classes.txt with photos and their .txt labels)": yolo.find,
@@ -16,7 +16,13 @@ LAYOUTS: dict[str, Callable[[Path], list[Split]]] = {
 
 
 def find_splits(path: Path) -> list[Split]:
-    return next(filter(None, (find(path) for find in LAYOUTS.values())), [])
+    first: list[Split] = []
+    for find in LAYOUTS.values():
+        splits = find(path)
+        if any(split.role == "val" for split in splits) or (splits and path.is_file()):
+            return splits
+        first = first or splits
+    return first
 
 
 def choose_split(splits: list[Split], role: str, path: Path) -> Split:

@@ -3,6 +3,7 @@
 It is repaired where there is one right reading, and refused elsewhere.
 """
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -19,6 +20,7 @@ from workbench.system.errors import InputError
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 TOOL_FILE_NAMES = ("_annotations.coco", "annotations", "instances", "instances_default", "labels", "result")
+KEYS = (b'"images"', b'"annotations"', b'"categories"')
 PARSED_UP_TO_BYTES = 20_000_000
 LVIS_NOTE = (
     "Each photo is labelled for some classes only, as in LVIS. COCO's rule is used here, which takes a find of any "
@@ -53,8 +55,11 @@ def _may_be_annotations(path: Path) -> bool:
             with path.open("rb") as file:
                 return not file.read(100).lstrip().startswith(b"[")
         content = read_json(path)
-    except (InputError, OSError):
-        return True  # To pass over a damaged file would be to score another split in silence.
+    except OSError:
+        return True
+    except InputError:  # To pass over damaged annotations would be to score another split in silence. A log may go.
+        named = path.stem.casefold() in (*SPLITS, *TOOL_FILE_NAMES)
+        return named or not os.access(path, os.R_OK) or any(key in path.read_bytes() for key in KEYS)
     return isinstance(content, dict) and isinstance(content.get("images"), list)
 
 

@@ -64,7 +64,9 @@ def _listed(listing: Path) -> Split:
     root = listing.parents[2]
 
     def read() -> Annotations:
-        home = next((each for each in root.iterdir() if each.name.lower() in XML_FOLDERS), root / "Annotations")
+        # In the order of XML_FOLDERS, since Darknet's labels/ may lie beside Annotations/.
+        homes = (each for name in XML_FOLDERS for each in root.iterdir() if each.name.lower() == name)
+        home = next(homes, root / "Annotations")
         files = {name[:-4]: home / name for name in paths.find_files(home, {".xml"})}
         names = [line.strip().replace("\\", "/") for line in read_lines(listing) if line.strip()]
         if not (chosen := [files.get(name) or files.get(Path(name).stem) or home / f"{name}.xml" for name in names]):

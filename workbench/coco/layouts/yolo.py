@@ -58,7 +58,8 @@ def _class_lists(folder: Path) -> list[Path]:
 
 def _described(file: Path) -> list[Split]:
     fields = read_yaml(file)
-    entries = {paths.SPLITS[key.lower()]: value for key, value in fields.items() if key.lower() in paths.SPLITS}
+    keys = sorted((key for key in fields if key.lower() in paths.SPLITS), key=lambda key: key.lower() == "val")
+    entries = {paths.SPLITS[key.lower()]: fields[key] for key in keys}  # `val` goes before `minival`
     entries = {role: value if isinstance(value, list) else [value] for role, value in entries.items() if value}
     notes = []
     if "val" in entries and entries.get("train") == entries["val"]:
@@ -104,10 +105,15 @@ def _undescribed(folder: Path) -> list[Split]:
         return []
     listings = [file for file in sorted(folder.glob("*.txt")) if file.stem.lower() in paths.SPLITS]
     places: dict[str | None, list[Path]] = {paths.split_of(file.stem): [file] for file in listings}
+    notes = []
     for home in [] if listings else homes:
-        places.setdefault(paths.split_of(home.relative_to(folder).as_posix()), []).append(home)
+        name = home.relative_to(folder).as_posix()
+        if homes[home] or set(name.casefold().split("/")) & set(paths.PHOTO_FOLDERS):
+            places.setdefault(paths.split_of(name), []).append(home)
+        else:  # Previews and masks would count as photos of nothing.
+            notes.append(f"The photos in {name!r} are left out, because none has a label file.")
     return [
-        Split(role, own[0], paths.split_name(folder, role), partial(_read, own, names, [], nested=False))
+        Split(role, own[0], paths.split_name(folder, role), partial(_read, own, names, notes[:5], nested=False))
         for role, own in places.items()
     ]
 
@@ -121,12 +127,20 @@ def _label_files(home: Path) -> dict[str, Path]:
     return {}
 
 
+def _label_of(photo: Path, labels: dict[str, Path]) -> Path | None:
+    """Its very name goes first: a.jpg and A.jpg may each have their own."""
+    file = labels.get(paths.portable(photo.stem))
+    if file and file.stem != photo.stem and (exact := file.with_stem(photo.stem)).is_file():
+        return file if exact.samefile(file) else exact
+    return file
+
+
 def _read(places: list[Path], names: Path, notes: list[str], nested: bool = True) -> Annotations:
     fields = {"names": read_lines(names)} if names.suffix.lower() not in (".yaml", ".yml") else read_yaml(names)
     categories, classes, repeats = _classes(fields, names)
     photos = list(dict.fromkeys(photo for place in places for photo in _photos(place, names, nested)))
     labels = {home: _label_files(home) for home in {photo.parent for photo in photos}}
-    files = [labels[photo.parent].get(paths.portable(photo.stem)) for photo in photos]
+    files = [_label_of(photo, labels[photo.parent]) for photo in photos]
 
     remarks: Counter[str] = Counter()
     boxes = [_boxes(file, categories, "kpt_shape" in fields, remarks) if file else [] for file in files]
