@@ -134,3 +134,21 @@ def test_an_input_with_no_batch_axis(tmp_path, kind, shape):
     path = exported(tmp_path / "a.onnx", kind(LAYOUTS["torchvision"]), torch.rand(shape))
     manifest_path(path).write_text(f"decoder: boxes-scores-labels\nclasses: {CLASSES}")
     assert_finds_green(opened(path))
+
+
+def test_several_classes_need_a_class_column(tmp_path):
+    path = to_onnx(LaidOut(LAYOUTS["MMDeploy"]), tmp_path / "a.onnx", torch.rand(1, 3, 64, 64))
+    manifest_path(path).write_text(f"decoder: rows\ncolumns: [box, score]\nclasses: {CLASSES}")
+    with pytest.raises(InputError, match="`columns` has no `class`"):
+        opened(path)
+
+
+def test_a_width_that_the_file_leaves_open_is_still_checked(tmp_path):
+    path = to_onnx(LaidOut(LAYOUTS["YOLOv8 and later, raw"]), tmp_path / "a.onnx", torch.rand(1, 3, 64, 64))
+    model = onnx.load(path)
+    for axis, side in enumerate(model.graph.output[0].type.tensor_type.shape.dim):
+        side.dim_param = f"open{axis}"
+    onnx.save(model, path)
+    manifest_path(path).write_text(f"decoder: yolo-raw\nclasses: {CLASSES[:2]}")
+    with pytest.raises(InputError, match="scores 3 classes"):
+        opened(path)

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
 from pydantic import RootModel
 
 from workbench.models.manifests import manifest_file_of, manifest_of, unread_columns_warning
 from workbench.models.signature import Signature, read_signatures
+from workbench.processing.inputs import preprocess
+from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile, content_sha256
 from workbench.schema.manifest import Manifest
 from workbench.system.errors import InputError, UnusableModelError
@@ -38,6 +41,10 @@ def open_file(
             raise UnusableModelError(f"{path} cannot be run repeatedly on fixed buffers: {signature.refusal}.")
         manifest_file = manifest_file_of(path, signature.method, only_method=len(signatures) == 1)
         manifest, warnings = manifest_of(path, signature, manifest_file, size, trained)
+        axis = 1 if manifest.decoder == "yolo-raw" else 2
+        if manifest.trained and any(len(shape) == 3 and not shape[axis] for shape in signature.output_shapes):
+            signature = _with_widths(signature, axis, artifact_of(path, signature, manifest, []), helper)
+            manifest, warnings = manifest_of(path, signature, manifest_file, size, trained)
         artifacts.append(artifact_of(path, signature, manifest, warnings))
     _check_unchanged(path, stamp)
     return artifacts
@@ -60,6 +67,25 @@ def artifact_of(path: Path, signature: Signature, manifest: Manifest, warnings: 
         warnings=warnings,
         **signature.model_dump(include={"weight_files", "method", "delegates", "arena_bytes"}),
     )
+
+
+def _with_widths(signature: Signature, axis: int, artifact: ArtifactFile, helper: StandingWorker) -> Signature:
+    """A dynamic export may leave the width of its rows open. One run shows it, so that the manifest can be checked."""
+    try:
+        shapes = helper.get(time_limit=600).call(_output_shapes, artifact)
+    except WorkerError:  # Its rows will fail, and say why.
+        return signature
+    signature = signature.model_copy(deep=True)
+    for output, shape in zip(signature.outputs, shapes, strict=True):
+        if len(output.shape) == len(shape) == 3:
+            output.shape = (*output.shape[:axis], shape[axis] or None, *output.shape[axis + 1 :])
+    return signature
+
+
+def _output_shapes(artifact: ArtifactFile) -> list[tuple[int, ...]]:
+    runtime = next(each for each in RUNTIMES.values() if each.format.suffix == artifact.path.suffix.lower())
+    inputs = preprocess(np.zeros((*artifact.manifest.size, 3), np.uint8), artifact.manifest)
+    return [output.shape for output in runtime.session_class()(artifact, 1).run(inputs)]
 
 
 def _check_unchanged(path: Path, stamp: tuple[int, ...]) -> None:

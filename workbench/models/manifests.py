@@ -181,6 +181,8 @@ def _check_inputs(path: Path, signature: Signature, manifest: Manifest) -> None:
 
 
 def _check_outputs(signature: Signature, manifest: Manifest, listed: bool) -> None:
+    if "score" in manifest.columns and "class" not in manifest.columns and len(manifest.classes) > 1:
+        raise InputError(f"Its manifest names {len(manifest.classes)} classes, and `columns` has no `class`.")
     if not signature.output_shapes:
         return
     *_, scores = chosen_outputs(signature.output_shapes, manifest).values()
