@@ -97,15 +97,16 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     from workbench.sweeps.run import run_sweep
 
     runs = run_sweep(settings)
-    from workbench.analysis.frame import load
+    from workbench.analysis.frame import record_of
     from workbench.analysis.panels import panels_of
     from workbench.analysis.wording import listing, row_label
-    from workbench.sweeps.outcome import check_outcome
+    from workbench.sweeps.outcome import check_outcome, with_earlier_rows
 
-    if earlier := len(everything := load(settings.folder)) - len(runs):
-        click.echo(f"{settings.folder} also holds {earlier} row(s) of earlier sweeps, which the report includes.")
-    for panel in panels_of(everything, settings):
+    for panel in panels_of(with_earlier_rows(runs, settings), settings):
         click.echo("\n".join(filter(None, [panel.title, *panel.advice.sentences])))
+    scored = filter(None, (record_of(row).accuracy for row in runs.itertuples()))
+    for note in dict.fromkeys(note for accuracy in scored for note in accuracy.notes):
+        click.echo(f"About the data: {note}", err=True)
     for warning in dict.fromkeys(line for lines in runs.warnings for line in lines.splitlines()):
         rows = [row_label(row, runs) for row in runs.itertuples() if warning in row.warnings.splitlines()]
         click.echo(f"Warning for {listing(rows, 3)}: {warning}", err=True)

@@ -12,7 +12,7 @@ import psutil
 
 from workbench.reporting.rendering import assignments, report
 from workbench.schema.options import ReportOptions
-from workbench.sweeps.outcome import check_outcome
+from workbench.sweeps.outcome import check_outcome, with_earlier_rows
 from workbench.sweeps.settings import Settings, as_list, read_preset
 from workbench.system.errors import unknown
 from workbench.system.validation import read_yaml, validated
@@ -39,6 +39,8 @@ def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> t
 
 def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook: str | Path | None = None) -> None:
     """Write the report with these settings' limits. Only then raise, if the sweep counts as a failure."""
+    if not stored:
+        with_earlier_rows(runs, settings)
     if settings.out or not stored:
         options = settings.model_dump(include=set(ReportOptions.model_fields))
         print("Report:", report(*stored or [str(settings.folder)], out=settings.folder, notebook=notebook, **options))

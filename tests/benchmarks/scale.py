@@ -14,8 +14,9 @@ from pathlib import Path
 
 import psutil
 
+from workbench.coco.classes import match_model
 from workbench.coco.dataset import open_dataset
-from workbench.measure.accuracy import AccuracyPass, match_model
+from workbench.measure.accuracy import AccuracyPass
 from workbench.sweeps.exports import export_to
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import connect
@@ -46,7 +47,7 @@ def exported(model, folder):
 def accuracy_pass(artifact, dataset, folder, cluster=None):
     """From a cold process and an empty cache: seconds of detecting, of scoring and of inference alone, and the AP."""
     with contextlib.closing(connect(Settings(cluster=cluster))) as machines, empty_cache():
-        classes = match_model(artifact.manifest.classes, dataset, {})
+        classes = match_model(artifact.manifest.classes, dataset.classes, {})
         job = AccuracyPass(artifact, "onnxruntime", machines.hosts, dataset, classes)
         started = time.perf_counter()
         detections = job.detections(machines, "Detecting", 3600)

@@ -18,7 +18,7 @@ from tests.tiny import QUICK, Blobs, manifest
 from workbench.cli import main
 from workbench.sweeps.folder import ResultsFolder
 
-STAGES = {"export": "build", "timing": "turn", "accuracy": "detect"}
+STAGES = {"export": "steps", "timing": "turn", "accuracy": "detect"}
 
 
 class Saboteur(Blobs):

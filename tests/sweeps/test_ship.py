@@ -13,7 +13,7 @@ import workbench as wb
 from tests.devices import bare_python, on_device
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
-from workbench.measure.check import TOLERANCE, agrees
+from workbench.measure.check import LOOSE_TOLERANCE, TOLERANCE, agrees
 from workbench.schema.shipment import Shipment
 from workbench.system.storage import file_sha256
 
@@ -178,3 +178,15 @@ def test_other_bytes_are_never_shipped_under_the_old_numbers(desk, tmp_path, mon
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cleared"))
     assert "cache was cleared" in invoke("ship", desk, "--out", tmp_path / "deploy").stderr
     assert not (tmp_path / "deploy").exists()
+
+
+@pytest.mark.parametrize("tolerance", [TOLERANCE, LOOSE_TOLERANCE])
+def test_the_check_sees_both_scores_and_pixels_in_one_output(tolerance):
+    random = np.random.default_rng(0)
+    expected = np.vstack([random.uniform(2, 640, (4, 300)), random.uniform(0, 0.01, (80, 300))])[None]
+    noisy, sure, shuffled = expected * (1 + tolerance / 2), expected.copy(), expected.copy()
+    sure[0, 4:] = 3 * tolerance
+    shuffled[0, :4] = expected[0, :4, ::-1]
+    for turn in (np.asarray, np.matrix_transpose):
+        verdicts = [agrees(turn(found), turn(expected), tolerance) for found in (noisy, sure, shuffled)]
+        assert verdicts == [True, False, False]

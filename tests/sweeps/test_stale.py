@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import onnx
 import pytest
 import torch
 
@@ -13,6 +14,9 @@ from tests.invented import record, saved
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, opened, to_onnx
 from workbench.measure.machines import ThisMachine
+from workbench.models.origin import remember_origin
+from workbench.models.source import sources_of, weights_key
+from workbench.models.spec import parse_spec
 from workbench.system.errors import SweepError
 
 
@@ -98,3 +102,42 @@ def test_a_sweep_leaves_no_usage_statistics_in_the_home_folder(tmp_path, blobs_o
         [sys.executable, "-c", code, blobs_onnx], cwd=tmp_path, env=environment | {"HOME": str(home)}, check=True
     )
     assert [path for path in home.rglob("*") if path.is_file()] == []
+
+
+def test_what_was_made_from_a_file_is_out_of_date_with_it_and_current_when_it_returns(tmp_path):
+    model, out = blobs_file(tmp_path / "a.onnx", 40), tmp_path / "out"
+    asked, first = QUICK | {"models": model, "untrained": True, "out": out}, model.read_bytes()
+    assert wb.sweep(**asked, runtimes="onnxruntime", precisions="int8").stale.tolist() == [False, False]
+    blobs_file(model, 40, Shifted())
+    assert wb.load(out).stale.all()
+    with pytest.raises(wb.InputError, match=r"a\.onnx has changed"):
+        wb.ship(wb.load(out).query("precision == 'int8'"), tmp_path / "deploy")
+    wb.sweep(**asked, runtimes="openvino")
+    model.write_bytes(first)
+    assert wb.load(out).query("stale").runtime.tolist() == ["openvino"]
+
+
+def test_a_replaced_checkpoint_is_noticed(tmp_path):
+    (checkpoint := tmp_path / "best.pth").write_bytes(b"first")
+    [source] = sources_of(parse_spec(str(checkpoint)), trained=True)
+    row = record("m", 100, 30, model_key=weights_key(source, checkpoint), origin=remember_origin(source))
+    assert not wb.load(saved(tmp_path / "out", row)).stale[0]
+    checkpoint.write_bytes(b"second")
+    assert "best.pth has changed" in wb.load(tmp_path / "out").warnings[0]
+
+
+def test_a_new_score_on_an_old_timing_is_compared(tmp_path):
+    before = record("m", 100, 30)
+    after = before.model_copy(update={"accuracy": record("m", 100, 20).accuracy})
+    [line] = wb.compare(saved(tmp_path / "a", before), saved(tmp_path / "b", after)).itertuples()
+    assert (line.latency_verdict, line.ap_verdict) == ("nothing new was measured", "worse")
+
+
+def test_exporting_never_replaces_another_models_weights(tmp_path):
+    for name, module in [("first", Blobs()), ("second", Blobs())]:
+        module.paint.weight.data += len(name)
+        path = blobs_file(tmp_path / name / "model.onnx", module=module)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data", size_threshold=0)
+        result = invoke("export", "--models", path, "--runtimes", "onnxruntime", "--out", tmp_path / "carry")
+    assert "keep their weights in a model.data" in result.stderr
+    assert (tmp_path / "carry/model.data").read_bytes() == (tmp_path / "first/model.data").read_bytes()

@@ -147,10 +147,14 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -
                 lines.append(line | {"latency_verdict": "new", "ap_verdict": "new"})
         elif row is None or row.status != "ok":
             lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], row.status if row else "missing"))
-        elif record_of(row).timing == record_of(base).timing:
+        elif (reused := record_of(row).timing == record_of(base).timing) and (
+            record_of(row).accuracy == record_of(base).accuracy
+        ):
             lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], NOT_NEW))
         else:
             line |= contrast(row, base, end_to_end, may_pair=False)._asdict()
+            if reused:
+                line["latency_verdict"] = NOT_NEW
             if pd.notna(base.ap) and pd.isna(row.ap):
                 line["ap_verdict"] = "missing"
             changes = [

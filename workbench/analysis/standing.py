@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workbench.coco import bootstrap
+from workbench.models.origin import changed_origin
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import last_seen
 from workbench.schema.precision import FULL, PRECISIONS
@@ -32,8 +33,15 @@ def standings_of(records: Sequence[tuple[Record, Path]]) -> list[Standing]:
     for record, path in records:
         if record.status == "ok":
             by_model[record.model].append(record)
-            by_folder[record.model, path.parent].append(record)
+            if not changed_file(record):  # Weights that have been replaced outdate no others.
+                by_folder[record.model, path.parent].append(record)
     return [_standing(record, by_model[record.model], by_folder[record.model, path.parent]) for record, path in records]
+
+
+def changed_file(record: Record) -> Path | None:
+    """The row's own file, or the weights that it was made from, if other bytes lie there now."""
+    seen = last_seen(record.artifact) if record.artifact else None
+    return seen.path if seen and seen.path.exists() and not seen.is_intact() else changed_origin(record)
 
 
 def _standing(record: Record, kin: Sequence[Record], neighbours: Sequence[Record]) -> Standing:
@@ -47,8 +55,8 @@ def _standing(record: Record, kin: Sequence[Record], neighbours: Sequence[Record
     stale = True
     if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in neighbours):
         warnings.append("Out of date, and never recommended: later rows of this name come from other weights.")
-    elif seen and not file and seen.path.exists():
-        warnings.append(f"Out of date, and never recommended: {seen.path.name} has changed since it was measured.")
+    elif changed := changed_file(record):
+        warnings.append(f"Out of date, and never recommended: {changed.name} has changed since it was measured.")
     else:
         stale = False
     if (
@@ -72,13 +80,12 @@ def _other_weights(one: Record, other: Record) -> bool:
 def _origin(record: Record) -> tuple[tuple[object, ...], str]:
     """What the row was made from, and a hash of that. One name may cover several kinds, such as a.onnx+a.pte."""
     assert record.artifact is not None
-    suffix, precision = RUNTIMES[record.runtime].format.suffix, PRECISIONS[record.precision]
+    suffix, notes = RUNTIMES[record.runtime].format.suffix, record.artifact.manifest.export
     if record.model_key and record.model_key.startswith(FROM_FILE):
         return (suffix, None, FULL), record.model_key.removeprefix(FROM_FILE)
     if record.model_key:
         return (), record.model_key
-    in_file = FULL if precision.exported and not precision.calibrated else precision.name
-    return (suffix, record.artifact.manifest.export.get("recipe"), in_file), record.artifact.sha256
+    return (suffix, notes.get("recipe"), notes.get("weights", record.precision)), record.artifact.sha256
 
 
 def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, float], list[str]]:

@@ -1,12 +1,11 @@
 """The accuracy pass: run an artifact over a dataset, and score what it finds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from workbench.coco import bootstrap, classes, scores, threshold
 from workbench.coco.classes import ClassMatch
-from workbench.coco.classes import has_class as has_class
 from workbench.coco.dataset import Dataset
 from workbench.measure.contradictions import contradictions
 from workbench.measure.detections import open_store
@@ -23,10 +22,6 @@ from workbench.system.progress import progress
 from workbench.system.storage import key_of, source_key
 
 SUSPECT_AP = 1
-
-
-def match_model(model: Mapping[int, str], dataset: Dataset, class_map: Mapping[str, str]) -> ClassMatch:
-    return classes.match_model(model, dataset.classes, class_map)
 
 
 def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:

@@ -53,17 +53,32 @@ def check_fault(folder: Path, row: ShippedRow, session: Session) -> str | None:
     outputs = session.run(preprocess(read_photo(folder / PHOTO), row.artifact(folder).manifest))
     for output, spec in zip(outputs, row.expected, strict=True):
         expected = np.fromfile(folder / f"check/{row.name}.{spec.name}", spec.dtype)
-        if output.size != expected.size or not agrees(output.ravel(), expected, tolerance_of(row.record.precision)):
+        if output.size != expected.size or not agrees(output, expected, tolerance_of(row.record.precision)):
             return f"The check failed: {spec.name} differs from what the same file gave where it was shipped from."
     return None
 
 
 def agrees(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-    """Most values agree in place, and all of them once sorted. main.cpp applies the same rule."""
+    """Scores are judged apart from the pixels that may share their output. main.cpp applies the same rule."""
     if not expected.size:
         return True
-    floor = tolerance * np.abs(expected[np.isfinite(expected)]).sum() / expected.size
-    in_place = np.isclose(found, expected, tolerance, floor).mean() >= IN_PLACE
+    found, expected = (each.reshape(-1, (1, *found.shape)[-1]) for each in (found, expected))
+    along = int(expected.shape[0] <= expected.shape[1])  # There are more boxes than columns.
+    scores = np.broadcast_to(((expected >= 0) & (expected <= 1)).all(along, keepdims=True), expected.shape)
+    sizes = min(1, _mean_size(expected)), _mean_size(expected[~scores])
+    return all(
+        _close(found[part], expected[part], tolerance, tolerance * size)
+        for part, size in zip((scores, ~scores), sizes, strict=True)
+    )
+
+
+def _mean_size(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)]).sum() / max(values.size, 1))
+
+
+def _close(found: np.ndarray, expected: np.ndarray, tolerance: float, floor: float) -> bool:
+    """Most values agree in place, and all of them once sorted."""
+    in_place = np.isclose(found, expected, tolerance, floor).sum() >= IN_PLACE * expected.size
     return bool(
         in_place and np.allclose(np.sort(found), np.sort(expected), SORTED_SLACK * tolerance, SORTED_SLACK * floor)
     )

@@ -8,9 +8,10 @@ from typing import Any
 
 from workbench.models.catalogue import CATALOGUE, TRANSFORMERS_FAMILIES
 from workbench.models.spec import HUB_PREFIX, Spec, size_label, split_method
+from workbench.schema.artifact import content_sha256
 from workbench.schema.manifest import manifest_path
 from workbench.system.errors import InputError, UnavailableError
-from workbench.system.storage import file_sha256, key_of
+from workbench.system.storage import key_of
 from workbench.system.validation import read_yaml
 
 PLUS_LICENCE = "whose licence needs a Roboflow plan. If you hold one: `pip install rfdetr[plus]`."
@@ -80,9 +81,13 @@ def weights_key(source: Source, path: Path | None) -> str:
         return key_of(source.reference, source.trained)
     if source.loader == "module":  # its pickle differs each time, so it is named by its graph and weights
         return key_of(path.stem, source.trained)
-    suffixes = (".json", ".safetensors", ".bin") if source.trained else (".json",)
+    return key_of_weights(path, source.trained)
+
+
+def key_of_weights(path: Path, trained: bool) -> str:
+    suffixes = (".json", ".safetensors", ".bin") if trained else (".json",)
     files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.suffix in suffixes)
-    return key_of([file_sha256(file) for file in files], source.trained)
+    return key_of([content_sha256([file]) for file in files], trained)
 
 
 def transformers_config(folder: Path) -> dict[str, Any]:

@@ -57,6 +57,7 @@ class Record(BaseModel):
     position: int  # in the order in which the sweep asked for its rows
     measured_at: str = ""
     model_key: str | None = None  # the same for all exports of the same weights
+    origin: str | None = None  # finds those weights on this machine, if they are the user's own
     status: Literal["ok", "failed", "unavailable"] = "ok"
     stage: str | None = None
     cause: str | None = None

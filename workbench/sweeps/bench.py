@@ -10,6 +10,7 @@ from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import ThisMachine
 from workbench.measure.rounds import Configuration
 from workbench.measure.timing import time_side_by_side
+from workbench.processing.photos import check_photo
 from workbench.schema.record import Record
 from workbench.schema.shipment import Shipment
 from workbench.sweeps.folder import ResultsFolder
@@ -21,13 +22,17 @@ from workbench.system.worker import Worker, WorkerError
 TIME_LIMIT = 1800
 
 
-def bench(folder: Path, out: Path, time_budget: float, threads: Sequence[int], command: str) -> list[Record]:
+def bench(
+    folder: Path, out: Path, time_budget: float, threads: Sequence[int], command: str, photo: Path | None
+) -> list[Record]:
     """Each row keeps the AP of its bytes, unless this machine fails their check."""
+    check_photo(photo := photo or folder / PHOTO)
     results, shipped = ResultsFolder(out), Shipment.of(folder).rows
     with results.claimed(), contextlib.closing(ThisMachine()) as machine:
         [host], records, artifacts = machine.hosts, list[Record](), []
         for row in shipped:
-            here = {"host": host, "command": command, "scored_on": row.record.host.cpu, "warnings": []}
+            here: dict[str, object] = {"host": host, "command": command, "warnings": []}
+            here["scored_on"] = row.record.scored_on or row.record.host.cpu
             try:
                 with Worker(TIME_LIMIT) as worker:
                     worker.hold(ShippedDetector, folder, row.name, 0)
@@ -44,7 +49,7 @@ def bench(folder: Path, out: Path, time_budget: float, threads: Sequence[int], c
             host,
             [artifacts[record.position] for record in ready],
             [Configuration(record.runtime, record.threads) for record in ready],
-            PhotoFile(folder / PHOTO, file_sha256(folder / PHOTO), "apply"),
+            PhotoFile(photo, file_sha256(photo), "apply"),
             key="",
             time_budget=time_budget,
             time_limit=TIME_LIMIT,

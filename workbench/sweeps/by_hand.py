@@ -15,8 +15,9 @@ import pandas as pd
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
+from workbench.coco.classes import match_model
 from workbench.coco.scores import METRICS
-from workbench.measure.accuracy import AccuracyPass, match_model
+from workbench.measure.accuracy import AccuracyPass
 from workbench.measure.host import describe_host
 from workbench.measure.machines import Machines
 from workbench.models.custom import Model
@@ -180,7 +181,7 @@ def evaluate(
     with _stage([runner], chosen) as ([row], machines, folder):
         assert isinstance(row, Row)  # or the runner would not have loaded
         dataset = open_data(chosen)
-        classes = match_model(runner.manifest.classes, dataset, chosen.class_map)
+        classes = match_model(runner.manifest.classes, dataset.classes, chosen.class_map)
         photos = progress(dataset.photos, f"{runner.model} on {runner.runtime}", unit="image")
         found = [runner._detections(read_photo(photo.path, dataset.exif), decoder) for photo in photos]
         row.artifact.verify()

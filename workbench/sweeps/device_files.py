@@ -8,7 +8,9 @@ from typing import Any
 
 import jinja2
 
+from workbench.analysis.frame import record_of
 from workbench.measure.check import tolerance_of
+from workbench.measure.timing import METHOD
 from workbench.runtimes import RUNTIMES
 from workbench.schema.shipment import ShippedRow
 from workbench.system.markdown import markdown_text
@@ -48,24 +50,26 @@ def write_device_files(folder: Path, rows: list[tuple[Any, ShippedRow]]) -> None
             shutil.copyfile(source, target)
     for name in ["detect.py", "bench.py", *(["main.cpp", "Makefile"] if "executorch" in versions else [])]:
         shutil.copyfile(TEMPLATES / name, folder / name)
-    write_text(folder / "requirements.txt", _requirements(versions))
+    write_text(folder / "requirements.txt", _requirements(versions, records[0].host.versions))
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined)
     pages.filters |= {"text": markdown_text, "quoted": shlex.quote}
     write_text(folder / "README.md", pages.get_template("README.md.j2").render(rows=[_facts(*row) for row in rows]))
 
 
-def _requirements(runtimes: dict[str, str]) -> str:
+def _requirements(runtimes: dict[str, str], measured: dict[str, str]) -> str:
     lines = [
         "# Complete: install with `pip install --no-deps -r requirements.txt`, or a runtime may bring torch along."
     ]
     lines += [f"{library}=={version}" for library, version in runtimes.items()]
-    lines += [f"{package}=={importlib.metadata.version(package)}" for package in PACKAGES]
+    lines += [f"{package}=={measured.get(package) or importlib.metadata.version(package)}" for package in PACKAGES]
     lines += [line for library in runtimes for line in RUNTIMES_NEED.get(library, [])]
     return "\n".join(lines) + "\n"
 
 
 def _facts(row: Any, shipped: ShippedRow) -> dict[str, Any]:
     record, notes = shipped.record, row.warnings.splitlines()
+    if (timing := record_of(row).timing) and timing.method != METHOD:
+        notes.append("Another release measured this row, with its own processing. Measure again to be sure of the AP.")
     if accuracy := record.accuracy:
         notes += [*accuracy.notes, accuracy.threshold and accuracy.threshold.doubt]
     return row._asdict() | {

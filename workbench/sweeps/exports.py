@@ -14,7 +14,7 @@ from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import export_missing
 from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError
-from workbench.system.storage import replacing
+from workbench.system.storage import file_sha256, replacing
 
 NO_FILE = "Eager PyTorch has no file to ship."
 
@@ -47,7 +47,6 @@ class Copies:
         self._folder = folder
         self._paths: dict[str, list[Path]] = {}
         self._manifests: dict[Path, Manifest] = {}
-        self._owners: dict[Path, str] = {}
 
     def add(self, model: str, artifact: ArtifactFile) -> ArtifactFile:
         manifest = artifact.manifest.model_copy(update={"name": model})
@@ -65,7 +64,7 @@ class Copies:
         copy = artifact.model_copy(update={"path": path})
         if path not in paths:
             for source, target in zip(artifact.files(), copy.files(), strict=True):
-                if self._owners.setdefault(target, artifact.sha256) != artifact.sha256:
+                if target != path and target.is_file() and file_sha256(target) != file_sha256(source):
                     raise InputError(
                         f"Two models keep their weights in a {target.name}. Give each a folder of its own."
                     )

@@ -1,10 +1,18 @@
-"""Whether a finished sweep counts as a success, for whatever runs it unattended."""
+"""What a finished sweep leaves in its folder, and whether it counts as a success for whatever runs it unattended."""
 
 import pandas as pd
 
+from workbench.analysis.frame import load
 from workbench.analysis.panels import panels_of
 from workbench.sweeps.settings import Settings
 from workbench.system.errors import SweepError
+
+
+def with_earlier_rows(runs: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+    """All that the report will judge, which is said if it is more than this sweep's rows."""
+    if earlier := len(everything := load(settings.folder)) - len(runs):
+        print(f"{settings.folder} also holds {earlier} row(s) of earlier sweeps, which the report includes.")
+    return everything
 
 
 def check_outcome(runs: pd.DataFrame, settings: Settings, *, any_failure: bool = False) -> None:

@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.coco.classes import COCO_CLASSES
+from workbench.coco.classes import COCO_CLASSES, has_class, match_model
 from workbench.coco.dataset import Dataset, has_train_split, open_calibration
 from workbench.export.pool import fastest_tuning
 from workbench.export.recipe import Budget, Recipe, part_of
 from workbench.lowering.convolution_choice import Tuning
-from workbench.measure.accuracy import has_class, match_model
 from workbench.models.custom import Model
 from workbench.models.source import Source, transformers_config, weights_key, weights_path
 from workbench.schema.artifact import ArtifactFile
@@ -82,7 +81,7 @@ def _calibration(plan: Plan, dataset: Dataset | None) -> Dataset | None:
                 f"{len(shared)} calibration photos, such as {shared[0]}, are also scored. Keep the two apart."
             )
         return calibration
-    if dataset and has_train_split(settings.data):
+    if (dataset or "data" in settings.model_fields_set) and has_train_split(settings.data):
         train = open_calibration(settings.data, exif=settings.exif)
         if apart := [index for index, photo in enumerate(train.photos) if photo.sha256 not in scored]:
             return part_of(train, apart)
@@ -94,7 +93,7 @@ def _calibration(plan: Plan, dataset: Dataset | None) -> Dataset | None:
 def _label_index(classes: dict[int, str], calibration: Dataset, class_map: dict[str, str]) -> dict[int, int]:
     """Photos whose labels name none of the model's classes serve as unlabelled ones."""
     try:
-        return dict(match_model(classes, calibration, class_map).index)
+        return dict(match_model(classes, calibration.classes, class_map).index)
     except InputError:
         return {}
 
@@ -141,6 +140,6 @@ def _check_classes(known: list[tuple[str, dict[int, str]]], dataset: Dataset, cl
             raise unknown("model class", name, {each for _, names in known for each in names.values()})
     for model, names in known:
         try:
-            match_model(names, dataset, class_map)
+            match_model(names, dataset.classes, class_map)
         except InputError as error:
             raise InputError(f"{model}: {error} (See `class_map` and `data`.)") from None

@@ -4,6 +4,7 @@ import itertools
 from typing import Any, NamedTuple
 
 from workbench.measure.host import describe_host
+from workbench.models.origin import remember_origin
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import Record
 from workbench.sweeps.folder import ResultsFolder
@@ -62,7 +63,7 @@ def _with_file(record: Record, ready: Ready, settings: Settings) -> Row:
         warnings.append(f"{record.threads} threads share {host.cores} usable cores.")
     if recipe and recipe.convolution and settings.convolution == "auto" and host.cpu != describe_host().cpu:
         warnings.append("The form of convolution was chosen on another kind of CPU. Try each `convolution`.")
-    stored = artifact.remembered()
+    made_from = {"model_key": recipe.weights_key, "origin": remember_origin(recipe.source)} if recipe else {}
     return Row(record, artifact).having(
-        artifact=stored, model_key=recipe and recipe.weights_key, warnings=warnings, exif=settings.exif
+        artifact=artifact.remembered(), warnings=warnings, exif=settings.exif, **made_from
     )

@@ -1,7 +1,8 @@
 """The last stage of a sweep: score each row, and save it."""
 
+from workbench.coco.classes import match_model
 from workbench.coco.dataset import Dataset
-from workbench.measure.accuracy import AccuracyPass, match_model, peers
+from workbench.measure.accuracy import AccuracyPass, peers
 from workbench.measure.gallery import gallery_path
 from workbench.measure.machines import Machines
 from workbench.schema.accuracy import Accuracy
@@ -24,7 +25,7 @@ def score_rows(
         if not (dataset and artifact.manifest.trained):
             return None
         hosts = peers(record.host, machines.hosts, artifact.manifest.precision)
-        classes = match_model(artifact.manifest.classes, dataset, settings.class_map)
+        classes = match_model(artifact.manifest.classes, dataset.classes, settings.class_map)
         job = AccuracyPass(artifact, record.runtime, hosts, dataset, classes)
         if gallery_path(folder.path, job.key).exists():
             scored.update({old.accuracy.key: old.accuracy for old in folder.earlier(record) if old.accuracy})

@@ -13,6 +13,7 @@ import pandas as pd
 from workbench.analysis.frame import as_runs, record_of
 from workbench.analysis.panels import panels_of
 from workbench.analysis.recommendation import recommend
+from workbench.analysis.standing import changed_file
 from workbench.measure import check
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile, last_seen
@@ -80,7 +81,8 @@ def rows_to_ship(runs: pd.DataFrame, limits: Limits, names: dict[str, Any], ever
         for _, row in pool.iterrows()
         if every and recommend(row.to_frame().T.infer_objects(), **own).best is not None
     ]
-    return pd.concat([chosen, runs[runs.record.isin(fits) & (runs.record != best.record)]])
+    # Fastest first, since a file is shipped with the thread count of its first row.
+    return pd.concat([chosen, runs[runs.record.isin(fits) & (runs.record != best.record)].sort_values("latency_ms")])
 
 
 def _measured_file(row: Any) -> ArtifactFile:
@@ -91,14 +93,14 @@ def _measured_file(row: Any) -> ArtifactFile:
         raise InputError(NO_FILE)
     if record.host.versions.get(RUNTIMES[record.runtime].library, "").startswith("1.5.") and record.artifact.method:
         raise InputError("Before 1.6, ExecuTorch's Python extension needs torch. Upgrade it, and measure again.")
-    seen = last_seen(record.artifact)
-    if seen and seen.is_intact():
+    seen, changed = last_seen(record.artifact), changed_file(record)
+    if seen and seen.is_intact() and not changed:
         if row.stale:
             say(f"{name} is out of date: later rows of its name come from other weights.")
         return seen
     cause = "Its file is not on this machine, or the cache was cleared"
-    if seen and seen.path.exists():
-        cause = f"{seen.path} has changed since it was measured"
+    if changed:
+        cause = f"{changed} has changed since it was measured"
     command = record.command
     if " --out " not in command:
         command += f" --out {shlex.quote(str(Path(row.record).parents[1]))}"

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -22,15 +23,24 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
     parser.add_argument("--time-budget", type=float, default=20, metavar="S", help="seconds of timing for each row")
     parser.add_argument("--threads", type=counts, default=[], help="such as 1,4; the default is as measured")
+    parser.add_argument("--photo", type=Path, help="one like your camera's, to time pre- and post-processing on")
     options = parser.parse_args()
     if not options.time_budget > 0:
         parser.error("--time-budget must be above 0")
     threads = f" --threads {','.join(map(str, options.threads))}" if options.threads else ""
-    command = f"python bench.py --time-budget {options.time_budget:g}{threads} --out results"
+    photo = f" --photo {shlex.quote(options.photo.name)}" if options.photo else ""
+    command = f"python bench.py --time-budget {options.time_budget:g}{threads}{photo} --out results"
     with tempfile.TemporaryDirectory() as cache:  # so that nothing but the results stays on the device
         os.environ["WORKBENCH_CACHE"] = cache
         try:
-            records = bench(Path(__file__).resolve().parent, options.out, options.time_budget, options.threads, command)
+            records = bench(
+                Path(__file__).resolve().parent,
+                options.out,
+                options.time_budget,
+                options.threads,
+                command,
+                options.photo,
+            )
         except InputError as error:
             parser.error(str(error))
     for record in records:

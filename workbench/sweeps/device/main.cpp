@@ -51,10 +51,14 @@ std::vector<float> values_of(const Tensor& tensor) {
   }
 }
 
-// The rule of `agrees` in workbench/measure/check.py: most values agree in place, and all of them once sorted.
-bool agrees(std::vector<float> found, std::vector<float> expected, double tolerance) {
+double mean_size(const std::vector<float>& values) {
   double mean = 0;
-  for (float value : expected) mean += std::isfinite(value) ? std::abs(value) / expected.size() : 0;
+  for (float value : values) mean += std::isfinite(value) ? std::abs(value) / values.size() : 0;
+  return mean;
+}
+
+// Most values agree in place, and all of them once sorted.
+bool are_close(std::vector<float> found, std::vector<float> expected, double tolerance, double mean) {
   auto close = [&](double allowed) {
     size_t count = 0;
     for (size_t i = 0; i < found.size(); i++)
@@ -66,6 +70,21 @@ bool agrees(std::vector<float> found, std::vector<float> expected, double tolera
   std::sort(found.begin(), found.end());
   std::sort(expected.begin(), expected.end());
   return close(5 * tolerance) == found.size();
+}
+
+// The rule of `agrees` in workbench/measure/check.py: scores are judged apart from pixels in the same output.
+bool agrees(const std::vector<float>& found, const std::vector<float>& expected, size_t width, double tolerance) {
+  auto column = [&](size_t i) { return expected.size() / width > width ? i % width : i / width; };
+  std::vector<bool> is_score(expected.size(), true);
+  for (size_t i = 0; i < expected.size(); i++)
+    if (!(expected[i] >= 0 && expected[i] <= 1)) is_score[column(i)] = false;
+  std::vector<float> own[2], wanted[2];
+  for (size_t i = 0; i < expected.size(); i++) {
+    own[is_score[column(i)]].push_back(found[i]);
+    wanted[is_score[column(i)]].push_back(expected[i]);
+  }
+  return are_close(own[0], wanted[0], tolerance, mean_size(wanted[0])) &&
+         are_close(own[1], wanted[1], tolerance, std::min(1.0, mean_size(expected)));
 }
 
 int main(int count, char** words) {
@@ -90,11 +109,14 @@ int main(int count, char** words) {
   const auto outputs = module.execute(method, inputs);
   if (!outputs.ok()) fail("The method did not run: error " + std::to_string(static_cast<int>(outputs.error())) + ".");
   for (size_t i = 0; i < outputs->size(); i++) {
-    const auto found = values_of(outputs->at(i).toTensor());
+    const auto& tensor = outputs->at(i).toTensor();
+    const auto found = values_of(tensor);
+    const size_t width = tensor.dim() ? tensor.size(tensor.dim() - 1) : 1;
     std::vector<float> expected(found.size());
     const size_t size = found.size() * sizeof(float);
     std::memcpy(expected.data(), read_file(check + ".output" + std::to_string(i), size).data(), size);
-    if (!agrees(found, expected, std::atof(words[4]))) fail("The check failed: output " + std::to_string(i) + " differs.");
+    if (!agrees(found, expected, width, std::atof(words[4])))
+      fail("The check failed: output " + std::to_string(i) + " differs.");
   }
   std::puts("The check passed.");
 
