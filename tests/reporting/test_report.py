@@ -144,3 +144,21 @@ def test_photos_are_shown_only_if_asked_for_and_only_where_two_rows_disagree(tmp
         Report(runs, ReportOptions(photos=count)).photos()
     [section] = shown
     assert re.findall(r"<figcaption[^>]*>([^:]+)", section) == ["1.png"]
+
+
+def test_notes_in_the_reports_own_notebook_are_never_lost(tmp_path):
+    out = saved(tmp_path, record("m", 100, 30))
+    wb.report(out)
+    notebook = nbformat.read(out / "report.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_markdown_cell("My notes"))
+    nbformat.write(notebook, out / "report.ipynb")
+    wb.report(out)
+    wb.report(out)
+    assert ["My notes" in path.read_text() for path in sorted(out.glob("*.ipynb"))] == [True, False]
+
+
+def test_plots_take_a_joined_table_and_one_that_outlived_its_records(tmp_path):
+    runs = wb.load(saved(tmp_path, record("a", 100, 30), record("b", 50, 20)))
+    assert len(wb.plot_classes(wb.class_ap(runs).merge(runs.drop(columns="ap"))).get_yticks()) == 2
+    shutil.rmtree(tmp_path / "records")
+    assert {text.get_text() for text in wb.plot(runs).texts} >= {"a", "b"}

@@ -143,16 +143,11 @@ class _Judge:
             why = "the weights are untrained" if (self.runs.weights == "untrained").all() else "it has no AP"
             return [(f"{speed}.",), (f"Accuracy is untested, because {why}: this cannot choose a model.",)]
         scores = f"{speed} and scores {row.ap:.1f} AP ({row.ap_low:.1f}–{row.ap_high:.1f}) on {row.data}."
-        sentences: list[Sentence] = [(scores,)]
-        lacking, cost = lacking_classes(accuracy)
-        if lacking:
-            classes = counted(len(lacking), "class", "classes")
-            full = f"{LACKS} {classes} of the data ({listing(lacking, 6)}), which costs {cost:.1f} AP."
-            sentences.append((full, f"Lacking {listing(lacking, 2)} costs {cost:.1f} AP."))
+        sentences: list[Sentence] = [(scores,), *_lacking(row)]
         if threshold := accuracy.threshold:
-            use, rough = f"Use a threshold of {threshold.value:.3g}", ", a rough guess" if threshold.doubt else ""
+            use, rough = f"Use a threshold of {threshold.value:.7g}", ", a rough guess" if threshold.doubt else ""
             few = f"{rough} from so few photos" if rough else ""
-            sentences.append((f"{use} (F1 {threshold.f1:.2f}){few}.", f"Threshold: {threshold.value:.3g}{rough}."))
+            sentences.append((f"{use} (F1 {threshold.f1:.2f}){few}.", f"Threshold: {threshold.value:.7g}{rough}."))
         if on_smoke_set(accuracy):
             sentences.append(
                 ("The smoke set cannot choose a model: give your own photos as --data.", "Use real --data.")
@@ -199,6 +194,8 @@ class _Judge:
         ]
         if narrowly:
             caveats.append((f"{listing(narrowly, 2)} would win, and may fit.", "A better row may fit."))
+        if self.chosen.end_to_end and (record := record_of(best)).scored_on and "--photo" not in record.command:
+            caveats.append(("It was timed on a small drawing: give bench.py a --photo.", "Time a real --photo."))
         if warnings := [line for line in best.warnings.splitlines() if not line.startswith(LACKS)]:  # said above
             caveats.append((f"Take care: {' '.join(warnings)}", f"It has {counted(len(warnings), 'warning')}."))
         return caveats
@@ -220,10 +217,18 @@ class _Judge:
         return [
             (f"Nothing fits: no row has {listing(map(str, self.limits))}.", "Nothing fits."),
             (f"The nearest is {self._name(nearest)}, with {listing(shortfalls)}.",),
+            *_lacking(nearest),
         ]
 
     def _name(self, row: pd.Series) -> str:
         return row_label(row, self.runs)
+
+
+def _lacking(row: pd.Series) -> list[Sentence]:
+    lacking, cost = lacking_classes(accuracy) if (accuracy := record_of(row).accuracy) else ([], 0)
+    classes = counted(len(lacking), "class", "classes")
+    full = f"{LACKS} {classes} of the data ({listing(lacking, 6)}), which costs {cost:.1f} AP."
+    return [(full, f"Lacking {listing(lacking, 2)} costs {cost:.1f} AP.")] if lacking else []
 
 
 def _fitted(sentences: list[Sentence]) -> list[str]:

@@ -110,8 +110,8 @@ def plot_threshold(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Ax
 def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes:
     """AP by class, for rows or for lines of `wb.class_ap`. Of many, the worst, or those where rows differ most."""
     lines = drawable(runs if "category" in runs else class_ap(runs), "category", "ap")
-    rows = lines.drop_duplicates(IDENTITY)
-    labels = {row[1:]: row_label(row, rows) for row in rows[IDENTITY].itertuples()}
+    rows = lines[IDENTITY].drop_duplicates()
+    labels = {row[1:]: row_label(row, rows) for row in rows.itertuples()}
     lines["row"] = [labels[key] for key in lines[IDENTITY].itertuples(index=False, name=None)]
     if lines.duplicated(["row", "category"]).any():
         raise InputError("This table holds two rows of the same name. Rename one's `model`.")

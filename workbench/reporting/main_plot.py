@@ -43,7 +43,10 @@ def plot(
     if not scored and runs[["height", "width"]].isna().all(axis=None):
         raise InputError("This plot needs values in the column `ap` or, without any, in `height` and `width`.")
     named = runs.data[runs.ap.notna() & (runs.data != "")]
-    datasets = dataset_keys(runs) if (runs[["record", "measured_at"]] != "").all(axis=None) else named
+    try:
+        datasets = dataset_keys(runs) if (runs[["record", "measured_at"]] != "").all(axis=None) else named
+    except (InputError, OSError):  # The table has outlived its records.
+        datasets = named
     if datasets.nunique() > 1:
         raise InputError("These rows were scored on different data, so they cannot share an axis. Pick one `data`.")
     ax = new_axes(ax, plot_height(runs))

@@ -26,10 +26,12 @@ from workbench.reporting.commands import STARTED_IN
 from workbench.schema.options import ReportOptions
 from workbench.sweeps.folder import ResultsFolder
 from workbench.system.errors import InputError
-from workbench.system.storage import NOTEBOOKS, home_expanded, write_text
+from workbench.system.progress import say
+from workbench.system.storage import NOTEBOOKS, file_sha256, home_expanded, key_of, write_text
 from workbench.system.validation import documented_by, validated
 
 NOTEBOOK_ONLY = "notebook-only"  # the tag of cells that a report neither runs nor shows
+UNEDITED = "workbench_sources"  # in a notebook's metadata, the digest of its cells as a report wrote them
 INLINE_PLOTS = "module://matplotlib_inline.backend_inline"
 BARE_OBJECT = re.compile(r"\[?<[^\n]*>\]?")  # such as the <Axes: ...> after a plot
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -75,9 +77,32 @@ def report(
             raise
         raise InputError(f"{source.name} stopped, so the report is as it was. {_cause(cells, error)}") from None
     page = _as_html(cells, cwd)
-    write_text(target / "report.ipynb", nbformat.writes(cells))
+    _save_notebook(cells, target / "report.ipynb", source)
     write_text(target / "report.html", page)
     return target / "report.html"
+
+
+def _save_notebook(notebook: Any, path: Path, source: Path) -> None:
+    """What a user wrote into the last report's notebook is moved aside, and never overwritten."""
+    notebook.metadata.pop(UNEDITED, None)
+    if not (path.exists() and path.samefile(source)):
+        notebook.metadata[UNEDITED] = _digest(notebook)
+        if path.exists() and not _is_unedited(path):
+            kept = path.replace(path.with_stem(f"report-{file_sha256(path)[:8]}"))
+            say(f"{path} may hold your edits, so it is kept as {kept.name}.")
+    write_text(path, nbformat.writes(notebook))
+
+
+def _is_unedited(path: Path) -> bool:
+    try:
+        notebook = _read(path)
+    except InputError:
+        return False
+    return notebook.metadata.get(UNEDITED) == _digest(notebook)
+
+
+def _digest(notebook: Any) -> str:
+    return key_of([cell.source for cell in notebook.cells])
 
 
 def measure_nothing(folders: list[str], page: str) -> None:

@@ -82,7 +82,7 @@ def threshold(panel: Panel, options: ReportOptions) -> Parts:
         return
     yield tag(
         "p",
-        f"{panel.subject_label} has its best F1, {best.f1:.2f}, at a threshold of {best.value:.3g}. There "
+        f"{panel.subject_label} has its best F1, {best.f1:.2f}, at a threshold of {best.value:.7g}. There "
         f"{best.precision:.0%} of its detections are right, and it finds {best.recall:.0%} of the objects.",
     )
     yield tag("p", best.doubt or "", "problem")

@@ -16,6 +16,7 @@ def repeat(runs: pd.DataFrame, options: ReportOptions) -> Parts:
     in_order = sorted(records, key=lambda record: record.measured_at)
     commands = dict.fromkeys(run_command(record.command, options) for record in in_order)
     yield from (tag("pre", command) for command in commands)
+    yield tag("p", "A folder that holds these rows already is resumed. Give a new --out to time them anew.", "note")
     if any("<Model " in command for command in commands):
         yield tag("p", "A <Model> is a Python object. Pass it to wb.sweep, with these flags as arguments.", "note")
     yield tag("p", "To get this verdict from the stored records, measuring nothing:")
