@@ -10,20 +10,23 @@ These download packages. `arm` needs Debian's g++-aarch64-linux-gnu and qemu-use
 import json
 import re
 import shlex
-import statistics
 import subprocess
 import sys
 import tempfile
 import venv
 from pathlib import Path
 
+import numpy as np
+
 import workbench as wb
 from tests.devices import on_device
+from workbench.analysis.frame import record_of
+from workbench.schema import latency
 from workbench.schema.shipment import Shipment
 
 WORKBENCH = [sys.executable, "-m", "workbench"]
 PIP = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps"]
-TURNS = 6
+TURNS, BUDGET = 20, 1
 
 
 def environment(deploy):
@@ -50,13 +53,17 @@ def ap(deploy, photos, data):
 
 
 def clock(deploy):
-    python, [row], ratios = environment(deploy), Shipment.of(deploy).rows, []
+    """The two cannot take turns call by call, so a neighbour's load falls on one or the other, and moves the median."""
+    python, [row], calls = environment(deploy), Shipment.of(deploy).rows, ([], [])
     asked = {"runtimes": row.record.runtime, "threads": row.record.threads, "untrained": True, "profile": False}
     for turn in range(TURNS):
-        here = wb.sweep(deploy / row.file, time_budget=6, out=deploy.with_name(f"here{turn}"), **asked)
-        on_device(python, deploy / "bench.py", "--time-budget", 6, "--out", there := deploy.with_name(f"there{turn}"))
-        ratios.append(wb.load(there).latency_ms[0] / here.latency_ms[0])
-    print(f"bench.py over workbench run: {statistics.median(ratios):.3f}, the median of", *(f"{r:.3f}" for r in ratios))
+        here = wb.sweep(deploy / row.file, time_budget=BUDGET, out=deploy.with_name(f"here{turn}"), **asked)
+        on_device(python, deploy / "bench.py", "--time-budget", BUDGET, "--out", there := deploy.with_name(f"{turn}"))
+        for own, runs in zip(calls, (wb.load(there), here), strict=True):
+            own.extend(latency.samples(record_of(runs.iloc[0]).timing.processes).ravel())
+    for percent in (50, 10):
+        ratio = np.percentile(calls[0], percent) / np.percentile(calls[1], percent)
+        print(f"bench.py over workbench run, at percentile {percent} of all calls: {ratio:.3f}")
 
 
 def arm(deploy):
