@@ -1,4 +1,4 @@
-"""ExecuTorch against ONNX Runtime, tuned against stock, and int8 against float. Run on a quiet machine.
+"""ExecuTorch against ONNX Runtime, and tuned against stock. Run on a quiet machine.
 
 python -m tests.benchmarks.gap DETR_RESULTS RFDETR_RESULTS    from two sweeps made here (see results/README.md)
 python -m tests.benchmarks.gap vendor FOLDER                  our RF-DETR nano files against rfdetr's own, kept there
@@ -47,8 +47,7 @@ def gaps(folder):
     runs = runs[(runs.status == "ok") & (runs.host == describe_host().name)]
     floats = runs.query("precision == 'fp32'")
     show("Over onnxruntime, fp32", wb.compare(floats, baseline="onnxruntime")[SHOWN])
-    int8 = wb.compare(runs, baseline="fp32")
-    show("int8 over its own fp32", int8[SHOWN].assign(speed_up=1 / int8.latency_ratio))
+    floats = floats[floats.model.isin(floats.model[floats.runtime == "executorch-stock"])]
     pairs = zip(
         *(floats[floats.runtime == name].itertuples() for name in ("executorch", "executorch-stock")), strict=True
     )

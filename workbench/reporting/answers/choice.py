@@ -50,6 +50,7 @@ def main_plot(panel: Panel, options: ReportOptions) -> Parts:
 def main_table(panel: Panel, options: ReportOptions) -> Parts:
     if (runs := panel.measured).empty:
         return
+    runs = pd.concat(rows for _, rows in runs.groupby("model", sort=False))  # also where several sweeps share a folder
     bases = {row.Index: base for row, base in pairs_along(runs, "runtime", BASELINE)}
     lines = {}
     for row in runs.itertuples():
