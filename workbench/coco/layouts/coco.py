@@ -4,6 +4,7 @@ It is repaired where there is one right reading, and refused elsewhere.
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +21,7 @@ from workbench.system.errors import InputError
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 TOOL_FILE_NAMES = ("_annotations.coco", "annotations", "instances", "instances_default", "labels", "result")
-KEYS = (b'"images"', b'"annotations"', b'"categories"')
+KEYS = re.compile(b'"(images|annotations|categories)"')
 PARSED_UP_TO_BYTES = 20_000_000
 LVIS_NOTE = (
     "Each photo is labelled for some classes only, as in LVIS. COCO's rule is used here, which takes a find of any "
@@ -59,7 +60,7 @@ def _may_be_annotations(path: Path) -> bool:
         return True
     except InputError:  # To pass over damaged annotations would be to score another split in silence. A log may go.
         named = path.stem.casefold() in (*SPLITS, *TOOL_FILE_NAMES)
-        return named or not os.access(path, os.R_OK) or any(key in path.read_bytes() for key in KEYS)
+        return named or not os.access(path, os.R_OK) or bool(KEYS.search(path.read_bytes()))
     return isinstance(content, dict) and isinstance(content.get("images"), list)
 
 
