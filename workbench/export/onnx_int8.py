@@ -183,7 +183,7 @@ def _grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
 def _statistics(
     model: onnx.ModelProto, ranged: list[str], averaged: list[str], calibration: Sequence[Feeds]
 ) -> tuple[dict[str, tuple[float, float]], dict[str, np.ndarray]]:
-    """The extremes of some maps and the channel means of others, averaged so that one odd photo cannot coarsen them."""
+    """The extremes of some maps and the channel means of others, over all the photos."""
     if not ranged:
         return {}, {}
     probes = [(operator, name) for name in ranged for operator in ("ReduceMin", "ReduceMax")]
@@ -200,8 +200,8 @@ def _statistics(
     probe = with_nodes(probe, probe.graph.node, probe.graph.initializer)
     session = onnxruntime.InferenceSession(probe.SerializeToString(), options, providers=["CPUExecutionProvider"])
     runs = [session.run(None, feeds) for feeds in calibration]
-    values = {key: np.concatenate(arrays).mean(0).ravel() for key, *arrays in zip(probes, *runs, strict=True)}
+    values = {key: np.concatenate(arrays) for key, *arrays in zip(probes, *runs, strict=True)}
     if not all(np.isfinite(value).all() for value in values.values()):
         raise InputError("The model computes NaN or infinity on the calibration images, so it cannot be quantised.")
-    ranges = {name: (values["ReduceMin", name].item(), values["ReduceMax", name].item()) for name in ranged}
-    return ranges, {name: values["GlobalAveragePool", name] for name in averaged}
+    ranges = {name: (values["ReduceMin", name].min(), values["ReduceMax", name].max()) for name in ranged}
+    return ranges, {name: values["GlobalAveragePool", name].mean(0).ravel() for name in averaged}

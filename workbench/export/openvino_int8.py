@@ -18,6 +18,7 @@ os.environ["NNCF_CI"] = "1"
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
 import nncf  # noqa: E402
+from nncf.quantization.range_estimator import RangeEstimatorParametersSet  # noqa: E402
 
 # NNCF rounds a layer's input ahead of these operators, so that they move bytes.
 MOVES = {"Concat", "Split", "Slice", "MaxPool", "Resize", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"}
@@ -97,6 +98,8 @@ def _quantize(model: onnx.ModelProto, calibration: Sequence[Feeds]) -> onnx.Mode
     nncf.set_log_level(logging.ERROR)
     options = nncf.AdvancedQuantizationParameters(
         overflow_fix=nncf.OverflowFix.ENABLE,  # 7-bit weights, which x86 without VNNI needs
+        # NNCF's default, the mean of each photo's extremes, clips the objects that a detector looks for.
+        activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
         # SmoothQuant magnifies channels that were quiet in calibration, and ruins the photos in which they fire.
         smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
     )
