@@ -26,7 +26,6 @@ TABLES = (aten.sigmoid.default, aten.gelu.default, aten.hardswish.default, aten.
 JOINS = (aten.add.Tensor, aten.mul.Tensor, aten.cat.default)
 MAX_ERROR = 0.08  # that a grid may cause, over the mean size of the tensor's values
 MAX_LAST_ERROR = 0.025  # for a result that goes back to float at once, which gains less
-MAX_STATIC_WORK = 128  # channel pairs for each channel read or written. From here on, dynamic is within a tenth.
 MIN_WORK = 16  # multiplications for each input value of a dynamic layer. With fewer, rounding it costs what they save.
 MIN_PRODUCT = 2**24  # multiplications of an attention product. Smaller ones do not repay the conversions.
 
@@ -66,8 +65,7 @@ class Quantizer:
         layers = {node for node, name in self.names.items() if name not in float_layers}
         if self.weights_only:
             return {node: Step(mean=self._mean(node), float_input=True) for node in layers - set(self.narrow)}
-        costly = {node for node in self._wanted(layers) & self.carriers if node.target in (*TABLES, aten.mul.Tensor)}
-        wanted = costly | self._wanted(costly | set(filter(_gains_by_static, layers)))
+        wanted = self._wanted(layers)
         inner = _ancestors(layers - set(self.narrow))
         steps: dict[fx.Node, Step] = {}
         grids: dict[fx.Node, Grid] = {}
@@ -130,7 +128,7 @@ class Quantizer:
         if node not in self.statistics:
             return None
         lows, highs, values, _ = self.statistics[node]
-        low, high = float(lows.amin(1).mean()), float(highs.amax(1).mean())
+        low, high = float(lows.min()), float(highs.max())
         if not (math.isfinite(high - low) and high > low):
             return None
         grid = Grid(max(-low, high) / 127, 0) if self._is_right_factor(node) else Grid.over(low, high)
@@ -178,13 +176,6 @@ class Quantizer:
 def multiplications(node: fx.Node) -> int:
     source, weight, *_ = arguments(node)
     return math.prod(shape(node)) * (math.prod(shape(weight)[1:]) if node.target in LAYERS else shape(source)[-1])
-
-
-def _gains_by_static(layer: fx.Node) -> bool:
-    if layer.target in PRODUCTS:
-        return True
-    outputs, inputs, *_ = shape(arguments(layer)[1])
-    return outputs * inputs / (outputs + inputs) < MAX_STATIC_WORK
 
 
 def _is_narrow(layer: fx.Node) -> bool:
