@@ -63,8 +63,8 @@ def float_model(build, folder):
     return load_float(folder / "fp32.onnx", images(1))
 
 
-def scheme_of(runtime, model):
-    feeds = [{"input": image} for image in images(16)]
+def scheme_of(runtime, model, calibration=None):
+    feeds = [{"input": image} for image in calibration or images(16)]
     if runtime == "onnxruntime":
         return OnnxRuntimeInt8(model, feeds)
     pytest.importorskip("nncf")
@@ -73,12 +73,12 @@ def scheme_of(runtime, model):
     return OpenVinoInt8(model, feeds)
 
 
-def run(runtime, model, folder):
-    """The outputs for an image that calibration has not seen."""
+def run(runtime, model, folder, image=None):
+    """The outputs, by default for an image that calibration has not seen."""
     onnx.checker.check_model(model)
     onnx.save(model, folder / "tried.onnx")
     artifact = ArtifactFile(path=folder / "tried.onnx", sha256="", size_bytes=0, manifest=Manifest(**manifest(32)))
-    return session_of(artifact, runtime).run(images(1, seed=1))
+    return session_of(artifact, runtime).run(images(1, seed=1) if image is None else [image])
 
 
 def operators(model, folder):
@@ -139,6 +139,16 @@ def test_scores_that_share_a_tensor_with_pixels_keep_their_resolution(runtime, t
     assert not any("mean" in name for name in scheme.layers)
     [found], [expected] = run(runtime, scheme.model([]), tmp_path), run(runtime, model, tmp_path)
     assert np.quantile(np.abs(found - expected)[:, 4:], 0.99) < 0.005  # a step of the pixels' grid is over 1
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_an_object_that_few_photos_hold_is_not_clipped(runtime, tmp_path):
+    model = float_model(lambda: nn.Sequential(*Detector().stem, nn.Conv2d(16, 16, 1)), tmp_path)
+    calibration = images(16)
+    calibration[0][..., 8:16, 8:16] *= 8
+    quantised = scheme_of(runtime, model, calibration).model([])
+    [found], [expected] = (run(runtime, each, tmp_path, calibration[0]) for each in (quantised, model))
+    assert np.abs(found - expected).max() < 0.05 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize(

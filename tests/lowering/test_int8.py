@@ -32,6 +32,26 @@ def test_a_model_of_one_narrow_layer_is_still_quantised(options):
     assert check(module, (x,), tolerance=0.05, calibration=[x]).notes["passes"]["int8_layers"] == 1
 
 
+def convolutions(width):
+    layers = [layer for _ in range(3) for layer in (nn.Conv2d(width, width, 1), nn.ReLU())]
+    return Call(lambda x, layers: [layers(x)], nn.Sequential(*layers[:-1]))
+
+
+@pytest.mark.parametrize("width", [32, 512])
+def test_layers_of_any_width_pass_int8_between_them(width):
+    x = torch.randn(1, width, 8, 8)
+    assert check(convolutions(width), (x,), tolerance=0.1, calibration=[x]).notes["passes"]["static_layers"] == 2
+
+
+def test_an_object_that_few_photos_hold_is_not_clipped():
+    module, photos = convolutions(32).eval().requires_grad_(False), list(torch.randn(8, 1, 32, 16, 16))
+    photos[0][..., 4:8, 4:8] *= 3
+    lowered = lower({"forward": (module, (photos[0],))}, "tuned", calibration=photos)
+    [found], [expected] = run(lowered.buffer, [photos[0]]), module(photos[0])
+    assert lowered.notes["passes"]["static_layers"] == 2
+    assert (found - expected).abs().max() < 0.05 * expected.abs().max()
+
+
 def test_calibration_cancels_the_mean_error_of_rounding():
     layer, x = nn.Linear(64, 64), 5 + 0.01 * torch.randn(8, 64)
     errors = [
