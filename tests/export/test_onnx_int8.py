@@ -170,17 +170,33 @@ def test_onnx_runtime_is_left_no_float_convolution_to_quantise_itself(tmp_path):
         assert operators(scheme.model([name]), tmp_path)["QLinearConv"] == 4
 
 
-def test_openvino_runs_every_chosen_convolution_in_integers(tmp_path):
-    model = scheme_of("openvino", float_model(Split, tmp_path)).model([])
+def openvino_kernels(model):
     from workbench.runtimes.openvino import openvino
 
     core = openvino.Core()
     compiled = core.compile_model(
         core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
+    fields = "layerType", "runtimePrecision", "outputPrecisions", "originalLayersNames"
     details = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
-    kernels = [each["runtimePrecision"].astype(str) for each in details if "Conv" in each["layerType"].astype(str)]
-    assert sum(kernel in ("u8", "i8") for kernel in kernels) == 4
+    return [[each[field].astype(str) for field in fields] for each in details]
+
+
+def test_openvino_runs_every_chosen_convolution_in_integers(tmp_path):
+    kernels = openvino_kernels(scheme_of("openvino", float_model(Split, tmp_path)).model([]))
+    assert sum("Conv" in kind and precision in ("u8", "i8") for kind, precision, _, _ in kernels) == 4
+
+
+def test_a_residual_sum_never_passes_through_float_on_openvino(tmp_path):
+    scheme = scheme_of("openvino", float_model(Detector, tmp_path))
+    kernels = openvino_kernels(scheme.model([]))
+    [output] = (output for kind, _, output, names in kernels if kind == "Convolution" and "block.3" in names)
+    assert output in ("u8", "i8")
+
+    in_float = scheme.model([name for name in scheme.layers if "block.3" in name])
+    writers = {name: node.op_type for node in in_float.graph.node for name in node.output}
+    [total] = (node for node in in_float.graph.node if node.name == "/Add")
+    assert [writers[name] for name in total.input] == ["Relu", "Conv"]
 
 
 def test_a_model_that_is_all_head_is_quantised_whole(tmp_path):

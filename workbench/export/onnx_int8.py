@@ -8,12 +8,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 from workbench.export.onnx_graph import Feeds, find_layers, reads, shapes_of, with_nodes
+from workbench.export.onnx_ranges import grid_over, statistics
 from workbench.lowering.rounding import round_kernels
-from workbench.system.errors import InputError
 
 # Operators between convolutions that the runtime has in integers. Those that only move values keep their range.
 MOVES = ("MaxPool", "Resize", "Slice", "Split")
@@ -38,8 +37,8 @@ class OnnxRuntimeInt8:
         region = self._region(self.layers)
         maps = {name for node in region.values() for name in (*self._sources(node), *self._results(node))}
         convolved = {node.input[0] for node in region.values() if node.op_type == "Conv"}
-        ranges, means = _statistics(model, sorted(maps), sorted(convolved), calibration)
-        self._grids = {name: _grid(*extremes) for name, extremes in ranges.items()}
+        ranges, means = statistics(model, sorted(maps), sorted(convolved), calibration)
+        self._grids = {name: grid_over(*extremes) for name, extremes in ranges.items()}
         for node in region.values():
             if node.op_type in MOVES:
                 self._grids |= dict.fromkeys(self._results(node), self._grids[node.input[0]])
@@ -171,37 +170,3 @@ class OnnxRuntimeInt8:
 
 def _stored(name: str) -> list[str]:
     return [f"{name}/uint8", f"{name}/step", f"{name}/zero"]
-
-
-def _grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
-    """The step and the zero point of 256 levels that span a range and hold zero."""
-    low, high = min(low, 0), max(high, 0)
-    step = (high - low) / 255 or 1e-6
-    return np.float32(step), np.uint8(round(-low / step))
-
-
-def _statistics(
-    model: onnx.ModelProto, ranged: list[str], averaged: list[str], calibration: Sequence[Feeds]
-) -> tuple[dict[str, tuple[float, float]], dict[str, np.ndarray]]:
-    """The extremes of some maps and the channel means of others, over all the photos."""
-    if not ranged:
-        return {}, {}
-    probes = [(operator, name) for name in ranged for operator in ("ReduceMin", "ReduceMax")]
-    probes += [("GlobalAveragePool", name) for name in averaged]
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
-    probe.graph.ClearField("output")
-    for operator, name in probes:
-        probe.graph.node.append(helper.make_node(operator, [name], [f"{name}/{operator}"]))
-        probe.graph.output.add(name=f"{name}/{operator}")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    probe = with_nodes(probe, probe.graph.node, probe.graph.initializer)
-    session = onnxruntime.InferenceSession(probe.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    runs = [session.run(None, feeds) for feeds in calibration]
-    values = {key: np.concatenate(arrays) for key, *arrays in zip(probes, *runs, strict=True)}
-    if not all(np.isfinite(value).all() for value in values.values()):
-        raise InputError("The model computes NaN or infinity on the calibration images, so it cannot be quantised.")
-    ranges = {name: (values["ReduceMin", name].min(), values["ReduceMax", name].max()) for name in ranged}
-    return ranges, {name: values["GlobalAveragePool", name].mean(0).ravel() for name in averaged}

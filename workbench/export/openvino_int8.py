@@ -9,9 +9,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from workbench.export.onnx_graph import Feeds, find_layers, shapes_of, with_nodes
+from workbench.export.onnx_ranges import grid_over, statistics
 
 # NNCF and OpenVINO's model converter, which it imports, send usage statistics unless stopped before their import.
 os.environ["NNCF_CI"] = "1"
@@ -47,6 +48,7 @@ class OpenVinoInt8:
                     unsigned = (zero.astype(int) + 128).astype(np.uint8)
                     self._constants[node.input[2]] = numpy_helper.from_array(unsigned, node.input[2])
         self.layers = self._rounded_layers()
+        self._sums = self._round_sums(calibration)
 
     def model(self, float_layers: Collection[str]) -> onnx.ModelProto:
         chosen = self.layers.keys() - set(float_layers)
@@ -57,12 +59,45 @@ class OpenVinoInt8:
             if node.name in chosen or (node.op_type in MOVES and not wanted.isdisjoint(node.output)):
                 kept.add(node.name)
                 wanted.update(node.input)
+            elif node.name in self._sums and self._sums[node.name] <= chosen:
+                kept.add(node.name)
             elif node.op_type == "Add" and products & {*node.input} and {*node.input} & {*self._changed.values()}:
                 kept.add(node.name)  # a corrected bias
         nodes = [node if node.name in kept else self._floats.get(node.name, node) for node in graph.node]
-        model = with_nodes(self._model, nodes, self._constants.values())
-        _round_shortcuts(model.graph, products)
-        return model
+        return with_nodes(self._model, nodes, self._constants.values())
+
+    def _round_sums(self, calibration: Sequence[Feeds]) -> dict[str, set[str]]:
+        """Round both terms of each residual sum, or OpenVINO will not fuse it into its convolution.
+
+        Returns the convolutions that each such sum reads.
+        """
+        graph = self._quantized.graph
+        convolved = {
+            node.output[0]: node.name for node in graph.node if node.op_type == "Conv" and node.name in self.layers
+        }
+        sources = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+        rounded = {
+            sources[node.input[0]]: node.output[0]
+            for node in graph.node
+            if node.op_type == "DequantizeLinear" and node.input[0] in sources
+        }
+        terms = {node.name: set(node.input) for node in self._model.graph.node if node.op_type == "Add"}
+        known = convolved.keys() | rounded.keys()
+        terms = {name: each for name, each in terms.items() if each <= known and each & convolved.keys()}
+        ranges, _ = statistics(self._model, sorted(set().union(*terms.values()) - rounded.keys()), [], calibration)
+        nodes = []
+        for node in graph.node:
+            if node.name in terms:
+                node.input[:] = [rounded[name] for name in self._floats[node.name].input]
+            nodes.append(node)
+            for name in filter(ranges.__contains__, node.output):
+                grid, rounded[name] = [f"{name}/step", f"{name}/zero"], f"{name}/rounded"
+                for part, value in zip(grid, grid_over(*ranges[name]), strict=True):
+                    self._constants[part] = numpy_helper.from_array(np.asarray(value), part)
+                nodes.append(helper.make_node("QuantizeLinear", [name, *grid], [f"{name}/uint8"]))
+                nodes.append(helper.make_node("DequantizeLinear", [f"{name}/uint8", *grid], [rounded[name]]))
+        self._quantized = with_nodes(self._model, nodes, self._constants.values())
+        return {name: {convolved[term] for term in each & convolved.keys()} for name, each in terms.items()}
 
     def _rounded_layers(self) -> dict[str, float]:
         """The layers that NNCF quantised, with attention's products among them."""
@@ -79,19 +114,6 @@ class OpenVinoInt8:
             elif node.name in names and node.op_type == "MatMul" and all(map(shapes.get, [*node.input, *node.output])):
                 layers[node.name] = float(math.prod(shapes[node.output[0]]) * shapes[node.input[0]][-1])
         return layers
-
-
-def _round_shortcuts(graph: onnx.GraphProto, products: set[str]) -> None:
-    """Let a convolution's residual sum read its shortcut in int8, where it exists so. It then stays out of float."""
-    convolved = {node.output[0] for node in graph.node if node.op_type == "Conv"} & products
-    sources, rounded = {}, {}
-    for node in graph.node:
-        if node.op_type == "QuantizeLinear":
-            sources[node.output[0]] = node.input[0]
-        elif node.op_type == "DequantizeLinear" and node.input[0] in sources:
-            rounded[sources[node.input[0]]] = node.output[0]
-        elif node.op_type == "Add" and not convolved.isdisjoint(node.input):
-            node.input[:] = [rounded.get(name, name) for name in node.input]
 
 
 def _quantize(model: onnx.ModelProto, calibration: Sequence[Feeds]) -> onnx.ModelProto:
