@@ -43,6 +43,25 @@ def test_layers_of_any_width_pass_int8_between_them(width):
     assert check(convolutions(width), (x,), tolerance=0.1, calibration=[x]).notes["passes"]["static_layers"] == 2
 
 
+@pytest.mark.parametrize(
+    ("layer", "size"),
+    [
+        (lambda: nn.Conv2d(128, 300, 3), [1, 128, 6, 5]),
+        (lambda: nn.Conv2d(128, 300, 3, groups=2), [1, 128, 6, 5]),
+        (lambda: nn.Linear(3000, 300), [2, 9, 3000]),
+    ],
+)
+def test_a_static_layer_that_outgrows_the_cache_computes_the_same_in_parts(layer, size, monkeypatch):
+    last = nn.Conv2d(300, 16, 1) if len(size) == 4 else nn.Linear(300, 16)
+    module, x = nn.Sequential(layer(), nn.ReLU(), last).eval(), torch.randn(size)
+    model = Int8Lowering({"forward": (module, (x,))}, [x])
+    parts = model.lower()
+    monkeypatch.setattr("workbench.lowering.xnnpack.operators.CACHED_WEIGHTS", 2**30)
+    whole = model.lower()
+    assert (parts.buffer == whole.buffer) == (getattr(module[0], "groups", 1) > 1)
+    assert torch.equal(run(parts.buffer, [x])[0], run(whole.buffer, [x])[0])
+
+
 def test_an_object_that_few_photos_hold_is_not_clipped():
     module, photos = convolutions(32).eval().requires_grad_(False), list(torch.randn(8, 1, 32, 16, 16))
     photos[0][..., 4:8, 4:8] *= 3

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from workbench.lowering.program import lower
+from workbench.lowering.xnnpack.subgraph import Subgraph
 from workbench.system.errors import InputError, UnavailableError
 
 
@@ -66,6 +68,31 @@ def check(module, inputs, recipe="tuned", tolerance=1e-4, **options):
     with torch.no_grad():
         torch.testing.assert_close(run(lowered.buffer, fresh), list(module(*fresh)), atol=tolerance, rtol=tolerance)
     return lowered
+
+
+@pytest.fixture
+def emitted(monkeypatch):
+    """Counts the operators that are written for XNNPACK."""
+    counts, emit = Counter(), Subgraph.emit
+
+    def counting(subgraph, operator, *arguments, **fields):
+        counts[operator.__name__] += 1
+        return emit(subgraph, operator, *arguments, **fields)
+
+    monkeypatch.setattr(Subgraph, "emit", counting)
+    return counts
+
+
+def test_a_map_that_is_flattened_into_tokens_stays_channels_last(emitted):
+    layers = nn.Conv2d(4, 8, 3), nn.Linear(8, 8)
+    module = Call(lambda x, conv, linear: [linear(tokens := conv(x).flatten(2).mT) + tokens], *layers)
+    check(module, (torch.randn(2, 4, 5, 6),))
+    assert emitted["XNNStaticTranspose"] == 1  # of the input
+
+
+def test_slices_of_single_values_share_one_transposition(emitted):
+    check(Call(lambda x: [x[..., 0:1].sin() * x[..., 1:2].cos()]), (torch.randn(5, 6, 2),))
+    assert (emitted["XNNStaticTranspose"], emitted["XNNStaticSlice"]) == (1, 2)
 
 
 def plan(lowered):

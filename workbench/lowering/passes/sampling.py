@@ -43,10 +43,9 @@ def _grid_sample(graph: Graph, node: fx.Node) -> fx.Node | None:
     if batch * area > EXACT_FLOAT_INTEGERS:
         return None
     padded = graph.call(aten.constant_pad_nd.default, graph.permute(image, [0, 2, 3, 1]), [0, 0, 1, 2, 1, 2], 0.0)
-    points = graph.permute(graph.reshape(grid, [batch, -1, 2]), [2, 0, 1])
     wholes, fractions = [], []
     for axis, extent in enumerate((width, height)):
-        point = graph.reshape(graph.narrow(graph.reshape(points, [2, -1]), 0, axis, 1), [batch, -1])
+        point = graph.reshape(graph.narrow(grid, 3, axis, 1), [batch, -1])
         point = graph.call(aten.mul.Tensor, point, (extent - align_corners) / 2)
         point = graph.call(aten.clamp.default, graph.call(aten.add.Tensor, point, (extent + 1) / 2), 0, extent + 1)
         wholes.append(graph.call(aten.floor.default, point))

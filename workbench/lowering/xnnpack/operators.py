@@ -1,7 +1,7 @@
 """Which ATen operators XNNPACK takes from us, and how each is written."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,6 +43,10 @@ CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 LAYERS = (aten.linear.default, aten.conv2d.default)
 PRODUCTS = (aten.matmul.default, aten.bmm.default)
 DEPTH = 8  # channels that the int8 kernels multiply at once
+WIDTH = 16  # and those that they write
+CACHED_WEIGHTS = 2**17  # bytes
+MAX_PARTS = 5  # of a concatenation
+MIN_RUN = 4  # values that a slice copies at a time. With fewer, a transposition is quicker.
 
 
 def is_supported(graph: Graph, node: fx.Node) -> bool:
@@ -79,7 +83,7 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
         case aten.constant_pad_nd.default:
             return min(rest[0], default=-1) >= 0 and math.isfinite(rest[1])
         case aten.cat.default:
-            return 2 <= len(source) <= 5
+            return 2 <= len(source) <= MAX_PARTS
     return True
 
 
@@ -126,21 +130,27 @@ def _binary(subgraph: Subgraph, node: fx.Node, first: Any, second: Any, _alpha: 
     subgraph.hold(node, subgraph.emit(BINARY[node.target], size, input1_id=first, input2_id=second), order)
 
 
-def _parameters(subgraph: Subgraph, node: fx.Node) -> tuple[Tensor, Tensor | None, int]:
-    """A layer's weight, its scales if it is int8, and the value of its bias."""
+def _parameters(subgraph: Subgraph, node: fx.Node, whole: bool = False) -> Iterator[tuple[Tensor, Tensor | None, int]]:
+    """A layer's weight, its scales if it is int8, and the value of its bias, for each part of its output channels.
+
+    The integer kernels read all of a layer's weights for every few rows, so a static layer is cut into parts that stay
+    in the cache. A dynamic layer's float results would take longer to join than that saves.
+    """
     _, weight, bias, *_ = arguments(node)
-    weight, bias, scales = subgraph.graph.value(weight), subgraph.graph.value(bias), None
+    weight, bias = subgraph.graph.value(weight), subgraph.graph.value(bias)
     assert weight is not None
-    if step := subgraph.step:
-        grid = step.operands[0] if step.operands else None
-        weight, scales, bias = round_weights(
-            weight, torch.zeros(len(weight)) if bias is None else bias, grid, step.mean
-        )
+    if not (step := subgraph.step):
+        yield weight, None, xnn.XNN_INVALID_VALUE_ID if bias is None else subgraph.packed(bias)
+        return
+    grid = step.operands[0] if step.operands else None
+    rounded = round_weights(weight, torch.zeros(len(weight)) if bias is None else bias, grid, step.mean)
+    count = min(math.ceil(weight.numel() / CACHED_WEIGHTS), MAX_PARTS) if grid and not whole else 1
+    channels = WIDTH * math.ceil(len(weight) / count / WIDTH)
+    for weight, scales, bias in zip(*(each.split(channels) for each in rounded), strict=True):
         if grid:
-            return weight, scales, subgraph.packed((bias / (scales * grid.scale)).round().int(), scales * grid.scale)
-        if step.float_input:  # These kernels start their sums from the bias, and scale the whole.
-            bias = bias / scales
-    return weight, scales, xnn.XNN_INVALID_VALUE_ID if bias is None else subgraph.packed(bias)
+            yield weight, scales, subgraph.packed((bias / (scales * grid.scale)).round().int(), scales * grid.scale)
+        else:  # The kernels for float inputs start their sums from the bias, and scale the whole.
+            yield weight, scales, subgraph.packed(bias / scales if step.float_input else bias)
 
 
 def _layer_input(subgraph: Subgraph, value: int, size: list[int], axes: int) -> int:
@@ -153,41 +163,38 @@ def _layer_input(subgraph: Subgraph, value: int, size: list[int], axes: int) -> 
 
 def _linear(subgraph: Subgraph, node: fx.Node, source: fx.Node, *_: Any, channel: int = -1) -> None:
     order = _with_last(subgraph, source, channel)
-    weight, scales, bias = _parameters(subgraph, node)
     value = _layer_input(subgraph, subgraph.fetch(source, order), size_in(source, order), 1)
-    operands = {"input1_id": value, "filter_id": subgraph.packed(weight.flatten(1), scales), "bias_id": bias}
-    subgraph.hold(node, subgraph.emit(schema.XNNFullyConnected, size_in(node, order), **operands), order)
+    size, parts = size_in(node, order), []
+    for weight, scales, bias in _parameters(subgraph, node):
+        operands = {"input1_id": value, "filter_id": subgraph.packed(weight.flatten(1), scales), "bias_id": bias}
+        parts.append(subgraph.emit(schema.XNNFullyConnected, [*size[:-1], len(weight)], **operands))
+    subgraph.hold(node, _joined(subgraph, parts, size, len(size) - 1), order)
 
 
 def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: Any, bias: Any, *options: Any) -> None:
     stride, padding, dilation, groups = pair(options[0]), pair(options[1]), pair(options[2]), options[3]
-    outputs, inputs, *kernel = shape(weight)
+    _, inputs, *kernel = shape(weight)
     if subgraph.step and not subgraph.step.operands and is_linear(node):
         _linear(subgraph, node, source, channel=1)  # which gets a range for each pixel, not for each image
         return
-    weight, scales, bias = _parameters(subgraph, node)
-    weight, value, size = weight.permute(NHWC), subgraph.fetch(source, NHWC), size_in(source, NHWC)
+    value, size = subgraph.fetch(source, NHWC), size_in(source, NHWC)
     window = _window(padding, kernel=kernel, subsampling=stride, dilation=dilation, adjustment=[0])
-    fold = stride[1]
+    fold, widths = stride[1], [0, 0]
     if subgraph.step and inputs < DEPTH and groups == dilation[1] == 1 < fold <= kernel[1] and size[2] % fold == 0:
         # A photo's three channels leave most of DEPTH idle, so the pixels of one stride are read as one.
-        before, size = -padding[1] % fold, [*size[:2], size[2] // fold, fold * inputs]
-        weight = F.pad(weight, [0, 0, before, -(before + kernel[1]) % fold]).reshape(outputs, kernel[0], -1, size[3])
-        value, left, columns = subgraph.reshape(value, size), (padding[1] + before) // fold, weight.shape[2]
+        before, inputs = -padding[1] % fold, fold * inputs
+        widths, size = [before, -(before + kernel[1]) % fold], [*size[:2], size[2] // fold, inputs]
+        value = subgraph.reshape(value, size)
+        left, columns = (padding[1] + before) // fold, (kernel[1] + sum(widths)) // fold
         right = shape(node)[3] - 1 + columns - left - size[2]
         window |= {"padding_left": left, "padding_right": right, "kernel_width": columns, "subsampling_width": 1}
-    value = subgraph.emit(
-        schema.XNNConv2d,
-        size_in(node, NHWC),
-        groups=groups,
-        group_input_channels=weight.shape[3],
-        group_output_channels=outputs // groups,
-        input1_id=_layer_input(subgraph, value, size, 3),
-        filter_id=subgraph.packed(weight, scales),
-        bias_id=bias,
-        **window,
-    )
-    subgraph.hold(node, value, NHWC)
+    value, size, parts = _layer_input(subgraph, value, size, 3), size_in(node, NHWC), []
+    for weight, scales, bias in _parameters(subgraph, node, whole=groups > 1):
+        weight = F.pad(weight, widths).permute(NHWC).reshape(len(weight), kernel[0], -1, inputs)
+        channels = {"groups": groups, "group_input_channels": inputs, "group_output_channels": len(weight) // groups}
+        operands = {"input1_id": value, "filter_id": subgraph.packed(weight, scales), "bias_id": bias}
+        parts.append(subgraph.emit(schema.XNNConv2d, [*size[:3], len(weight)], **channels, **operands, **window))
+    subgraph.hold(node, _joined(subgraph, parts, size, 3), NHWC)
 
 
 def _max_pool(subgraph: Subgraph, node: fx.Node, source: fx.Node, *options: Any) -> None:
@@ -209,7 +216,7 @@ def _matmul(subgraph: Subgraph, node: fx.Node, left: fx.Node, right: fx.Node) ->
     *batch, rows, columns = natural(right)
     if (constant := subgraph.graph.value(right)) is not None:
         value, flags = subgraph.packed(constant), 0
-    elif subgraph.order(right)[-1] == rows:
+    elif subgraph.order(right)[-1] == rows or subgraph.step:  # int8 is quicker to transpose than to pack by columns
         value, flags = subgraph.fetch(right, (*batch, columns, rows)), xnn.XNN_FLAG_TRANSPOSE_B
     else:
         value, flags = subgraph.fetch(right), 0
@@ -252,12 +259,20 @@ def _permute(subgraph: Subgraph, node: fx.Node, source: fx.Node, dims: list[int]
 
 
 def _reshape(subgraph: Subgraph, node: fx.Node, source: fx.Node, _size: list[int]) -> None:
-    subgraph.hold(node, subgraph.reshape(subgraph.fetch(source), shape(node)))
+    """Keeps the order in memory where it can, so that a map that is flattened into tokens stays channels-last."""
+    order = subgraph.order(source)
+    view = torch.empty_permuted(shape(source), order, device="meta").reshape(shape(node))
+    kept = tuple(sorted(natural(node), key=lambda axis: (view.shape[axis] > 1, -view.stride(axis))))
+    if view.is_contiguous():  # which includes a copy
+        order, kept = natural(source), natural(node)
+    subgraph.hold(node, subgraph.reshape(subgraph.fetch(source, order), size_in(node, kept)), kept)
 
 
 def _slice(subgraph: Subgraph, node: fx.Node, source: fx.Node, dim: int, start: Any, end: Any, _step: int) -> None:
-    order, first = subgraph.order(source), range(shape(source)[dim])[start:end].start
-    offsets, size = [first if axis == natural(node)[dim] else 0 for axis in order], size_in(node, order)
+    order, first, dim = subgraph.order(source), range(shape(source)[dim])[start:end].start, natural(node)[dim]
+    if math.prod(size_in(node, order)[order.index(dim) :]) < MIN_RUN:
+        order = (dim, *(axis for axis in order if axis != dim))
+    offsets, size = [first if axis == dim else 0 for axis in order], size_in(node, order)
     fields = {"input_id": subgraph.fetch(source, order), "num_dims": len(size), "offsets": offsets, "sizes": size}
     subgraph.hold(node, subgraph.emit(schema.XNNStaticSlice, size, **fields), order)
 
@@ -278,10 +293,16 @@ def _pad(subgraph: Subgraph, node: fx.Node, source: fx.Node, widths: list[int], 
 
 def _cat(subgraph: Subgraph, node: fx.Node, parts: list[fx.Node], dim: int) -> None:
     order = subgraph.order(max(parts, key=lambda part: shape(part)[dim]))
-    values = [subgraph.fetch(part, order) for part in parts] + [xnn.XNN_INVALID_VALUE_ID] * (5 - len(parts))
+    values = [subgraph.fetch(part, order) for part in parts]
+    subgraph.hold(node, _joined(subgraph, values, size_in(node, order), order.index(natural(node)[dim])), order)
+
+
+def _joined(subgraph: Subgraph, parts: list[int], size: list[int], axis: int) -> int:
+    if len(parts) == 1:
+        return parts[0]
+    values = parts + [xnn.XNN_INVALID_VALUE_ID] * (MAX_PARTS - len(parts))
     fields = {f"input{position}_id": value for position, value in enumerate(values, 1)}
-    operator, axis = getattr(schema, f"XNNConcatenate{len(parts)}"), order.index(natural(node)[dim])
-    subgraph.hold(node, subgraph.emit(operator, size_in(node, order), axis=axis, **fields), order)
+    return subgraph.emit(getattr(schema, f"XNNConcatenate{len(parts)}"), size, axis=axis, **fields)
 
 
 WRITERS: dict[Any, Callable[..., None]] = {
