@@ -25,7 +25,6 @@ from workbench.system.worker import Worker
 
 THREADS = 2
 COMMON = {"threads": THREADS, "precisions": "fp32,bf16,int8"}
-DETR_BUDGET = {"max_ap_loss": 1.0}
 
 
 def show(runs):
@@ -52,9 +51,9 @@ def write_plain_nncf(source, samples, path):
     openvino.save_model(nncf.quantize(model, nncf.Dataset(samples), **options), path, compress_to_fp16=False)
 
 
-def against_nncf(out, coco):
+def against_nncf(out, coco, budget):
     photos = [jobs.PhotoFile(photo.path, photo.sha256, "apply") for photo in open_calibration(coco).photos]
-    for model, data in {"detr-r50@480": {"data": coco, **DETR_BUDGET}, "rfdetr-nano": {"untrained": True}}.items():
+    for model, data in {"detr-r50@480": {"data": coco, **budget}, "rfdetr-nano": {"untrained": True}}.items():
         runs = wb.sweep(model, calibration=coco, out=out / model, profile=False, **COMMON, **data)
         source, ours = (
             locate(record_of(runs[(runs.runtime == runtime) & (runs.precision == precision)].iloc[0]).artifact)
@@ -82,11 +81,13 @@ if __name__ == "__main__":
     parser.add_argument("--coco")
     parser.add_argument("--yolo", nargs=2)
     parser.add_argument("--nncf")
+    parser.add_argument("--max-ap-loss", type=float, default=0.8, help="DETR's budget (default: %(default)s)")
     options = parser.parse_args()
+    budget = {"max_ap_loss": options.max_ap_loss}
     print(describe_host().cpu)
     if coco := options.coco:
         runtimes = "onnxruntime,executorch,openvino"
-        show(wb.sweep("detr-r50@480", runtimes=runtimes, data=coco, out=options.out / "detr", **COMMON, **DETR_BUDGET))
+        show(wb.sweep("detr-r50@480", runtimes=runtimes, data=coco, out=options.out / "detr", **COMMON, **budget))
     if options.yolo:
         file, data = options.yolo
         for size, more in [(128, {}), (640, {"untrained": True, "calibration": data})]:
@@ -101,4 +102,4 @@ if __name__ == "__main__":
                 )
             )
     if options.nncf:
-        against_nncf(options.out, options.nncf)
+        against_nncf(options.out, options.nncf, budget)
