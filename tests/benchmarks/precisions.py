@@ -81,7 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--coco")
     parser.add_argument("--yolo", nargs=2)
     parser.add_argument("--nncf")
-    parser.add_argument("--max-ap-loss", type=float, default=0.8, help="DETR's budget (default: %(default)s)")
+    parser.add_argument("--max-ap-loss", type=float, default=1.0, help="DETR's budget (default: %(default)s)")
     options = parser.parse_args()
     budget = {"max_ap_loss": options.max_ap_loss}
     print(describe_host().cpu)

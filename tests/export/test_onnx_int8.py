@@ -170,6 +170,18 @@ def test_onnx_runtime_is_left_no_float_convolution_to_quantise_itself(tmp_path):
         assert operators(scheme.model([name]), tmp_path)["QLinearConv"] == 4
 
 
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_the_rounding_errors_of_each_kernel_cancel(runtime, tmp_path):
+    model = float_model(lambda: nn.Sequential(nn.Conv2d(3, 8, 7, bias=False), nn.ReLU(), nn.Conv2d(8, 8, 1)), tmp_path)
+    quantised = scheme_of(runtime, model).model([])
+    [exact], [codes] = (
+        [each[:, :3] for each in found if each.shape[-1] == 7]
+        for found in (weights(model, np.float32), weights(quantised, np.int8))
+    )
+    steps = (exact * codes).sum((1, 2, 3), keepdims=True) / np.square(codes, dtype=float).sum((1, 2, 3), keepdims=True)
+    assert np.abs((exact / steps - codes).sum((2, 3))).max() < 1  # Rounded one by one, they would reach about 4.
+
+
 def openvino_kernels(model):
     from workbench.runtimes.openvino import openvino
 

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from workbench.export.onnx_graph import Feeds, find_layers, reads, shapes_of, with_nodes
 from workbench.export.onnx_ranges import grid_over, statistics
-from workbench.lowering.rounding import round_kernels
+from workbench.lowering.rounding import mean_error, round_kernels
 
 # Operators between convolutions that the runtime has in integers. Those that only move values keep their range.
 MOVES = ("MaxPool", "Resize", "Slice", "Split")
@@ -153,12 +153,9 @@ class OnnxRuntimeInt8:
             # The bias is counted in steps of the sums, and must fit in 32 bits even where the weights are all but zero.
             steps = np.maximum(steps, np.abs(bias).reshape(steps.shape) / input_step / 2**30).astype(np.float32)
             codes = round_kernels(weight / steps, MAX_WEIGHT)
-            # The bias also cancels the mean error that rounding the weights makes.
-            error = (weight - codes * steps).sum(axis=(2, 3))
-            groups = mean_input.reshape(-1, weight.shape[1], 1)
-            bias = bias + (error.reshape(len(groups), -1, weight.shape[1]) @ groups).ravel()
+            bias = bias + mean_error(weight - codes * steps, mean_input)
             self._add(f"{node.name}/bias", np.rint(bias / steps.ravel() / input_step).astype(np.int32))
-            if len(groups) == 1 and (missing := -weight.shape[1] % CHANNEL_BLOCK):
+            if len(mean_input) == weight.shape[1] and (missing := -weight.shape[1] % CHANNEL_BLOCK):
                 codes = np.pad(codes, [(0, 0), (0, missing), (0, 0), (0, 0)])
                 self._add(f"{node.name}/pads", np.array([0, 0, 0, 0, 0, missing, 0, 0], np.int64))
         self._add(f"{node.name}/int8", codes.astype(np.int8))

@@ -22,7 +22,7 @@ def statistics(
     model: onnx.ModelProto, ranged: list[str], averaged: list[str], calibration: Sequence[Feeds]
 ) -> tuple[dict[str, tuple[float, float]], dict[str, np.ndarray]]:
     """The extremes of some maps and the channel means of others, over all the photos."""
-    if not ranged:
+    if not ranged and not averaged:
         return {}, {}
     probes = [(operator, name) for name in ranged for operator in ("ReduceMin", "ReduceMax")]
     probes += [("GlobalAveragePool", name) for name in averaged]

@@ -12,7 +12,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from workbench.export.onnx_graph import Feeds, find_layers, shapes_of, with_nodes
+from workbench.export.onnx_int8 import MAX_WEIGHT
 from workbench.export.onnx_ranges import grid_over, statistics
+from workbench.lowering.rounding import mean_error, round_kernels
 
 # NNCF and OpenVINO's model converter, which it imports, send usage statistics unless stopped before their import.
 os.environ["NNCF_CI"] = "1"
@@ -48,6 +50,7 @@ class OpenVinoInt8:
                     unsigned = (zero.astype(int) + 128).astype(np.uint8)
                     self._constants[node.input[2]] = numpy_helper.from_array(unsigned, node.input[2])
         self.layers = self._rounded_layers()
+        self._round_kernels(calibration)
         self._sums = self._round_sums(calibration)
 
     def model(self, float_layers: Collection[str]) -> onnx.ModelProto:
@@ -66,15 +69,32 @@ class OpenVinoInt8:
         nodes = [node if node.name in kept else self._floats.get(node.name, node) for node in graph.node]
         return with_nodes(self._model, nodes, self._constants.values())
 
+    def _convolutions(self) -> list[onnx.NodeProto]:
+        return [node for node in self._quantized.graph.node if node.op_type == "Conv" and node.name in self.layers]
+
+    def _round_kernels(self, calibration: Sequence[Feeds]) -> None:
+        """Round the convolutions' weights anew on NNCF's grids, so that their errors cancel."""
+        graph = self._quantized.graph
+        writers = {node.output[0]: node for node in graph.node}
+        layers = [(node, self._floats[node.name].input) for node in self._convolutions()]
+        _, means = statistics(self._model, [], sorted({floats[0] for _, floats in layers}), calibration)
+        for node, (source, *parameters) in layers:
+            weight, *bias = (numpy_helper.to_array(self._constants[name]) for name in parameters)
+            stored, scale = writers[node.input[1]].input[:2]
+            steps = numpy_helper.to_array(self._constants[scale]).reshape(-1, 1, 1, 1)
+            codes = round_kernels(weight / steps, MAX_WEIGHT)
+            self._constants[stored] = numpy_helper.from_array(codes.astype(np.int8), stored)
+            node.input[2:] = [name := f"{node.name}/bias"]
+            corrected = sum(bias) + mean_error(weight - codes * steps, means[source])
+            self._constants[name] = numpy_helper.from_array(corrected, name)
+
     def _round_sums(self, calibration: Sequence[Feeds]) -> dict[str, set[str]]:
         """Round both terms of each residual sum, or OpenVINO will not fuse it into its convolution.
 
         Returns the convolutions that each such sum reads.
         """
         graph = self._quantized.graph
-        convolved = {
-            node.output[0]: node.name for node in graph.node if node.op_type == "Conv" and node.name in self.layers
-        }
+        convolved = {node.output[0]: node.name for node in self._convolutions()}
         sources = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
         rounded = {
             sources[node.input[0]]: node.output[0]

@@ -16,3 +16,9 @@ def round_kernels(exact: np.ndarray, largest: int) -> np.ndarray:
         order = np.argsort(-errors * np.sign(excess), 1, kind="stable")  # first, the cheapest to round the other way
         codes[np.arange(len(codes))[:, None], order] += (np.arange(kernels.shape[1]) < abs(excess)) * np.sign(excess)
     return codes.clip(-largest, largest).reshape(exact.shape)
+
+
+def mean_error(errors: np.ndarray, mean_input: np.ndarray) -> np.ndarray:
+    """What the errors of its weights add to each output channel on average, which the bias can take up."""
+    groups = mean_input.reshape(-1, errors.shape[1], 1)
+    return (errors.reshape(len(groups), -1, errors.shape[1], errors[0, 0].size).sum(3) @ groups).ravel()

@@ -262,7 +262,7 @@ def _reshape(subgraph: Subgraph, node: fx.Node, source: fx.Node, _size: list[int
     """Keeps the order in memory where it can, so that a map that is flattened into tokens stays channels-last."""
     order = subgraph.order(source)
     view = torch.empty_permuted(shape(source), order, device="meta").reshape(shape(node))
-    kept = tuple(sorted(natural(node), key=lambda axis: (view.shape[axis] > 1, -view.stride(axis))))
+    kept = tuple(sorted(natural(node), key=lambda axis: (view.shape[axis] > 1, -view.stride()[axis])))
     if view.is_contiguous():  # which includes a copy
         order, kept = natural(source), natural(node)
     subgraph.hold(node, subgraph.reshape(subgraph.fetch(source, order), size_in(node, kept)), kept)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.lowering.rounding import round_kernels
+from workbench.lowering.rounding import mean_error, round_kernels
 
 LARGEST_BIAS = 2**30  # which leaves room for the products in an int32
 
@@ -50,8 +50,6 @@ def round_weights(
     exact = rows / scales[:, None]
     codes = torch.from_numpy(round_kernels(exact.reshape(weight.shape).numpy(), 127)).flatten(1)
     if mean is not None:
-        groups = len(mean) // weight.shape[1]
-        errors = exact.sub_(codes).reshape(groups, len(weight) // groups, -1)
-        means = mean.repeat_interleave(weight[0, 0].numel()).reshape(groups, -1, 1)
-        bias = bias + (errors @ means).flatten() * scales
+        errors = exact.sub_(codes).reshape(weight.shape)
+        bias = bias + torch.from_numpy(mean_error(errors.numpy(), mean.numpy())) * scales
     return codes.to(torch.int8).reshape(weight.shape), scales, bias
