@@ -170,16 +170,22 @@ def test_onnx_runtime_is_left_no_float_convolution_to_quantise_itself(tmp_path):
         assert operators(scheme.model([name]), tmp_path)["QLinearConv"] == 4
 
 
+@pytest.mark.parametrize("groups", [1, 3])
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
-def test_the_rounding_errors_of_each_kernel_cancel(runtime, tmp_path):
-    model = float_model(lambda: nn.Sequential(nn.Conv2d(3, 8, 7, bias=False), nn.ReLU(), nn.Conv2d(8, 8, 1)), tmp_path)
+def test_each_weight_is_within_a_step_and_the_errors_of_each_kernel_cancel(runtime, groups, tmp_path):
+    def build():
+        return nn.Sequential(nn.Conv2d(3, 3, 7, groups=groups, bias=False), nn.ReLU(), nn.Conv2d(3, 8, 1))
+
+    model = float_model(build, tmp_path)
     quantised = scheme_of(runtime, model).model([])
     [exact], [codes] = (
         [each[:, :3] for each in found if each.shape[-1] == 7]
         for found in (weights(model, np.float32), weights(quantised, np.int8))
     )
     steps = (exact * codes).sum((1, 2, 3), keepdims=True) / np.square(codes, dtype=float).sum((1, 2, 3), keepdims=True)
-    assert np.abs((exact / steps - codes).sum((2, 3))).max() < 1  # Rounded one by one, they would reach about 4.
+    errors = exact / steps - codes
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum((2, 3))).max() < 1  # Rounded one by one, they would reach about 4.
 
 
 def openvino_kernels(model):

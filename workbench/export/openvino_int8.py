@@ -12,7 +12,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 from workbench.export.onnx_graph import Feeds, find_layers, shapes_of, with_nodes
-from workbench.export.onnx_int8 import MAX_WEIGHT
 from workbench.export.onnx_ranges import grid_over, statistics
 from workbench.lowering.rounding import mean_error, round_kernels
 
@@ -82,7 +81,7 @@ class OpenVinoInt8:
             weight, *bias = (numpy_helper.to_array(self._constants[name]) for name in parameters)
             stored, scale = writers[node.input[1]].input[:2]
             steps = numpy_helper.to_array(self._constants[scale]).reshape(-1, 1, 1, 1)
-            codes = round_kernels(weight / steps, MAX_WEIGHT)
+            codes = round_kernels(weight / steps, 127)  # Depthwise layers cannot overflow, and keep all 8 bits.
             self._constants[stored] = numpy_helper.from_array(codes.astype(np.int8), stored)
             node.input[2:] = [name := f"{node.name}/bias"]
             corrected = sum(bias) + mean_error(weight - codes * steps, means[source])
