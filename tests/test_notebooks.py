@@ -123,7 +123,8 @@ def test_by_hand_runs_to_its_end_without_noise(tmp_path, blobs_onnx, blobs_pte, 
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
     assert re.search(r"AP by the manifest: [89]\d", str(outputs)) and "ssdlite" in outputs[-1].data["text/plain"]
     lines = [line for output in outputs if output.get("name") == "stderr" for line in output.text.splitlines()]
-    assert [line for line in lines if line.strip() and "|" not in line] == []
+    # Progress bars are no noise, and nor is a wait while another test times something.
+    assert [line for line in lines if line.strip() and not re.search(r"\||^Waiting for another sweep", line)] == []
 
 
 def test_init_copies_every_notebook(tmp_path):
