@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import os
 import sys
 from collections.abc import Collection, Sequence
 
@@ -15,8 +14,7 @@ from workbench.export.onnx_graph import Feeds, find_layers, shapes_of, with_node
 from workbench.export.onnx_ranges import grid_over, statistics
 from workbench.lowering.rounding import mean_error, round_kernels
 
-# NNCF and OpenVINO's model converter, which it imports, send usage statistics unless stopped before their import.
-os.environ["NNCF_CI"] = "1"
+# NNCF imports OpenVINO's model converter, which sends usage statistics. NNCF's own are off through workbench.system.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
 import nncf  # noqa: E402
