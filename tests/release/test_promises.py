@@ -1,26 +1,35 @@
-"""What a release wrote, or told people to write, keeps working. Never edit that release's files in b45fdf4/."""
+"""What a release wrote, or told people to write, keeps working. Never edit the files in a release's folder.
+
+Each folder holds that release's notebooks and results that it made of the tiny detector. `shipped/` holds a program
+on a shipped folder, what it printed, and that folder's index. Only the paths of the machine were taken out.
+"""
 
 import importlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import workbench as wb
+from tests.devices import on_device
 from tests.invented import assert_holds
 from tests.test_commands import papermill
+from tests.tiny import QUICK
 from workbench.analysis.frame import record_of
 
-RELEASE = Path(__file__).with_name("b45fdf4")
+FIRST, SECOND = RELEASES = [Path(__file__).with_name(commit) for commit in ("b45fdf4", "7ba0d2a")]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 @pytest.fixture
-def results(tmp_path):
-    return shutil.copytree(RELEASE / "results", tmp_path / "results")
+def results(release, tmp_path):
+    return shutil.copytree(release / "results", tmp_path / "results")
 
 
+@each_release
 def test_its_records_open_whole(results):
     runs, stored = wb.load(results), pd.read_csv(results / "results.csv")
     for row in runs.itertuples():
@@ -32,22 +41,30 @@ def test_its_records_open_whole(results):
     assert set(runs.status) == {"ok", "failed", "unavailable"}
 
 
+@each_release
 def test_its_results_compare_recommend_and_render(results):
     runs = wb.load(results)
-    assert wb.compare(runs).paired.tolist() == [True, True]
+    assert wb.compare(runs).paired.all()
     assert wb.recommend(runs).best.model == "blobs"
-    assert "Ship blobs" in wb.report(results).read_text()
+    assert str(wb.recommend(runs, max_latency_ms=50).best.artifact_sha256[:12]) in wb.report(results).read_text()
+
+
+def test_a_stored_smoke_test_is_still_one():
+    assert "smoke" in str(wb.recommend(wb.load(SECOND / "smoke")))
 
 
 @pytest.mark.parametrize(
     "path",
     [
         "workbench.notebook.read_parameters",
+        "workbench.notebook.conclude",
         "workbench.frame.find_row",
         "workbench.coco.dataset.open_dataset",
         "workbench.reporting.sections.Report",
         "workbench.export.pte.lower",
         "workbench.export.convolution_choice.measure",
+        "workbench.lowering.convolution_choice.measure",
+        "workbench.processing.decoders.postprocess",
     ],
 )
 def test_its_import_paths_stay(path):
@@ -55,13 +72,37 @@ def test_its_import_paths_stay(path):
     assert callable(getattr(importlib.import_module(module), name))
 
 
-def test_its_notebooks_run(results, tmp_path, blobs_onnx, blobs_data):
-    def run(notebook, **parameters):
-        words = [word for name, value in parameters.items() for word in ("-p", name, value)]
-        assert (result := papermill(RELEASE / "notebooks" / notebook, tmp_path, *words)).returncode == 0, result.stderr
-        return (tmp_path / "out.ipynb").read_text()
+def run_notebook(path, folder, **parameters):
+    words = [word for name, value in parameters.items() for word in ("-p", name, value)]
+    assert (result := papermill(path, folder, *words)).returncode == 0, result.stderr
+    return (folder / "out.ipynb").read_text()
 
+
+@each_release
+def test_its_notebooks_run(release, results, tmp_path, blobs_onnx, blobs_pte, blobs_data):
+    asked = {"models": f"pair={blobs_onnx}+{blobs_pte}", "data": blobs_data, "time_budget": 0.001, "profile": False}
     for notebook in ("sweep.ipynb", "explore.ipynb"):
-        assert "Ship blobs.onnx" in run(notebook, models=blobs_onnx, data=blobs_data, time_budget=0.001, out="new")
-    assert "Ship blobs.onnx" in (tmp_path / "new/report.html").read_text()
-    assert "delegate partition" in run("explain.ipynb", results=results, model="blobs", runtime="executorch")
+        assert "scores 89.4 AP" in run_notebook(release / "notebooks" / notebook, tmp_path, **asked, out="new")
+    assert "scores 89.4 AP" in (tmp_path / "new/report.html").read_text()
+    row = {"results": results, "model": "blobs", "runtime": "executorch"}
+    assert "delegate partition" in run_notebook(release / "notebooks/explain.ipynb", tmp_path, **row)
+
+
+def test_its_by_hand_notebook_runs(tmp_path, blobs_onnx, blobs_pte, blobs_data):
+    asked = {"model": f"pair={blobs_onnx}+{blobs_pte}", "data": blobs_data, "time_budget": 0.001}
+    assert "AP by the manifest: 89.4" in run_notebook(SECOND / "notebooks/by_hand.ipynb", tmp_path, **asked)
+
+
+def test_a_program_on_its_shipped_folder_gives_the_same_on_a_new_one(tmp_path, blobs_onnx, blobs_data):
+    runs = wb.sweep(f"blobs={blobs_onnx}", runtimes="onnxruntime", data=blobs_data, out=tmp_path / "out", **QUICK)
+    (deploy := tmp_path / "deploy").mkdir()
+    shutil.copy(SECOND / "shipped/shipment.json", deploy)  # so the release's own shipment is what gets replaced
+    wb.ship(runs, deploy)
+    printed = on_device(sys.executable, SECOND / "shipped/use_detector.py", deploy, f"{blobs_data}/0.png").stdout
+    found, expected = json.loads(printed), json.loads((SECOND / "shipped/detections.json").read_text())
+    for name in ("check", "row", "threshold"):
+        assert found[name] == expected[name]
+    for name in ("text", "path", "bytes", "array"):
+        assert found[name] == [
+            {key: pytest.approx(value, abs=0.01) for key, value in each.items()} for each in expected[name]
+        ]
