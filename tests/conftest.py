@@ -43,6 +43,6 @@ def blobs_pte(blobs_onnx):
 
 @pytest.fixture(scope="session")
 def photo_path(cache):
-    from workbench.coco.dataset import open_dataset
+    from workbench.datasets.dataset import open_dataset
 
     return open_dataset("sample", 1).photos[0].path

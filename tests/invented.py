@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from workbench.coco.scores import METRICS
 from workbench.schema.accuracy import Accuracy, Resamples
 from workbench.schema.artifact import Artifact
 from workbench.schema.manifest import Manifest
 from workbench.schema.record import OperatorTotal, ProcessRun, Record, Timing
+from workbench.scoring.scores import METRICS
 from workbench.system.host import Cpu, Host
 from workbench.system.storage import key_of
 

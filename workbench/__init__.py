@@ -3,6 +3,10 @@
 import importlib
 from typing import Any
 
+from workbench.system import released_paths
+
+released_paths.install()
+
 # Imported on first use: timing processes import this package too, and their memory is measured.
 _HOMES = {
     "sweep": "sweeps.run",
@@ -27,7 +31,7 @@ _HOMES = {
     "time_runners": "sweeps.by_hand",
     "evaluate": "sweeps.by_hand",
     "draw": "reporting.photos",
-    "open_dataset": "coco.dataset",
+    "open_dataset": "datasets.dataset",
     "Model": "models.custom",
     "Manifest": "schema.manifest",
     "InputError": "system.errors",

@@ -186,7 +186,7 @@ def compare(before: Path, after: Path, fail_on_regression: bool, tolerance: floa
 @_flags(["images", "seed", "max_detections", "class_map", "exif"])
 def score(data: str, predictions: Path, **flags: Any) -> None:
     """Print the 12 COCO metrics of the results file PREDICTIONS on DATA, as one JSON object."""
-    from workbench.coco.predictions import score_file
+    from workbench.scoring.predictions import score_file
 
     metrics, notes = score_file(predictions, data, **validated(Settings, flags).model_dump(include=set(flags)))
     click.echo("\n".join(notes), err=True)

@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests.invented import accuracy, record, saved
 from workbench.analysis.panels import panels_of
-from workbench.coco.dataset import open_dataset
+from workbench.datasets.dataset import open_dataset
 from workbench.schema.accuracy import Curve, Threshold
 from workbench.schema.options import Limits
 

@@ -16,11 +16,11 @@ from pathlib import Path
 import cpuinfo
 import numpy as np
 
-from workbench.coco.bootstrap import difference, interval, resample
-from workbench.coco.dataset import open_dataset
-from workbench.coco.predictions import read_predictions
-from workbench.coco.scores import ClassMatches, Matches, evaluate
+from workbench.datasets.dataset import open_dataset
 from workbench.schema.detections import Detections
+from workbench.scoring.bootstrap import difference, interval, resample
+from workbench.scoring.predictions import read_predictions
+from workbench.scoring.scores import ClassMatches, Matches, evaluate
 
 WIDTH, HEIGHT = 640, 480
 POPULATION, DRAWS, HALVES = 3000, 100, 100

@@ -12,11 +12,11 @@ import pandas as pd
 
 import workbench as wb
 from workbench.analysis.frame import record_of
-from workbench.coco.agreement import share_reproduced
-from workbench.coco.dataset import open_dataset
+from workbench.datasets.dataset import open_dataset
 from workbench.measure import jobs
 from workbench.measure.host import describe_host
 from workbench.schema.artifact import locate
+from workbench.scoring.agreement import share_reproduced
 from workbench.system.worker import Worker
 
 SHOWN = ["model", "runtime", "latency_ratio", "ratio_low", "ratio_high", "ap_difference"]

@@ -15,7 +15,7 @@ import cpuinfo
 import numpy as np
 from PIL import Image
 
-from workbench.coco.dataset import open_dataset
+from workbench.datasets.dataset import open_dataset
 
 BOXES = 7  # In a photo, as in COCO.
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import workbench as wb
 from workbench.analysis.frame import record_of
-from workbench.coco.dataset import open_calibration
+from workbench.datasets.dataset import open_calibration
 from workbench.measure import jobs
 from workbench.measure.host import describe_host
 from workbench.measure.machines import ThisMachine

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from workbench.coco.classes import match_model
-from workbench.coco.dataset import open_dataset
+from workbench.datasets.classes import match_model
+from workbench.datasets.dataset import open_dataset
 from workbench.measure.accuracy import AccuracyPass
 from workbench.sweeps.exports import export_to
 from workbench.sweeps.settings import Settings
@@ -77,7 +77,7 @@ def images(coco, folder):
     import torch
 
     from tests.tiny import to_onnx
-    from workbench.coco.classes import COCO_CLASSES
+    from workbench.datasets.classes import COCO_CLASSES
     from workbench.schema.manifest import Manifest, manifest_path
 
     class Tiny(torch.nn.Linear):

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from workbench.coco.dataset import Photo, open_dataset
-from workbench.coco.scores import evaluate
+from workbench.datasets.dataset import Photo, open_dataset
 from workbench.export.drift import reference_of
 from workbench.schema.detections import Detections
+from workbench.scoring.scores import evaluate
 
 PHOTOS, OBJECTS = 150, 12
 SAME = {0: 0, 1: 1, 2: 2}

@@ -4,7 +4,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from workbench.coco.classes import COCO_CLASSES
+from workbench.datasets.classes import COCO_CLASSES
 from workbench.measure.contradictions import contradictions
 from workbench.processing.decoders import postprocess
 from workbench.schema.artifact import ArtifactFile

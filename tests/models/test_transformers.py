@@ -8,8 +8,7 @@ import torch
 import transformers as hf
 
 from tests.tiny import detections_of
-from workbench.coco.agreement import share_reproduced
-from workbench.coco.dataset import open_calibration
+from workbench.datasets.dataset import open_calibration
 from workbench.export.build import build
 from workbench.export.recipe import Recipe
 from workbench.models.catalogue import TRANSFORMERS_FAMILIES
@@ -19,6 +18,7 @@ from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
 from workbench.processing.photos import read_photo
 from workbench.schema.detections import Detections
+from workbench.scoring.agreement import share_reproduced
 from workbench.system.errors import InputError
 
 SIDE = 64

@@ -12,7 +12,7 @@ import workbench as wb
 from tests.analysis.test_recommendation import THRESHOLD, scored
 from tests.invented import accuracy, host, record, saved
 from workbench import cli
-from workbench.coco.dataset import open_dataset
+from workbench.datasets.dataset import open_dataset
 from workbench.reporting.sections import Report
 from workbench.schema.accuracy import Curve
 from workbench.schema.options import ReportOptions

@@ -12,7 +12,7 @@ import pytest
 
 import workbench as wb
 from tests.invented import accuracy, host, record, saved
-from workbench.coco.dataset import open_dataset
+from workbench.datasets.dataset import open_dataset
 from workbench.measure.gallery import save_gallery
 from workbench.reporting.main_plot import pareto_front
 from workbench.reporting.sections import Report

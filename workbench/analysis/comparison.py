@@ -8,8 +8,8 @@ import pandas as pd
 
 from workbench.analysis.frame import as_row, as_runs, load, record_of
 from workbench.analysis.wording import row_label
-from workbench.coco import bootstrap
 from workbench.schema import latency
+from workbench.scoring import bootstrap
 from workbench.system.errors import InputError, unknown
 from workbench.system.host import Host
 from workbench.system.storage import home_expanded

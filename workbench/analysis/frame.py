@@ -11,11 +11,11 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.standing import Standing, standings_of
-from workbench.coco import bootstrap
-from workbench.coco.scores import METRICS
 from workbench.runtimes import RUNTIMES
 from workbench.schema import latency
 from workbench.schema.record import NewerFormatError, Record, read_record
+from workbench.scoring import bootstrap
+from workbench.scoring.scores import METRICS
 from workbench.system.errors import InputError, unknown
 from workbench.system.storage import home_expanded, replacing, stamp_of
 

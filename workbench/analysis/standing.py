@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.coco import bootstrap
 from workbench.models.origin import changed_origin
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import last_seen
 from workbench.schema.precision import FULL, PRECISIONS
 from workbench.schema.record import FROM_FILE, Record
+from workbench.scoring import bootstrap
 
 # A row of reduced precision has collapsed when it loses more than both of these.
 COLLAPSE_POINTS = 3

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from workbench.coco.agreement import count_pairs, overlaps, share_reproduced
 from workbench.export.quantize import Job, quantize
 from workbench.export.recipe import Recipe
 from workbench.models.files import artifact_of
@@ -22,6 +21,7 @@ from workbench.processing.photos import read_photo
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.manifest import Manifest
 from workbench.schema.precision import PRECISIONS
+from workbench.scoring.agreement import count_pairs, overlaps, share_reproduced
 from workbench.system.errors import InputError, UnavailableError
 from workbench.system.storage import function_named
 

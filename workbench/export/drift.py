@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from workbench.coco.agreement import overlaps
-from workbench.coco.dataset import Dataset
-from workbench.coco.scores import evaluate
+from workbench.datasets.dataset import Dataset
 from workbench.schema.detections import Detections
+from workbench.scoring.agreement import overlaps
+from workbench.scoring.scores import evaluate
 
 MIN_IOU = 0.5
 # Taken for a model whose photos have no labels. Its box error is 1 - IoU with the true box.

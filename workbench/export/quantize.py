@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from workbench.coco.dataset import Photo
+from workbench.datasets.dataset import Photo
 from workbench.export.drift import reference_of
 from workbench.export.float_layers import search
 from workbench.export.recipe import Budget, Recipe, part_of

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import RootModel
 
-from workbench.coco.dataset import Dataset, Photo
+from workbench.datasets.dataset import Dataset, Photo
 from workbench.models.source import Source, weights_key
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import Artifact, ArtifactFile

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from workbench.coco import bootstrap, classes, scores, threshold
-from workbench.coco.classes import ClassMatch
-from workbench.coco.dataset import Dataset
+from workbench.datasets import classes
+from workbench.datasets.classes import ClassMatch
+from workbench.datasets.dataset import Dataset
 from workbench.measure.contradictions import contradictions
 from workbench.measure.detections import open_store
 from workbench.measure.gallery import save_gallery
@@ -17,6 +17,7 @@ from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.schema.precision import PRECISIONS
+from workbench.scoring import bootstrap, scores, threshold
 from workbench.system.host import Host, library_versions, using_host
 from workbench.system.progress import progress
 from workbench.system.storage import key_of, source_key
@@ -49,7 +50,10 @@ class AccuracyPass:
     @property
     def key(self) -> str:
         data = (self.dataset.key, self.dataset.description, self.dataset.notes)
-        scoring = (library_versions("pycocotools"), source_key("coco/*", "measure/accuracy", "measure/contradictions"))
+        scoring = (
+            library_versions("pycocotools"),
+            source_key("datasets/*", "scoring/*", "measure/accuracy", "measure/contradictions"),
+        )
         return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
 
     def detections(self, machines: Machines, label: str, time_limit: float) -> list[Detections]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from workbench.coco.dataset import Photo
+from workbench.datasets.dataset import Photo
 from workbench.schema.detections import Detections
 from workbench.system.storage import cache_dir
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
-from workbench.coco.dataset import Dataset
+from workbench.datasets.dataset import Dataset
 from workbench.processing.photos import ExifPolicy
 from workbench.schema.detections import Detections
 from workbench.system.storage import read_checked, write_text

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from workbench.coco.classes import COCO_CLASSES
+from workbench.datasets.classes import COCO_CLASSES
 from workbench.models.catalogue import RFDETR_PROCESSING
 from workbench.models.families import mask_coefficients
 from workbench.models.signature import Signature

@@ -11,7 +11,7 @@ import torch
 from rfdetr.export.prepare import prepare_export_graph
 from rfdetr.utilities.io import _safe_torch_load
 
-from workbench.coco.classes import COCO_CLASSES
+from workbench.datasets.classes import COCO_CLASSES
 from workbench.models.catalogue import CATALOGUE, RFDETR_PROCESSING
 from workbench.models.loading import perturb
 from workbench.models.source import PLUS_LICENCE, Source

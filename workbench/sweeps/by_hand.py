@@ -15,8 +15,7 @@ import pandas as pd
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
-from workbench.coco.classes import match_model
-from workbench.coco.scores import METRICS
+from workbench.datasets.classes import match_model
 from workbench.measure.accuracy import AccuracyPass
 from workbench.measure.host import describe_host
 from workbench.measure.machines import Machines
@@ -29,6 +28,7 @@ from workbench.runtimes.protocol import Session
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.schema.record import Record
+from workbench.scoring.scores import METRICS
 from workbench.sweeps.exports import NO_FILE, Copies
 from workbench.sweeps.folder import ResultsFolder
 from workbench.sweeps.plan import Plan, make_plan

@@ -4,7 +4,7 @@ import contextlib
 
 import pandas as pd
 
-from workbench.coco.dataset import pending_downloads
+from workbench.datasets.dataset import pending_downloads
 from workbench.export.recipe import Recipe
 from workbench.models.source import Source
 from workbench.sweeps.plan import make_plan

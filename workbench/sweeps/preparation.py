@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.coco.classes import COCO_CLASSES, has_class, match_model
-from workbench.coco.dataset import Dataset, has_train_split, open_calibration
+from workbench.datasets.classes import COCO_CLASSES, has_class, match_model
+from workbench.datasets.dataset import Dataset, has_train_split, open_calibration
 from workbench.export.pool import fastest_tuning
 from workbench.export.recipe import Budget, Recipe, part_of
 from workbench.lowering.convolution_choice import Tuning

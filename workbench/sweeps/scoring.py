@@ -1,7 +1,7 @@
 """The last stage of a sweep: score each row, and save it."""
 
-from workbench.coco.classes import match_model
-from workbench.coco.dataset import Dataset
+from workbench.datasets.classes import match_model
+from workbench.datasets.dataset import Dataset
 from workbench.measure.accuracy import AccuracyPass, peers
 from workbench.measure.gallery import gallery_path
 from workbench.measure.machines import Machines

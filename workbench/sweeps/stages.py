@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from workbench.coco.dataset import Dataset, open_dataset
+from workbench.datasets.dataset import Dataset, open_dataset
 from workbench.export.pool import export_all
 from workbench.export.recipe import Recipe
 from workbench.measure.jobs import PhotoFile

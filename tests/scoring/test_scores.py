@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from workbench.coco.dataset import open_dataset
-from workbench.coco.predictions import read_predictions
-from workbench.coco.scores import METRICS, evaluate
+from workbench.datasets.dataset import open_dataset
 from workbench.schema.detections import Detections
+from workbench.scoring.predictions import read_predictions
+from workbench.scoring.scores import METRICS, evaluate
 from workbench.system.errors import InputError
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from workbench.coco.predictions import score_file
+from workbench.scoring.predictions import score_file
 from workbench.system.errors import InputError
 
 

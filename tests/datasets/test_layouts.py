@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from workbench.coco import archives
-from workbench.coco.dataset import has_train_split, open_calibration, open_dataset
-from workbench.coco.predictions import score_file
+from workbench.datasets import archives
+from workbench.datasets.dataset import has_train_split, open_calibration, open_dataset
+from workbench.scoring.predictions import score_file
 from workbench.system.errors import InputError
 
 ROW = "1 0.25 0.5 0.25 0.5\n"

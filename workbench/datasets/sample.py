@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from workbench.coco.classes import COCO_CLASSES
+from workbench.datasets.classes import COCO_CLASSES
 from workbench.processing.photos import is_readable
 from workbench.system.storage import cache_dir, file_sha256, replacing, write_text
 

@@ -10,8 +10,8 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from workbench.coco.annotations import AREA, CLASS, CROWD, IGNORED
-from workbench.coco.dataset import Dataset
+from workbench.datasets.annotations import AREA, CLASS, CROWD, IGNORED
+from workbench.datasets.dataset import Dataset
 from workbench.schema.detections import Detections
 from workbench.system.errors import InputError
 

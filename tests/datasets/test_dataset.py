@@ -8,8 +8,8 @@ import pytest
 from PIL import ExifTags, Image
 from pycocotools import mask
 
-from workbench.coco import formats
-from workbench.coco.dataset import open_calibration, open_dataset
+from workbench.datasets import coco_fields as formats
+from workbench.datasets.dataset import open_calibration, open_dataset
 from workbench.system.errors import InputError
 
 
@@ -222,7 +222,7 @@ def test_the_sample_is_reproducible_and_apart_from_its_calibration(tmp_path, mon
 
 
 def test_imports_are_light():
-    code = "import sys, workbench.coco.bootstrap; print({'torch', 'scipy', 'skimage'} & set(sys.modules))"
+    code = "import sys, workbench.scoring.bootstrap; print({'torch', 'scipy', 'skimage'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from workbench.coco.formats import read_json
+from workbench.datasets.coco_fields import read_json
 from workbench.processing.photos import is_readable
 from workbench.system.errors import InputError, UnavailableError
 from workbench.system.progress import progress

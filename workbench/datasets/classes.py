@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from workbench.coco.formats import tidy
+from workbench.datasets.coco_fields import tidy
 from workbench.system.errors import InputError, unknown
 
 COCO_CLASSES: dict[int, str] = {

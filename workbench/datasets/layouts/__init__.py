@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from workbench.coco.annotations import Split
-from workbench.coco.layouts import coco, voc, yolo
+from workbench.datasets.annotations import Split
+from workbench.datasets.layouts import coco, voc, yolo
 from workbench.system.errors import InputError
 
 # What each needs, and its function. The first that finds a val split is used, or else the first that finds any.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from workbench.coco.scores import Matches
 from workbench.schema.accuracy import Curve, Threshold
+from workbench.scoring.scores import Matches
 
 ENOUGH_PHOTOS, ENOUGH_OBJECTS = 30, 100
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from workbench.coco.scores import ClassMatches, Matches
 from workbench.schema.accuracy import Resamples
+from workbench.scoring.scores import ClassMatches, Matches
 from workbench.system.errors import InputError
 
 RECALL_LEVELS = np.linspace(0, 1, 101)

@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 
-from workbench.coco import bootstrap
-from workbench.coco.bootstrap import difference, interval, resample, weighted_ap
-from workbench.coco.dataset import open_dataset
-from workbench.coco.predictions import read_predictions
-from workbench.coco.scores import evaluate
+from workbench.datasets.dataset import open_dataset
 from workbench.schema.accuracy import Resamples
+from workbench.scoring import bootstrap
+from workbench.scoring.bootstrap import difference, interval, resample, weighted_ap
+from workbench.scoring.predictions import read_predictions
+from workbench.scoring.scores import evaluate
 from workbench.system.errors import InputError
 
 

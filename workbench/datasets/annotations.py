@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.coco.formats import ImageEntry
+from workbench.datasets.coco_fields import ImageEntry
 
 CLASS, AREA, CROWD = 4, 5, 6  # The columns after x, y, width and height.
 IGNORED = 2  # In the CROWD column: a single object that counts neither way.

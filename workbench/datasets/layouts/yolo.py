@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.coco.annotations import Annotations, Split, by_image, repair
-from workbench.coco.archives import is_unpacked
-from workbench.coco.classes import distinct_names
-from workbench.coco.formats import read_lines
-from workbench.coco.layouts import paths
+from workbench.datasets.annotations import Annotations, Split, by_image, repair
+from workbench.datasets.archives import is_unpacked
+from workbench.datasets.classes import distinct_names
+from workbench.datasets.coco_fields import read_lines
+from workbench.datasets.layouts import paths
 from workbench.system.errors import InputError
 from workbench.system.storage import home_expanded
 from workbench.system.validation import read_yaml

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from workbench.coco.agreement import overlaps
-from workbench.coco.classes import first_few, match_model
-from workbench.coco.dataset import Dataset, open_dataset
-from workbench.coco.formats import Prediction, check_box_convention, read_json, validated
-from workbench.coco.layouts.paths import parts_of, portable
-from workbench.coco.scores import evaluate
+from workbench.datasets.classes import first_few, match_model
+from workbench.datasets.coco_fields import Prediction, check_box_convention, read_json, validated
+from workbench.datasets.dataset import Dataset, open_dataset
+from workbench.datasets.layouts.paths import parts_of, portable
 from workbench.schema.detections import Detections
+from workbench.scoring.agreement import overlaps
+from workbench.scoring.scores import evaluate
 from workbench.system.errors import InputError
 from workbench.system.storage import home_expanded
 

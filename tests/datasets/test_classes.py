@@ -1,6 +1,6 @@
 import pytest
 
-from workbench.coco.classes import COCO_CLASSES, ClassMatch, match_classes, unmatched_warnings
+from workbench.datasets.classes import COCO_CLASSES, ClassMatch, match_classes, unmatched_warnings
 from workbench.system.errors import InputError
 
 

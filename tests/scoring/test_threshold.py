@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from pycocotools.mask import iou
 
-from workbench.coco.dataset import open_dataset
-from workbench.coco.predictions import read_predictions
-from workbench.coco.scores import evaluate
-from workbench.coco.threshold import best_threshold, curve
+from workbench.datasets.dataset import open_dataset
+from workbench.scoring.predictions import read_predictions
+from workbench.scoring.scores import evaluate
+from workbench.scoring.threshold import best_threshold, curve
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from workbench.coco.annotations import AREA, IGNORED, Annotations, Split, repair
-from workbench.coco.classes import distinct_names, plain_name
-from workbench.coco.formats import Annotation, AnnotationFile, check_box_convention, read_json, validated
-from workbench.coco.layouts.paths import SPLITS, PhotoFinder, base_of, is_hidden, split_of
+from workbench.datasets.annotations import AREA, IGNORED, Annotations, Split, repair
+from workbench.datasets.classes import distinct_names, plain_name
+from workbench.datasets.coco_fields import Annotation, AnnotationFile, check_box_convention, read_json, validated
+from workbench.datasets.layouts.paths import SPLITS, PhotoFinder, base_of, is_hidden, split_of
 from workbench.system.errors import InputError
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from workbench.coco.annotations import CLASS, IGNORED, Annotations, Split, by_image, repair
-from workbench.coco.formats import check_box_convention, enclosing_box, read_bytes, read_lines, tidy
-from workbench.coco.layouts import paths
+from workbench.datasets.annotations import CLASS, IGNORED, Annotations, Split, by_image, repair
+from workbench.datasets.coco_fields import check_box_convention, enclosing_box, read_bytes, read_lines, tidy
+from workbench.datasets.layouts import paths
 from workbench.system.errors import InputError
 
 XML_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")

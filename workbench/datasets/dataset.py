@@ -8,13 +8,13 @@ from typing import TypeVar, get_args
 
 import numpy as np
 
-from workbench.coco import download, sample
-from workbench.coco.annotations import AREA, CLASS, CROWD, Annotations, Split
-from workbench.coco.archives import unpacked
-from workbench.coco.formats import ImageEntry
-from workbench.coco.layouts import choose_split, find_splits
-from workbench.coco.layouts.coco import read_annotations
-from workbench.coco.layouts.paths import SPLITS, find_images, is_hidden
+from workbench.datasets import download, sample
+from workbench.datasets.annotations import AREA, CLASS, CROWD, Annotations, Split
+from workbench.datasets.archives import unpacked
+from workbench.datasets.coco_fields import ImageEntry
+from workbench.datasets.layouts import choose_split, find_splits
+from workbench.datasets.layouts.coco import read_annotations
+from workbench.datasets.layouts.paths import SPLITS, find_images, is_hidden
 from workbench.processing.photos import ExifPolicy, Shape, check_photo
 from workbench.system.errors import InputError, unknown
 from workbench.system.progress import progress

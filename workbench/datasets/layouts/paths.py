@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from workbench.coco.formats import ImageEntry
+from workbench.datasets.coco_fields import ImageEntry
 from workbench.system.errors import InputError
 
 SPLITS = {

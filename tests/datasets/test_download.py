@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from workbench.coco import download
-from workbench.coco.dataset import open_dataset, pending_downloads
+from workbench.datasets import download
+from workbench.datasets.dataset import open_dataset, pending_downloads
 from workbench.system.errors import UnavailableError
 
 ARCHIVE, PHOTO = f"/{download.ARCHIVE}", "/val2017/1.jpg"
@@ -119,7 +119,9 @@ def test_a_full_disk_does_not_cost_the_download(site, monkeypatch):
 
 
 def test_two_processes_share_one_download(site):
-    code = "from workbench.coco.dataset import open_dataset; print(flush=True); input(); open_dataset('coco-val2017')"
+    code = (
+        "from workbench.datasets.dataset import open_dataset; print(flush=True); input(); open_dataset('coco-val2017')"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with (
         subprocess.Popen([sys.executable, "-c", code], **pipes) as first,

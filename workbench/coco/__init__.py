@@ -1,1 +1,0 @@
-"""Datasets in COCO format, and the scores of detections on them."""

@@ -1,0 +1,1 @@
+"""Labelled photos: layouts, archives, downloads, the sample, and classes."""

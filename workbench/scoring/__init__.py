@@ -1,0 +1,1 @@
+"""How good detections are: AP, its intervals, thresholds, and predictions files."""
