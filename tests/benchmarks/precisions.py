@@ -43,7 +43,7 @@ def show(runs):
 
 def write_plain_nncf(source, samples, path):
     """As OpenVINO's guide has it, on OpenVINO's own form of the model."""
-    from workbench.export.openvino_int8 import nncf  # with its usage statistics off
+    from workbench.export.int8.for_openvino import nncf  # with its usage statistics off
     from workbench.runtimes.openvino import openvino
 
     model = openvino.Core().read_model(source)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from workbench.export.quantize import Job, quantize
+from workbench.export.int8.quantize import Job, quantize
 from workbench.export.recipe import Recipe
 from workbench.models.files import artifact_of
 from workbench.models.loading import load_module

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.export.quantize import Job, quantize
+from workbench.export.int8.quantize import Job, quantize
 from workbench.export.recipe import Recipe
 from workbench.models.files import artifact_of
 from workbench.models.signature import read_signatures

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from executorch.extension.pybindings import portable_lib
 
-from workbench.export.quantize import Inputs, Job
+from workbench.export.int8.quantize import Inputs, Job
 from workbench.export.recipe import Recipe
 from workbench.lowering.program import PASSES, Int8Lowering, lower
 

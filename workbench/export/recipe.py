@@ -19,7 +19,7 @@ from workbench.system.host import MODEL_LIBRARIES, library_versions
 from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, stamp_of, write_text
 
 LOADING_CODE = ("export/build", "models/loading", "models/catalogue", "processing/inputs", "processing/geometry")
-QUANTIZING_CODE = ("export/quantize", "export/convert", "export/float_layers", "export/drift", "processing/*")
+QUANTIZING_CODE = ("export/int8/*", "export/convert", "lowering/rounding", "processing/*")
 
 
 class _Methods(RootModel[list[Artifact]]):

@@ -17,10 +17,10 @@ class Format(NamedTuple):
 ONNX = Format(
     ".onnx",
     ("onnx", "onnxscript", "onnxruntime"),
-    ("export/onnx*", "export/openvino_int8", "lowering/rounding"),
-    "export.onnx:write",
+    ("export/onnx/*",),
+    "export.onnx.from_torch:write",
     "models.onnx_signature:read",
-    quantizer="export.onnx_quantizer:OnnxQuantizer",
+    quantizer="export.int8.onnx_quantizer:OnnxQuantizer",
     convertible=True,
 )
 PTE = Format(
@@ -32,6 +32,6 @@ PTE = Format(
     has_methods=True,
     quantizer="export.pte:PteQuantizer",
 )
-MODULE = Format(".pt", (), ("export/module",), "export.module:write")
+MODULE = Format(".pt", (), ("export/eager",), "export.eager:write")
 FORMATS = {each.suffix: each for each in [ONNX, PTE, MODULE]}
 PROGRAM_SUFFIXES = tuple(suffix for suffix, each in FORMATS.items() if each.inspector)

@@ -73,7 +73,7 @@ def source_key(*patterns: str) -> str:
 
 
 def function_named(name: str) -> Any:
-    """Such as "export.onnx:write", within this package."""
+    """Such as "export.onnx.from_torch:write", within this package."""
     return pkgutil.resolve_name(f"workbench.{name}")
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from workbench.export.onnx_graph import Feeds, find_layers, shapes_of, with_nodes
-from workbench.export.onnx_ranges import grid_over, statistics
+from workbench.export.int8.onnx_ranges import grid_over, statistics
+from workbench.export.onnx.graph_tools import Feeds, find_layers, shapes_of, with_nodes
 from workbench.lowering.rounding import mean_error, round_kernels
 
 # NNCF imports OpenVINO's model converter, which sends usage statistics. NNCF's own are off through workbench.system.

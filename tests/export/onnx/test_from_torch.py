@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from workbench.export.onnx import export
+from workbench.export.onnx.from_torch import export
 
 
 class Block(nn.Module):

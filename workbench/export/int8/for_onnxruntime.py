@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from workbench.export.onnx_graph import Feeds, find_layers, reads, shapes_of, with_nodes
-from workbench.export.onnx_ranges import grid_over, statistics
+from workbench.export.int8.onnx_ranges import grid_over, statistics
+from workbench.export.onnx.graph_tools import Feeds, find_layers, reads, shapes_of, with_nodes
 from workbench.lowering.rounding import mean_error, round_kernels
 
 # Operators between convolutions that the runtime has in integers. Those that only move values keep their range.

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from workbench.export.onnx_graph import find_layers, load_float
-from workbench.export.quantize import Inputs, Job
+from workbench.export.int8.quantize import Inputs, Job
+from workbench.export.onnx.graph_tools import find_layers, load_float
 from workbench.runtimes.protocol import conform
 from workbench.schema.artifact import ArtifactFile, TensorSpec
 from workbench.schema.precision import FULL
 from workbench.system.errors import UnavailableError
 from workbench.system.storage import function_named
 
-SCHEMES = {"onnx": "export.onnx_int8:OnnxRuntimeInt8", "nncf": "export.openvino_int8:OpenVinoInt8"}
+SCHEMES = {"onnx": "export.int8.for_onnxruntime:OnnxRuntimeInt8", "nncf": "export.int8.for_openvino:OpenVinoInt8"}
 
 
 class OnnxQuantizer:
@@ -23,7 +23,7 @@ class OnnxQuantizer:
         self._job, self._notes = job, {}
         source = job.model
         if not isinstance(source, Path):
-            from workbench.export.onnx import write  # here, because a user's own file needs no torch
+            from workbench.export.onnx.from_torch import write  # here, because a user's own file needs no torch
 
             self._notes = write(job.recipe, job.model, source := job.path.with_name("float.onnx"))
         model = load_float(source, samples[0])

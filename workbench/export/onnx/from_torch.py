@@ -9,7 +9,7 @@ import onnx
 import torch
 from onnx import numpy_helper
 
-from workbench.export.onnx_graph import fold_constants, opset_of
+from workbench.export.onnx.graph_tools import fold_constants, opset_of
 from workbench.export.recipe import Recipe
 
 OPSET = 17  # The first with LayerNormalization. Later ones run no faster.

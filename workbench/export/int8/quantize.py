@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from workbench.datasets.dataset import Photo
-from workbench.export.drift import reference_of
-from workbench.export.float_layers import search
+from workbench.export.int8.drift import reference_of
+from workbench.export.int8.float_layers import search
 from workbench.export.recipe import Budget, Recipe, part_of
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from workbench.datasets.dataset import Photo, open_dataset
-from workbench.export.drift import reference_of
+from workbench.export.int8.drift import reference_of
 from workbench.schema.detections import Detections
 from workbench.scoring.scores import evaluate
 

@@ -9,9 +9,9 @@ from onnx import numpy_helper
 from torch import nn
 
 from tests.tiny import manifest, session_of
-from workbench.export.onnx import export
-from workbench.export.onnx_graph import load_float
-from workbench.export.onnx_int8 import OnnxRuntimeInt8
+from workbench.export.int8.for_onnxruntime import OnnxRuntimeInt8
+from workbench.export.onnx.from_torch import export
+from workbench.export.onnx.graph_tools import load_float
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.manifest import Manifest
 from workbench.system.errors import InputError
@@ -68,7 +68,7 @@ def scheme_of(runtime, model, calibration=None):
     if runtime == "onnxruntime":
         return OnnxRuntimeInt8(model, feeds)
     pytest.importorskip("nncf")
-    from workbench.export.openvino_int8 import OpenVinoInt8
+    from workbench.export.int8.for_openvino import OpenVinoInt8
 
     return OpenVinoInt8(model, feeds)
 

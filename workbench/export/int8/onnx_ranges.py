@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from workbench.export.onnx_graph import Feeds, with_nodes
+from workbench.export.onnx.graph_tools import Feeds, with_nodes
 from workbench.system.errors import InputError
 
 

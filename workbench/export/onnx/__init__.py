@@ -1,0 +1,1 @@
+"""Float ONNX files: writing one from a PyTorch module, and working on its graph."""
