@@ -145,8 +145,8 @@ def ship(folders: tuple[Path, ...], out: Path, every: bool, **flags: Any) -> Non
     """Write a folder that runs the recommended row of FOLDERS on a device. Limits are as in the report."""
     from workbench.analysis.frame import load
     from workbench.analysis.wording import row_label
-    from workbench.sweeps import ship as shipping
-    from workbench.sweeps.folder import ResultsFolder
+    from workbench.schema.results_folder import ResultsFolder
+    from workbench.shipping import ship as shipping
 
     runs, given = load(folders), _given(flags)
     names = {name: given.pop(name) for name in list(given) if name not in Limits.model_fields}

@@ -22,7 +22,7 @@ import workbench as wb
 from tests.devices import on_device
 from workbench.analysis.frame import record_of
 from workbench.schema import latency
-from workbench.schema.shipment import Shipment
+from workbench.shipping.shipment import Shipment
 
 WORKBENCH = [sys.executable, "-m", "workbench"]
 PIP = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps"]

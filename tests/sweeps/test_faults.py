@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import workbench as wb
 from tests.tiny import QUICK, Blobs, manifest
 from workbench.cli import main
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
 
 STAGES = {"export": "steps", "timing": "turn", "accuracy": "detect"}
 

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from workbench.system.errors import InputError
+from workbench.system.storage import home_expanded
 
 ExifPolicy = Literal["apply", "ignore"]
 
@@ -40,6 +41,14 @@ def read_photo(source: Path | bytes, exif: ExifPolicy = "apply") -> np.ndarray:
         if exif == "apply":
             ImageOps.exif_transpose(image, in_place=True)
         return np.array(_rgb(image))
+
+
+def pixels_of(photo: str | Path | np.ndarray, exif: ExifPolicy) -> np.ndarray:
+    if not isinstance(photo, np.ndarray):
+        return read_photo(home_expanded(photo), exif)
+    if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
+        raise InputError(f"A photo is (height, width, 3) RGB uint8, and this is {photo.shape} {photo.dtype}.")
+    return photo
 
 
 def check_photo(path: Path) -> Shape:

@@ -14,7 +14,7 @@ from workbench.analysis.frame import folder_of
 from workbench.analysis.wording import folder_labels
 from workbench.runtimes import RUNTIMES
 from workbench.schema.options import Limits, ReportOptions
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
 
 STARTED_IN = "WORKBENCH_STARTED_IN"  # tells a rendering kernel the folder in which the user stands
 

@@ -14,12 +14,11 @@ from workbench.analysis.frame import as_row, folder_of, record_of
 from workbench.analysis.wording import row_label
 from workbench.measure import jobs
 from workbench.measure.gallery import Gallery, read_gallery
-from workbench.processing.photos import ExifPolicy, read_photo
+from workbench.processing.photos import ExifPolicy, pixels_of, read_photo
 from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
 from workbench.schema.artifact import locate
-from workbench.schema.detections import Detections
+from workbench.schema.detections import BOX, Detections
 from workbench.scoring.agreement import count_pairs, overlaps
-from workbench.sweeps.by_hand import BOX, pixels_of
 from workbench.system.errors import InputError
 from workbench.system.host import usable_cores, using_host
 from workbench.system.storage import file_sha256, home_expanded

@@ -24,7 +24,7 @@ import workbench
 from workbench.analysis.frame import load
 from workbench.reporting.commands import STARTED_IN
 from workbench.schema.options import ReportOptions
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
 from workbench.system.errors import InputError
 from workbench.system.progress import say
 from workbench.system.storage import NOTEBOOKS, file_sha256, home_expanded, key_of, write_text

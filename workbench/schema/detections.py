@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+BOX = ["x", "y", "width", "height"]
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:

@@ -7,7 +7,7 @@ from workbench.measure.host import describe_host
 from workbench.models.origin import remember_origin
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import Record
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.plan import Plan, not_installed
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.variant import Failure, Ready

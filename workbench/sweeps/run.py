@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.analysis.frame import frame_of, load, write_csv
 from workbench.models.custom import Model
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.outcome import check_outcome
 from workbench.sweeps.plan import make_plan
 from workbench.sweeps.preparation import find_weights

@@ -8,7 +8,7 @@ from workbench.measure.machines import Machines
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import Record
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import STAGE_SECONDS

@@ -7,7 +7,7 @@ from workbench.measure.machines import Machines, profile_alone
 from workbench.measure.rounds import Configuration
 from workbench.measure.timing import METHOD, time_side_by_side
 from workbench.schema.record import Record
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.stages import STAGE_SECONDS

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from workbench.schema import latency
-from workbench.sweeps.bench import bench
+from workbench.shipping.device_sweep import bench
 from workbench.system.errors import InputError
 
 

@@ -1,4 +1,4 @@
-"""What a shipped folder holds beside its models: our own code, the scripts in device/, the requirements, the README."""
+"""What a shipped folder holds beside its models: our own code, the scripts, the requirements, the README."""
 
 import importlib.metadata
 import shlex
@@ -9,31 +9,18 @@ from typing import Any
 import jinja2
 
 from workbench.analysis.frame import record_of
-from workbench.measure.check import tolerance_of
 from workbench.measure.timing import METHOD
 from workbench.runtimes import RUNTIMES
-from workbench.schema.shipment import ShippedRow
+from workbench.shipping.check import tolerance_of
+from workbench.shipping.shipment import ShippedRow
 from workbench.system.markdown import markdown_text
 from workbench.system.storage import PACKAGE, write_text
 
-TEMPLATES = Path(__file__).with_name("device")
+TEMPLATES = Path(__file__).with_name("scripts")
 CODE = ["__init__", "system/*", "schema/*", "processing/*", "runtimes/__init__", "runtimes/protocol"]
-CODE += [
-    f"measure/{name}"
-    for name in [
-        "__init__",
-        "check",
-        "detector",
-        "disturbance",
-        "host",
-        "jobs",
-        "machines",
-        "rounds",
-        "stopwatch",
-        "timing",
-    ]
-]
-CODE += ["sweeps/__init__", "sweeps/bench", "sweeps/folder"]
+CODE += [f"measure/{name}" for name in ("__init__", "disturbance", "jobs", "machines", "rounds", "stopwatch")]
+CODE += ["measure/host", "measure/timing"]
+CODE += [f"shipping/{name}" for name in ("__init__", "check", "device_sweep", "shipment", "shipped_detector")]
 PACKAGES = ["numpy", "pillow", "pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"]
 PACKAGES += ["psutil", "py-cpuinfo", "filelock"]
 # ExecuTorch's Python extension is linked to CUDA's small runtime library, and does not load without it on any CPU.

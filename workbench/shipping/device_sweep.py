@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.measure.check import PHOTO
-from workbench.measure.detector import ShippedDetector
 from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import ThisMachine
 from workbench.measure.rounds import Configuration
 from workbench.measure.timing import time_side_by_side
 from workbench.processing.photos import check_photo
 from workbench.schema.record import Record
-from workbench.schema.shipment import Shipment
-from workbench.sweeps.folder import ResultsFolder
+from workbench.schema.results_folder import ResultsFolder
+from workbench.shipping.check import PHOTO
+from workbench.shipping.shipment import Shipment
+from workbench.shipping.shipped_detector import ShippedDetector
 from workbench.system.errors import InputError, UnavailableError, status_of
 from workbench.system.progress import say
 from workbench.system.storage import file_sha256

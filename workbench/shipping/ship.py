@@ -14,13 +14,13 @@ from workbench.analysis.frame import as_runs, record_of
 from workbench.analysis.panels import panels_of
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.standing import changed_file
-from workbench.measure import check
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile, last_seen
 from workbench.schema.options import Limits
-from workbench.schema.shipment import INDEX, Shipment, ShippedRow
-from workbench.sweeps.device_files import write_device_files
-from workbench.sweeps.exports import NO_FILE, Copies, file_stem
+from workbench.shipping import check
+from workbench.shipping.copies import NO_FILE, Copies, file_stem
+from workbench.shipping.device_files import write_device_files
+from workbench.shipping.shipment import INDEX, Shipment, ShippedRow
 from workbench.system.errors import InputError, UnavailableError, unknown
 from workbench.system.host import usable_cores, using_host
 from workbench.system.progress import say

@@ -9,7 +9,7 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parent
 sys.path.append(str(FOLDER))
 
-from workbench.measure.detector import ShippedDetector  # noqa: E402
+from workbench.shipping.shipped_detector import ShippedDetector  # noqa: E402
 from workbench.system.errors import InputError, UnavailableError  # noqa: E402
 
 

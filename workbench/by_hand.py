@@ -22,15 +22,15 @@ from workbench.measure.machines import Machines
 from workbench.models.custom import Model
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
-from workbench.processing.photos import ExifPolicy, read_photo
+from workbench.processing.photos import pixels_of, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import Session
 from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import Detections
+from workbench.schema.detections import BOX, Detections
 from workbench.schema.record import Record
+from workbench.schema.results_folder import ResultsFolder
 from workbench.scoring.scores import METRICS
-from workbench.sweeps.exports import NO_FILE, Copies
-from workbench.sweeps.folder import ResultsFolder
+from workbench.shipping.copies import NO_FILE, Copies
 from workbench.sweeps.plan import Plan, make_plan
 from workbench.sweeps.preparation import find_weights
 from workbench.sweeps.rows import Row, Rows, rows_of
@@ -45,7 +45,6 @@ from workbench.system.storage import cache_in_use, home_expanded
 from workbench.system.validation import validated
 from workbench.system.worker import Worker
 
-BOX = ["x", "y", "width", "height"]
 Photo = str | Path | np.ndarray
 Decoder = Callable[..., tuple[Any, Any, Any]]
 
@@ -194,14 +193,6 @@ def evaluate(
             threshold_curve(runs)[CURVE],
             [f"On {accuracy.data}.", *accuracy.notes, *accuracy.warnings],
         )
-
-
-def pixels_of(photo: Photo, exif: ExifPolicy) -> np.ndarray:
-    if not isinstance(photo, np.ndarray):
-        return read_photo(home_expanded(photo), exif)
-    if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
-        raise InputError(f"A photo is (height, width, 3) RGB uint8, and this is {photo.shape} {photo.dtype}.")
-    return photo
 
 
 def _session(artifact: ArtifactFile, runtime: str, threads: int) -> Session:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from workbench.measure.check import check_fault
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.processing.photos import read_photo
 from workbench.runtimes import RUNTIMES
-from workbench.schema.shipment import Shipment
+from workbench.shipping.check import check_fault
+from workbench.shipping.shipment import Shipment
 from workbench.system.errors import InputError
 from workbench.system.host import usable_cores
 from workbench.system.progress import say

@@ -11,7 +11,7 @@ from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import Session, conform
 from workbench.schema.artifact import ArtifactFile, TensorSpec
 from workbench.schema.precision import PRECISIONS
-from workbench.schema.shipment import ShippedRow
+from workbench.shipping.shipment import ShippedRow
 
 PHOTO = "check/photo.png"
 # Relative to a value's size plus its output's mean size. Reduced precisions round differently on each kind of CPU.

@@ -13,8 +13,8 @@ import workbench as wb
 from tests.devices import bare_python, on_device
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
-from workbench.measure.check import LOOSE_TOLERANCE, TOLERANCE, agrees
-from workbench.schema.shipment import Shipment
+from workbench.shipping.check import LOOSE_TOLERANCE, TOLERANCE, agrees
+from workbench.shipping.shipment import Shipment
 from workbench.system.storage import file_sha256
 
 RUNTIMES = ["onnxruntime", "executorch", "openvino"]
@@ -148,7 +148,7 @@ def test_it_replaces_only_what_it_wrote(desk, tmp_path):
 
 
 def test_a_failure_midway_leaves_no_folder(desk, tmp_path, monkeypatch):
-    monkeypatch.delattr("workbench.sweeps.ship.write_device_files")
+    monkeypatch.delattr("workbench.shipping.ship.write_device_files")
     with pytest.raises(NameError):
         wb.ship(wb.load(desk).query("runtime == 'onnxruntime'"), tmp_path / "deploy")
     assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,1 @@
+"""The folder for a device: writing it, its scripts and its check."""
