@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from workbench.models.files import open_file
+from workbench.models.exported_files import open_file
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.runtimes import RUNTIMES

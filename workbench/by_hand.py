@@ -16,9 +16,9 @@ from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
 from workbench.datasets.classes import match_model
-from workbench.measure.accuracy import AccuracyPass
-from workbench.measure.host import describe_host
+from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.machines import Machines
+from workbench.measure.this_host import describe_host
 from workbench.models.custom import Model
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
@@ -31,13 +31,14 @@ from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
 from workbench.scoring.scores import METRICS
 from workbench.shipping.copies import NO_FILE, Copies
-from workbench.sweeps.plan import Plan, make_plan
-from workbench.sweeps.preparation import find_weights
-from workbench.sweeps.rows import Row, Rows, rows_of
+from workbench.sweeps.machines_and_data import STAGE_SECONDS, connect, first_photo, open_data
+from workbench.sweeps.planned_variant import Failure, Ready
+from workbench.sweeps.row_in_progress import Row, Rows, rows_of
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.stages import STAGE_SECONDS, connect, export_missing, first_photo, open_data
-from workbench.sweeps.timing import time_rows
-from workbench.sweeps.variant import Failure, Ready
+from workbench.sweeps.step1_plan import Plan, make_plan
+from workbench.sweeps.step2_recipes import find_weights
+from workbench.sweeps.step3_export import export_missing
+from workbench.sweeps.step4_timing import time_rows
 from workbench.system.errors import InputError, SweepError
 from workbench.system.host import using_host
 from workbench.system.progress import progress

@@ -100,7 +100,7 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     from workbench.analysis.frame import record_of
     from workbench.analysis.panels import panels_of
     from workbench.analysis.wording import listing, row_label
-    from workbench.sweeps.outcome import check_outcome, with_earlier_rows
+    from workbench.sweeps.run import check_outcome, with_earlier_rows
 
     for panel in panels_of(with_earlier_rows(runs, settings), settings):
         click.echo("\n".join(filter(None, [panel.title, *panel.advice.sentences])))
@@ -199,7 +199,7 @@ def score(data: str, predictions: Path, **flags: Any) -> None:
 @click.option("--out", "folder", type=home_expanded, required=True, help="Folder for the files and their manifests.")
 def export(preset: Path | None, folder: Path, **flags: Any) -> None:
     """Export without measuring. On another machine, `workbench run --models FOLDER` runs the files."""
-    from workbench.sweeps.exports import export_to
+    from workbench.sweeps.export_only import export_to
 
     exported = export_to(_settings(preset, flags), folder)
     for variant, result in exported:

@@ -12,7 +12,7 @@ import psutil
 
 from workbench.reporting.rendering import assignments, report
 from workbench.schema.options import ReportOptions
-from workbench.sweeps.outcome import check_outcome, with_earlier_rows
+from workbench.sweeps.run import check_outcome, with_earlier_rows
 from workbench.sweeps.settings import Settings, as_list, read_preset
 from workbench.system.errors import unknown
 from workbench.system.validation import read_yaml, validated

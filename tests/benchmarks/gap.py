@@ -14,7 +14,7 @@ import workbench as wb
 from workbench.analysis.frame import record_of
 from workbench.datasets.dataset import open_dataset
 from workbench.measure import jobs
-from workbench.measure.host import describe_host
+from workbench.measure.this_host import describe_host
 from workbench.schema.artifact import locate
 from workbench.scoring.agreement import share_reproduced
 from workbench.system.worker import Worker

@@ -13,13 +13,13 @@ import workbench as wb
 from workbench.analysis.frame import record_of
 from workbench.datasets.dataset import open_calibration
 from workbench.measure import jobs
-from workbench.measure.host import describe_host
 from workbench.measure.machines import ThisMachine
 from workbench.measure.rounds import Configuration
-from workbench.measure.timing import time_side_by_side
+from workbench.measure.side_by_side import time_side_by_side
+from workbench.measure.this_host import describe_host
 from workbench.schema import latency
 from workbench.schema.artifact import locate
-from workbench.sweeps.stages import first_photo
+from workbench.sweeps.machines_and_data import first_photo
 from workbench.system.storage import file_sha256
 from workbench.system.worker import Worker
 

@@ -16,10 +16,10 @@ import psutil
 
 from workbench.datasets.classes import match_model
 from workbench.datasets.dataset import open_dataset
-from workbench.measure.accuracy import AccuracyPass
-from workbench.sweeps.exports import export_to
+from workbench.measure.accuracy_pass import AccuracyPass
+from workbench.sweeps.export_only import export_to
+from workbench.sweeps.machines_and_data import connect
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.stages import connect
 
 
 def repeated(coco, count, folder):

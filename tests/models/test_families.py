@@ -7,7 +7,7 @@ import onnx
 import pytest
 import torch
 
-from tests.models.test_files import assert_finds_green
+from tests.models.test_exported_files import assert_finds_green
 from tests.tiny import CLASSES, Blobs, opened, to_onnx
 from workbench.models.families import FAMILIES, fitting
 from workbench.schema.manifest import manifest_path

@@ -8,7 +8,7 @@ from torchvision.ops import MultiScaleRoIAlign
 import workbench as wb
 from tests.tiny import CLASSES, detections_of
 from workbench.export.onnx.from_torch import export
-from workbench.models.files import artifact_of
+from workbench.models.exported_files import artifact_of
 from workbench.models.loading import load_module
 from workbench.models.signature import read_signatures
 from workbench.processing.decoders import postprocess

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.tiny import Blobs, opened, session_of, to_pte
-from workbench.models.files import artifact_of
+from workbench.models.exported_files import artifact_of
 from workbench.models.signature import read_signatures
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import OUTSIDE, conform

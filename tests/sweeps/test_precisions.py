@@ -9,7 +9,7 @@ from PIL import Image
 import workbench as wb
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
 from workbench.analysis.frame import record_of
-from workbench.sweeps import stages
+from workbench.sweeps import step3_export as stages
 
 
 class Fragile(Blobs):

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from workbench.cli import _settings, run
-from workbench.measure.host import describe_host
+from workbench.measure.this_host import describe_host
 from workbench.models.spec import parse_spec
 from workbench.notebook import read_parameters
-from workbench.sweeps.plan import make_plan
 from workbench.sweeps.settings import Settings, read_preset
+from workbench.sweeps.step1_plan import make_plan
 from workbench.system.errors import InputError
 from workbench.system.storage import NOTEBOOKS
 from workbench.system.validation import validated

@@ -10,8 +10,8 @@ import workbench as wb
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
 from workbench.analysis.frame import record_of
 from workbench.measure.machines import ThisMachine
-from workbench.sweeps.plan import make_plan
 from workbench.sweeps.settings import Settings
+from workbench.sweeps.step1_plan import make_plan
 
 RUNTIMES = ["onnxruntime", "executorch", "openvino", "torch"]
 
@@ -134,7 +134,7 @@ def test_untrained_weights_get_no_ap_and_need_no_data(blobs_onnx, tmp_path):
     ],
 )
 def test_bad_input_stops_the_sweep_before_any_export(asked, tmp_path, monkeypatch, more, message):
-    monkeypatch.delattr("workbench.sweeps.stages.export_all")
+    monkeypatch.delattr("workbench.sweeps.step3_export.export_all")
     with pytest.raises(wb.InputError, match=message):
         wb.sweep(**asked | {"out": tmp_path} | {name: value or asked["data"] for name, value in more.items()})
 

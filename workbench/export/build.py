@@ -11,7 +11,7 @@ import torch
 
 from workbench.export.int8.quantize import Job, quantize
 from workbench.export.recipe import Recipe
-from workbench.models.files import artifact_of
+from workbench.models.exported_files import artifact_of
 from workbench.models.loading import load_module
 from workbench.models.signature import Signature, read_signatures
 from workbench.models.source import Source

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench.export.int8.quantize import Job, quantize
 from workbench.export.recipe import Recipe
-from workbench.models.files import artifact_of
+from workbench.models.exported_files import artifact_of
 from workbench.models.signature import read_signatures
 from workbench.schema.artifact import ArtifactFile
 

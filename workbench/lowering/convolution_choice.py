@@ -5,10 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-ON_PATCHES = "matmul"  # the choice that also turns the remaining convolutions into linear layers
-# The fewest channels at which each choice turns a 3x3 convolution into Winograd's matrix products.
-WINOGRAD_FROM = {"direct": math.inf, "winograd": 128, "winograd-all": 32, ON_PATCHES: 32}
-CHOICES = tuple(WINOGRAD_FROM)
+from workbench.lowering.convolution_forms import CHOICES
 
 # Channels, side and stride in a ResNet at 480 px.
 STAGES = ((64, 120, 1), (128, 60, 1), (256, 60, 2), (256, 30, 1))

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from workbench.lowering import contract, int8, passes
 from workbench.lowering.calibration import fitted
-from workbench.lowering.convolution_choice import CHOICES
+from workbench.lowering.convolution_forms import CHOICES
 from workbench.lowering.equalization import Factors
 from workbench.lowering.passes.graph import Graph
 from workbench.lowering.passes.strided import anchor_strided_views

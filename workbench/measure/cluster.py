@@ -11,8 +11,8 @@ from typing import Any
 import distributed
 
 from workbench.measure import jobs
-from workbench.measure.host import describe_host
 from workbench.measure.machines import Result
+from workbench.measure.this_host import describe_host
 from workbench.schema.artifact import Artifact, ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.system.errors import InputError

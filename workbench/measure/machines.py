@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from workbench.measure import jobs
-from workbench.measure.host import describe_host
+from workbench.measure.this_host import describe_host
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.system.host import Host, using_host

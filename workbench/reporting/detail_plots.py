@@ -13,7 +13,7 @@ from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import record_of
 from workbench.analysis.operators import PLAIN
 from workbench.analysis.wording import rounded, row_label
-from workbench.reporting.columns import drawable
+from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import (
     FAINT,

@@ -15,7 +15,7 @@ from workbench.measure.machines import ThisMachine, profile_alone
 from workbench.reporting.detail_plots import plot_groups
 from workbench.schema.artifact import locate
 from workbench.schema.record import Record
-from workbench.sweeps.stages import STAGE_SECONDS, first_photo
+from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
 from workbench.system.errors import InputError
 
 

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from workbench.analysis.budget import latency_columns
 from workbench.analysis.frame import dataset_keys
 from workbench.analysis.wording import counted
-from workbench.reporting.columns import drawable
+from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
 from workbench.schema.precision import FULL

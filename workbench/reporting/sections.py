@@ -8,8 +8,8 @@ from IPython.display import HTML, display
 
 from workbench.analysis.panels import Panel, panels_of
 from workbench.reporting.answers import caveats, choice, precisions, provenance, speed, weakness
-from workbench.reporting.files import save_files
 from workbench.reporting.markup import Parts, tag
+from workbench.reporting.side_files import save_files
 from workbench.schema.options import ReportOptions
 
 

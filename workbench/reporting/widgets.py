@@ -11,8 +11,8 @@ from workbench.analysis.frame import as_runs
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.wording import row_label
 from workbench.measure.gallery import LOWEST_SCORE
+from workbench.reporting.drawing import CONFIDENT, gallery_of, photo_figure
 from workbench.reporting.main_plot import plot, plot_height
-from workbench.reporting.photos import CONFIDENT, gallery_of, photo_figure
 from workbench.reporting.style import WIDTH, image_bytes
 from workbench.system.errors import InputError
 

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from workbench.analysis.frame import record_of
-from workbench.measure.timing import METHOD
+from workbench.measure.side_by_side import METHOD
 from workbench.runtimes import RUNTIMES
 from workbench.shipping.check import tolerance_of
 from workbench.shipping.shipment import ShippedRow
@@ -19,7 +19,7 @@ from workbench.system.storage import PACKAGE, write_text
 TEMPLATES = Path(__file__).with_name("scripts")
 CODE = ["__init__", "system/*", "schema/*", "processing/*", "runtimes/__init__", "runtimes/protocol"]
 CODE += [f"measure/{name}" for name in ("__init__", "disturbance", "jobs", "machines", "rounds", "stopwatch")]
-CODE += ["measure/host", "measure/timing"]
+CODE += ["measure/this_host", "measure/side_by_side"]
 CODE += [f"shipping/{name}" for name in ("__init__", "check", "device_sweep", "shipment", "shipped_detector")]
 PACKAGES = ["numpy", "pillow", "pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"]
 PACKAGES += ["psutil", "py-cpuinfo", "filelock"]

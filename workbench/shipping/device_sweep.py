@@ -7,7 +7,7 @@ from pathlib import Path
 from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import ThisMachine
 from workbench.measure.rounds import Configuration
-from workbench.measure.timing import time_side_by_side
+from workbench.measure.side_by_side import time_side_by_side
 from workbench.processing.photos import check_photo
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder

@@ -7,11 +7,11 @@ import pandas as pd
 from workbench.datasets.dataset import pending_downloads
 from workbench.export.recipe import Recipe
 from workbench.models.source import Source
-from workbench.sweeps.plan import make_plan
-from workbench.sweeps.preparation import find_weights
+from workbench.sweeps.machines_and_data import connect, open_data
+from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.stages import connect, open_data
-from workbench.sweeps.variant import Failure, Ready, Variant
+from workbench.sweeps.step1_plan import make_plan
+from workbench.sweeps.step2_recipes import find_weights
 from workbench.system.errors import status_of
 
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.models.files import open_file
+from workbench.models.exported_files import open_file
 from workbench.models.spec import CHECKPOINT_SUFFIXES, Spec, size_label, split_method
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.format import PROGRAM_SUFFIXES
 from workbench.schema.precision import FULL, PRECISIONS
+from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError, UnusableModelError
 from workbench.system.worker import StandingWorker
 

@@ -8,16 +8,18 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.frame import frame_of, load, write_csv
+from workbench.analysis.panels import panels_of
 from workbench.models.custom import Model
 from workbench.schema.results_folder import ResultsFolder
-from workbench.sweeps.outcome import check_outcome
-from workbench.sweeps.plan import make_plan
-from workbench.sweeps.preparation import find_weights
-from workbench.sweeps.rows import rows_of
-from workbench.sweeps.scoring import score_rows
+from workbench.sweeps.machines_and_data import connect, first_photo, open_data
+from workbench.sweeps.row_in_progress import rows_of
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.stages import connect, export_missing, first_photo, open_data
-from workbench.sweeps.timing import time_rows
+from workbench.sweeps.step1_plan import make_plan
+from workbench.sweeps.step2_recipes import find_weights
+from workbench.sweeps.step3_export import export_missing
+from workbench.sweeps.step4_timing import time_rows
+from workbench.sweeps.step5_scoring import score_rows
+from workbench.system.errors import SweepError
 from workbench.system.storage import cache_in_use
 from workbench.system.validation import documented_by, validated
 
@@ -45,3 +47,22 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
             folder.drop_drafts()
             write_csv(load(folder.path), folder.path / "results.csv")
     return frame_of([(record, record.path_in(folder.path)) for record in records])
+
+
+def with_earlier_rows(runs: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+    """All that the report will judge, which is said if it is more than this sweep's rows."""
+    if earlier := len(everything := load(settings.folder)) - len(runs):
+        print(f"{settings.folder} also holds {earlier} row(s) of earlier sweeps, which the report includes.")
+    return everything
+
+
+def check_outcome(runs: pd.DataFrame, settings: Settings, *, any_failure: bool = False) -> None:
+    """Raise if every row failed. With `strict`, also if any did, or if nothing fits the limits."""
+    failed = runs[runs.status == "failed"]
+    if len(failed) and (any_failure or settings.strict or not (runs.status == "ok").any()):
+        first = failed.iloc[0]
+        cause = " ".join(first.cause.split())
+        raise SweepError(f"{len(failed)} of {len(runs)} rows failed, such as {first.model} on {first.runtime}: {cause}")
+    for panel in panels_of(runs, settings) if settings.strict else []:
+        if panel.advice.best is None:
+            raise SweepError(" ".join(filter(None, [panel.title, str(panel.advice)])))

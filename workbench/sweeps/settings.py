@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from workbench.lowering.convolution_choice import CHOICES
+from workbench.lowering.convolution_forms import CHOICES
 from workbench.models.custom import Model
 from workbench.models.spec import parse_spec, rebase
 from workbench.processing.photos import ExifPolicy

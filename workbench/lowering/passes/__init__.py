@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from workbench.lowering.convolution_choice import ON_PATCHES, WINOGRAD_FROM
+from workbench.lowering.convolution_forms import ON_PATCHES, WINOGRAD_FROM
 from workbench.lowering.passes.affine import fold_affine
 from workbench.lowering.passes.attention import plain_attention
 from workbench.lowering.passes.constants import fold_constants

@@ -9,7 +9,7 @@ from workbench.analysis.comparison import AP_TIE
 from workbench.analysis.frame import record_of
 from workbench.analysis.panels import Panel
 from workbench.analysis.wording import counted, listing, row_label
-from workbench.reporting import photos
+from workbench.reporting import drawing
 from workbench.reporting.detail_plots import plot_classes
 from workbench.reporting.markup import Parts, figure_html, labelled, plot_html, table_html, tag
 from workbench.schema.options import ReportOptions
@@ -50,15 +50,15 @@ def weak_spots(panel: Panel, options: ReportOptions) -> Parts:
 def disagreements(panel: Panel, options: ReportOptions) -> Parts:
     if not options.photos or len(pair := _distinct_in_accuracy(panel).head(2)) < 2:
         return
-    galleries = [gallery for row in pair.itertuples() if (gallery := photos.gallery_of(row))]
+    galleries = [gallery for row in pair.itertuples() if (gallery := drawing.gallery_of(row))]
     if len(galleries) < 2:
         yield tag("p", "The photos or their detections are not on this machine.", "note")
         return
-    if not (positions := photos.disagreements(*galleries)):
+    if not (positions := drawing.disagreements(*galleries)):
         yield tag("p", f"None: {listing(row_label(row, pair) for row in pair.itertuples())} find the same objects.")
     for position in positions[: options.photos]:
-        caption = f"{galleries[0].photos[position].path.name}: scores of {photos.CONFIDENT} and up; truth is dashed."
-        figure_at = functools.partial(photos.photo_figure, pair, galleries, position, photos.CONFIDENT)
+        caption = f"{galleries[0].photos[position].path.name}: scores of {drawing.CONFIDENT} and up; truth is dashed."
+        figure_at = functools.partial(drawing.photo_figure, pair, galleries, position, drawing.CONFIDENT)
         yield figure_html(figure_at, caption, "jpeg")
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.tiny import CLASSES, Blobs, InProcess, detections_of, manifest, opened, to_onnx, to_pte
-from workbench.models.files import NO_DELEGATE, open_file
+from workbench.models.exported_files import NO_DELEGATE, open_file
 from workbench.schema.manifest import Manifest, manifest_path
 from workbench.system.errors import InputError, UnusableModelError
 

@@ -8,7 +8,7 @@ from workbench.datasets import classes
 from workbench.datasets.classes import ClassMatch
 from workbench.datasets.dataset import Dataset
 from workbench.measure.contradictions import contradictions
-from workbench.measure.detections import open_store
+from workbench.measure.detection_cache import open_store
 from workbench.measure.gallery import save_gallery
 from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines
@@ -52,7 +52,7 @@ class AccuracyPass:
         data = (self.dataset.key, self.dataset.description, self.dataset.notes)
         scoring = (
             library_versions("pycocotools"),
-            source_key("datasets/*", "scoring/*", "measure/accuracy", "measure/contradictions"),
+            source_key("datasets/*", "scoring/*", "measure/accuracy_pass", "measure/contradictions"),
         )
         return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
 

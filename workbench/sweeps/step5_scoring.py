@@ -1,17 +1,17 @@
-"""The last stage of a sweep: score each row, and save it."""
+"""Step 5: score each row, and save it."""
 
 from workbench.datasets.classes import match_model
 from workbench.datasets.dataset import Dataset
-from workbench.measure.accuracy import AccuracyPass, peers
+from workbench.measure.accuracy_pass import AccuracyPass, peers
 from workbench.measure.gallery import gallery_path
 from workbench.measure.machines import Machines
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
-from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
+from workbench.sweeps.machines_and_data import STAGE_SECONDS
+from workbench.sweeps.row_in_progress import ROW_ERRORS, Row, Rows, fail
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.stages import STAGE_SECONDS
 
 SECONDS_PER_IMAGE = 10
 

@@ -1,4 +1,4 @@
-"""The variants that settings ask for."""
+"""Step 1: the variants that settings ask for."""
 
 import contextlib
 import importlib.util
@@ -12,8 +12,8 @@ from workbench.models.spec import parse_spec
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.precision import PRECISIONS
 from workbench.sweeps.given_files import file_variants, not_offered, program_files
+from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings, check_row_count
-from workbench.sweeps.variant import Failure, Ready, Variant
 from workbench.system.errors import InputError, UnavailableError
 from workbench.system.host import Host
 from workbench.system.worker import StandingWorker

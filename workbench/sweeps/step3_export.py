@@ -1,41 +1,14 @@
-"""The steps that a sweep, a dry run and an export share."""
+"""Step 3: make each recipe's file, unless the cache has it."""
 
 import contextlib
 from pathlib import Path
 
-from workbench.datasets.dataset import Dataset, open_dataset
 from workbench.export.pool import export_all
 from workbench.export.recipe import Recipe
-from workbench.measure.jobs import PhotoFile
-from workbench.measure.machines import Machines, ThisMachine
-from workbench.sweeps.plan import Plan
-from workbench.sweeps.settings import Settings
-from workbench.sweeps.variant import Failure, Variant
-from workbench.system.errors import InputError
+from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
+from workbench.sweeps.planned_variant import Failure, Variant
+from workbench.sweeps.step1_plan import Plan
 from workbench.system.progress import progress
-
-STAGE_SECONDS = 1800
-
-
-def connect(settings: Settings) -> Machines:
-    if not settings.cluster:
-        return ThisMachine()
-    try:
-        from workbench.measure.cluster import Cluster
-    except ModuleNotFoundError:
-        raise InputError("`cluster` needs Dask: `pip install distributed`, or install the `cluster` extra.") from None
-    return Cluster(settings.cluster)
-
-
-def open_data(settings: Settings) -> Dataset:
-    return open_dataset(
-        settings.data, settings.images, seed=settings.seed, exif=settings.exif, max_detections=settings.max_detections
-    )
-
-
-def first_photo(dataset: Dataset | None = None) -> PhotoFile:
-    dataset = dataset or open_dataset("sample", 1)
-    return PhotoFile(dataset.photos[0].path, dataset.photos[0].sha256, dataset.exif)
 
 
 def export_missing(plan: Plan) -> Plan:

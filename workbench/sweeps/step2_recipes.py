@@ -1,4 +1,4 @@
-"""What a plan needs before exporting: calibration photos, weights, and classes that fit the data."""
+"""Step 2: what a plan needs before exporting: calibration photos, weights, and classes that fit the data."""
 
 import contextlib
 from dataclasses import replace
@@ -15,8 +15,8 @@ from workbench.models.source import Source, transformers_config, weights_key, we
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.precision import PRECISIONS
 from workbench.schema.record import FROM_FILE
-from workbench.sweeps.plan import Plan
-from workbench.sweeps.variant import Failure, Ready, Variant
+from workbench.sweeps.planned_variant import Failure, Ready, Variant
+from workbench.sweeps.step1_plan import Plan
 from workbench.system.errors import InputError, UnavailableError, unknown
 from workbench.system.worker import StandingWorker, WorkerError
 

@@ -1,16 +1,16 @@
-"""The timing stage of a sweep, and the profiles that follow it."""
+"""Step 4: time the rows side by side, and then profile them."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines, profile_alone
 from workbench.measure.rounds import Configuration
-from workbench.measure.timing import METHOD, time_side_by_side
+from workbench.measure.side_by_side import METHOD, time_side_by_side
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
-from workbench.sweeps.rows import ROW_ERRORS, Row, Rows, fail
+from workbench.sweeps.machines_and_data import STAGE_SECONDS
+from workbench.sweeps.row_in_progress import ROW_ERRORS, Row, Rows, fail
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.stages import STAGE_SECONDS
 from workbench.system.host import Host
 from workbench.system.progress import progress
 from workbench.system.storage import key_of

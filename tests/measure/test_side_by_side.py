@@ -7,7 +7,7 @@ import pytest
 
 from tests import invented
 from workbench.measure.rounds import Configuration, Generation
-from workbench.measure.timing import GENERATIONS_TO_TRUST, MIN_GENERATIONS, time_side_by_side
+from workbench.measure.side_by_side import GENERATIONS_TO_TRUST, MIN_GENERATIONS, time_side_by_side
 from workbench.schema import latency
 
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from workbench.measure.host import describe_host
+from workbench.measure.this_host import describe_host
 from workbench.shipping.copies import NO_FILE, Copies
-from workbench.sweeps.plan import make_plan
-from workbench.sweeps.preparation import find_weights
+from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.stages import export_missing
-from workbench.sweeps.variant import Failure, Ready, Variant
+from workbench.sweeps.step1_plan import make_plan
+from workbench.sweeps.step2_recipes import find_weights
+from workbench.sweeps.step3_export import export_missing
 from workbench.system.errors import UnavailableError
 
 

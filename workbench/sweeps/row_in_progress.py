@@ -3,14 +3,14 @@
 import itertools
 from typing import Any, NamedTuple
 
-from workbench.measure.host import describe_host
+from workbench.measure.this_host import describe_host
 from workbench.models.origin import remember_origin
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
-from workbench.sweeps.plan import Plan, not_installed
+from workbench.sweeps.planned_variant import Failure, Ready
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.variant import Failure, Ready
+from workbench.sweeps.step1_plan import Plan, not_installed
 from workbench.system.errors import InputError, UnavailableError, status_of
 from workbench.system.progress import say
 from workbench.system.worker import WorkerError
