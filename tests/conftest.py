@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.annotation_files"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from workbench.detector import Detector
 from workbench.models.exported_files import open_file
-from workbench.processing.decoders import postprocess
-from workbench.processing.inputs import preprocess
 from workbench.runtimes import RUNTIMES
 from workbench.schema.manifest import Manifest, manifest_path
 
@@ -115,5 +114,12 @@ def session_of(artifact, runtime=None, threads=1):
 
 
 def detections_of(artifact, photo, runtime=None):
-    outputs = session_of(artifact, runtime).run(preprocess(photo, artifact.manifest))
-    return postprocess(outputs, photo.shape[:2], artifact.manifest)
+    return Detector(artifact.manifest, session_of(artifact, runtime).run)(photo)
+
+
+def build(recipe, photo_path, path):
+    """What an export process makes, made in this one."""
+    from workbench.export.build import steps
+
+    *_, artifacts = steps(recipe, photo_path, path, threads=1)
+    return artifacts

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,20 @@ from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
 from workbench.datasets.classes import match_model
+from workbench.detector import Detector, named
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.machines import Machines
 from workbench.measure.this_host import describe_host
 from workbench.models.custom import Model
-from workbench.processing.decoders import postprocess
-from workbench.processing.inputs import preprocess
-from workbench.processing.photos import pixels_of, read_photo
+from workbench.processing.decoders import OwnDecoder
+from workbench.processing.photos import AnyPhoto, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import Session
 from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import BOX, Detections
+from workbench.schema.detections import BOX
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
+from workbench.schema.row_id import VARIANT
 from workbench.scoring.scores import METRICS
 from workbench.shipping.copies import NO_FILE, Copies
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, connect, first_photo, open_data
@@ -45,9 +46,6 @@ from workbench.system.progress import progress
 from workbench.system.storage import cache_in_use, home_expanded
 from workbench.system.validation import validated
 from workbench.system.worker import Worker
-
-Photo = str | Path | np.ndarray
-Decoder = Callable[..., tuple[Any, Any, Any]]
 
 
 def export_model(
@@ -88,9 +86,9 @@ class Runner:
     def __repr__(self) -> str:
         return f"<Runner of {self.model} on {self.runtime}: {self.manifest.precision}, threads={self.threads}>"
 
-    def inputs(self, photo: Photo) -> list[np.ndarray]:
+    def inputs(self, photo: AnyPhoto) -> list[np.ndarray]:
         """What the model is fed for a photo, which is a path or a (height, width, 3) array of RGB uint8."""
-        return preprocess(pixels_of(photo, self._plan.settings.exif), self.manifest)
+        return self._detector().prepare(photo).inputs
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The model's raw outputs."""
@@ -104,28 +102,22 @@ class Runner:
             self.close()
             raise
 
-    def detect(self, photo: Photo, threshold: float = 0.5, *, decoder: Decoder | None = None) -> pd.DataFrame:
+    def detect(self, photo: AnyPhoto, threshold: float = 0.5, *, decoder: OwnDecoder | None = None) -> pd.DataFrame:
         """A line for each detection, best first: category, score, and x, y, width and height in the photo's pixels.
 
         decoder: A function in place of the manifest's decoder. It takes the outputs as its arguments, and returns
             boxes (n, 4) as x1, y1, x2, y2 in the input's pixels, scores (n,) and class slots (n,).
         """
-        found = self._detections(pixels_of(photo, self._plan.settings.exif), decoder).above(threshold)
-        names = self.manifest.classes
-        if names:  # the other slots are padding or background
-            found = found[np.isin(found.classes, list(names))]
-        categories = [names.get(slot, str(slot)) for slot in found.classes.tolist()]
-        return pd.DataFrame(
-            {"category": categories, "score": found.scores.astype(float)}
-            | dict(zip(BOX, found.boxes.T.astype(float), strict=True))
-        )
+        found = named(self._detector()(photo, threshold, decoder), self.manifest)
+        lines = [(each["category"], each["score"], *each["bbox"]) for each in found]
+        return pd.DataFrame(lines, columns=["category", "score", *BOX]).astype(dict.fromkeys(["score", *BOX], float))
 
     def close(self) -> None:
         """Free its process. The next call starts another."""
         self._worker.close()
 
-    def _detections(self, pixels: np.ndarray, decoder: Decoder | None) -> Detections:
-        return postprocess(self.run(self.inputs(pixels)), pixels.shape[:2], self.manifest, decoder)
+    def _detector(self) -> Detector:
+        return Detector(self.manifest, self.run, self._plan.settings.exif)
 
     def _load(self) -> Worker:
         self._artifact.verify()
@@ -147,7 +139,7 @@ def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
         timed = time_rows(rows, settings, machines, first_photo(), folder)
         runs = _frame([row if isinstance(row, Record) else folder.save(row.record) for row in timed], folder)
         ratios = pd.DataFrame([contrast(row, runs.iloc[0]) for row in runs.itertuples()]).iloc[1:, :4]
-    names = ["model", "runtime", "precision", "threads", "latency_ms", "latency_low", "latency_high", "p90_ms"]
+    names = [*VARIANT, "threads", "latency_ms", "latency_low", "latency_high", "p90_ms"]
     return runs[names].assign(model=[runner.model for runner in runners]).join(ratios).join(runs.warnings)
 
 
@@ -167,7 +159,7 @@ def evaluate(
     data: str | Path = "sample",
     images: int | None = None,
     *,
-    decoder: Decoder | None = None,
+    decoder: OwnDecoder | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Score a runner on a dataset, or on its first `images`, as a sweep does.
@@ -183,7 +175,7 @@ def evaluate(
         dataset = open_data(chosen)
         classes = match_model(runner.manifest.classes, dataset.classes, chosen.class_map)
         photos = progress(dataset.photos, f"{runner.model} on {runner.runtime}", unit="image")
-        found = [runner._detections(read_photo(photo.path, dataset.exif), decoder) for photo in photos]
+        found = [runner._detector()(read_photo(photo.path, dataset.exif), decoder=decoder) for photo in photos]
         row.artifact.verify()
         job = AccuracyPass(row.artifact, runner.runtime, machines.hosts, dataset, classes)
         accuracy = job.score(found, folder.path)

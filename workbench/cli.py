@@ -3,8 +3,8 @@
 import errno
 import json
 import shutil
-import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,20 @@ import click
 
 from workbench.schema.options import Limits, ReportOptions
 from workbench.sweeps.settings import Settings, as_list, read_preset
-from workbench.system.errors import InputError, SweepError, UnavailableError, status_of, unknown
+from workbench.system.errors import InputError, SweepError, UnavailableError, interruptible, status_of, unknown
+from workbench.system.progress import say
 from workbench.system.storage import cache_dir, cache_in_use, home_expanded
 from workbench.system.validation import validated
 
-CACHE_PARTS = ["artifacts", "detections", "datasets", "modules", "signatures", "host"]
 KEPT = "Finished rows are kept, and the same command resumes."
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.default_int_handler)
         try:
-            return super().invoke(ctx)
+            with interruptible(), warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_: say(f"Warning: {message}")
+                return super().invoke(ctx)
         except (InputError, UnavailableError) as error:
             message, code = f"Error: {error}", 2
         except SweepError as error:
@@ -227,14 +227,15 @@ def init(folder: Path) -> None:
 @click.option("--clear", is_flag=True, help="Remove the named PARTS, or all. Results folders are not touched.")
 def cache(parts: tuple[str, ...], clear: bool) -> None:
     """Show or clear what is stored: artifacts, detections, datasets, modules, signatures, host."""
-    for part in set(parts) - set(CACHE_PARTS):
-        raise unknown("part of the cache", part, CACHE_PARTS)
+    from workbench.system import cache
+
+    for part in set(parts) - set(cache.PARTS):
+        raise unknown("part of the cache", part, cache.PARTS)
     click.echo(cache_dir())
     with cache_in_use(alone=clear):
-        for part in parts or CACHE_PARTS:
-            sizes = [file.stat().st_size for file in (cache_dir() / part).rglob("*") if file.is_file()]
-            if clear and (cache_dir() / part).exists():
-                shutil.rmtree(cache_dir() / part)
-            click.echo(
-                f"  {part:<11}{sum(sizes) / 1e6:>10,.1f} MB in {len(sizes):,} files{', removed' if clear else ''}"
-            )
+        for part in parts or cache.PARTS:
+            sizes = [file.stat().st_size for file in cache.files_of(part)]
+            if clear:
+                cache.clear(part)
+            held = f"{sum(sizes) / 1e6:>10,.1f} MB in {len(sizes):,} files"
+            click.echo(f"  {part:<11}{held}{', removed' if clear else ''}")

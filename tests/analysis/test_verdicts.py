@@ -36,7 +36,7 @@ def test_an_interval_reflects_rounds_and_not_the_number_of_calls():
 
 
 def test_drift_is_noticed():
-    assert "drifted" in latency.doubts(timing(100, drift=np.linspace(1, 1.4, 20).reshape(4, 5)).processes)[0]
+    assert "drifted" in latency.doubts(timing(100, drift=np.linspace(1, 1.4, 20).reshape(4, 5)).processes)[0].text
     assert latency.doubts(timing(100).processes) == []
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+import workbench as wb
 from workbench.datasets.classes import match_model
 from workbench.datasets.dataset import open_dataset
 from workbench.measure.accuracy_pass import AccuracyPass
@@ -45,7 +46,7 @@ def exported(model, folder):
 
 
 def accuracy_pass(artifact, dataset, folder, cluster=None):
-    """From a cold process and an empty cache: seconds of detecting, of scoring and of inference alone, and the AP."""
+    """From a cold process and an empty cache: seconds of detecting and of scoring, and the AP."""
     with contextlib.closing(connect(Settings(cluster=cluster))) as machines, empty_cache():
         classes = match_model(artifact.manifest.classes, dataset.classes, {})
         job = AccuracyPass(artifact, "onnxruntime", machines.hosts, dataset, classes)
@@ -53,7 +54,7 @@ def accuracy_pass(artifact, dataset, folder, cluster=None):
         detections = job.detections(machines, "Detecting", 3600)
         detected = time.perf_counter()
         ap = job.score(detections, folder).metrics["ap"]
-        return detected - started, time.perf_counter() - detected, job.inference_seconds, ap
+        return detected - started, time.perf_counter() - detected, ap
 
 
 @contextlib.contextmanager
@@ -68,7 +69,8 @@ def empty_cache():
 
 def overhead(coco, folder):
     dataset = repeated(coco, 500, folder / "data")
-    detecting, scoring, inference, _ = accuracy_pass(exported("detr-r50@480", folder), dataset, folder)
+    detecting, scoring, _ = accuracy_pass(exported("detr-r50@480", folder), dataset, folder)
+    inference = 500 * wb.time_runners(wb.Runner("detr-r50@480")).latency_ms[0] / 1000
     print(f"500 images: inference {inference:.1f} s, pass {detecting:.1f} s ({detecting / inference:.3f}), ", end="")
     print(f"with scoring {detecting + scoring:.1f} s ({(detecting + scoring) / inference:.3f})")
 
@@ -115,7 +117,7 @@ def workers(coco, folder):
         with dask_cluster(folder, ["local"] * count) as cluster:
             if "killed" in label:
                 threading.Thread(target=cluster.kill_when_busy, args=(0, seconds["two workers"] / 2)).start()
-            seconds[label], _, _, ap = accuracy_pass(artifact, dataset, folder, cluster.address)
+            seconds[label], _, ap = accuracy_pass(artifact, dataset, folder, cluster.address)
         print(f"{label}: {seconds[label]:.1f} s, throughput {seconds['one worker'] / seconds[label]:.2f}, AP {ap:.4f}")
 
 

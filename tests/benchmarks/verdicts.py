@@ -106,8 +106,8 @@ def clock(folder):
     from workbench.measure.rounds import calls_in_turn
     from workbench.measure.stopwatch import Stopwatch
     from workbench.sweeps.export_only import export_to
+    from workbench.sweeps.machines_and_data import first_photo
     from workbench.sweeps.settings import Settings
-    from workbench.sweeps.step3_export import first_photo
     from workbench.system.host import usable_cores
     from workbench.system.worker import Worker
 

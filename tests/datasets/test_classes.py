@@ -1,6 +1,6 @@
 import pytest
 
-from workbench.datasets.classes import COCO_CLASSES, ClassMatch, match_classes, unmatched_warnings
+from workbench.datasets.classes import COCO_CLASSES, ClassMatch, lacking_notices, match_classes
 from workbench.system.errors import InputError
 
 
@@ -47,7 +47,7 @@ def test_older_spellings_match_either_way_unless_both_are_classes():
 
 def test_classes_that_the_model_lacks_are_named_with_their_cost():
     match = match_classes({0: "car", 1: "bus", 2: "lift"}, ["car", "bus", "forklift", "unseen"], {})
-    [warning] = unmatched_warnings(match, {"car": 80, "bus": 40, "forklift": 0}, {"car": 9, "bus": 2, "forklift": 6})
+    [(_, warning)] = lacking_notices(match, {"car": 80, "bus": 40, "forklift": 0}, {"car": 9, "bus": 2, "forklift": 6})
     assert all(words in warning for words in ("forklift (6 objects)", "costs 20.0 AP", "average 60.0", "(lift)"))
     assert "unseen" not in warning
-    assert unmatched_warnings(match, {"car": 80}, {"car": 9}) == []
+    assert lacking_notices(match, {"car": 80}, {"car": 9}) == []

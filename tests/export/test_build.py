@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.tiny import Blobs, detections_of, manifest, session_of
+from tests.tiny import Blobs, build, detections_of, manifest, session_of
 from workbench import Model
-from workbench.export.build import build
 from workbench.export.recipe import Recipe
 from workbench.models.source import weights_key, weights_path
 from workbench.processing.photos import read_photo

@@ -17,7 +17,8 @@ SCORES = np.linspace(0.01, 0.9, 12)
 
 
 def warnings_of(manifest, detections, file="a.onnx"):
-    return contradictions(ArtifactFile(path=file, sha256="", size_bytes=0, manifest=manifest), detections)
+    artifact = ArtifactFile(path=file, sha256="", size_bytes=0, manifest=manifest)
+    return [notice.text for notice in contradictions(artifact, detections)]
 
 
 def said(*photos, file="a.onnx", **fields):

@@ -7,9 +7,8 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.tiny import detections_of
+from tests.tiny import build, detections_of
 from workbench.datasets.dataset import open_calibration
-from workbench.export.build import build
 from workbench.export.recipe import Recipe
 from workbench.models.catalogue import TRANSFORMERS_FAMILIES
 from workbench.models.loading import load_module

@@ -113,3 +113,12 @@ def test_what_runs_on_a_device_imports_no_heavy_library():
     assert not {"torch", "scipy", "pandas"} & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )
+
+
+@pytest.mark.parametrize("threshold", [0, 0.3, 0.9, 1])
+def test_dropping_faint_boxes_before_nms_changes_nothing(threshold):
+    random = np.random.default_rng(0)
+    grid = np.vstack([random.uniform(20, 80, (4, 2000)), random.random((3, 2000)).round(2)])[None].astype(np.float32)
+    manifest = Manifest(size=100, decoder="yolo-raw", classes=["a", "b", "c"], top_k=50)
+    late = postprocess([grid], (200, 300), manifest).above(threshold)
+    np.testing.assert_array_equal(postprocess([grid], (200, 300), manifest, threshold=threshold), late)

@@ -15,6 +15,7 @@ from workbench import cli
 from workbench.datasets.dataset import open_dataset
 from workbench.reporting.sections import Report
 from workbench.schema.accuracy import Curve
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.options import ReportOptions
 
 CURVE = Curve(threshold=[0.1, 0.35, 0.9], precision=[0.25, 0.8, 1], recall=[1, 0.6, 0.1])
@@ -147,7 +148,10 @@ def test_plots_take_any_table_with_their_columns_and_draw_where_they_are_told(tm
 
 def test_lacking_classes_are_one_caveat_whatever_they_cost_each_row(said):
     lacks = {"by_class": {"cat": 1, "sofa": 0}, "unmatched_data_classes": ["sofa"]}
-    rows = [scored(f"m{ap}", 10, ap, warnings=[f"The model lacks sofa: {ap}."], **lacks) for ap in (20, 30)]
+    rows = [
+        scored(f"m{ap}", 10, ap, notices=[Notice(Kind.LACKING_CLASSES, f"The model lacks sofa: {ap}.")], **lacks)
+        for ap in (20, 30)
+    ]
     text = said("problems", *rows, record("untrained", 5))
     assert text.count("sofa") == 1 and "costs 20.0 to 30.0 AP: sofa" in text
 

@@ -16,7 +16,7 @@ from workbench.system.errors import InputError
 def scored(save):
     def scored(content, predictions, images=None):
         dataset = open_dataset(save(content, photos=[]), images, photos=False)
-        return evaluate(dataset, read_predictions(save(predictions, "predictions.json", []), dataset))
+        return evaluate(dataset, read_predictions(save(predictions, "predictions.json", []), dataset, {})[0])
 
     return scored
 
@@ -132,7 +132,7 @@ def test_classes_that_are_crowded_and_hard_are_not_taken_for_optimism(scored):
 
 def test_real_detections_on_fifty_photos(shared):
     dataset = open_dataset(shared / "coco", 50, photos=False)
-    found = read_predictions(shared / "reference/detr-r50-480.predictions.json", dataset)
+    found = read_predictions(shared / "reference/detr-r50-480.predictions.json", dataset, {})[0]
     resamples = resample(evaluate(dataset, found).matches)
     low, high = interval(resamples)
     assert 2.2 < resamples.optimism < 5.5  # What 50 photos add to the AP of RF-DETR's sizes, as published.

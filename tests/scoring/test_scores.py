@@ -12,7 +12,7 @@ from workbench.system.errors import InputError
 
 def score(data, predictions, images=None):
     dataset = open_dataset(data, images, photos=False)
-    return evaluate(dataset, read_predictions(predictions, dataset))
+    return evaluate(dataset, read_predictions(predictions, dataset, {})[0])
 
 
 def perfect(content):
@@ -108,5 +108,5 @@ def test_the_shared_cases(shared):
     for case in cases:
         expected = json.loads(case.read_bytes())
         dataset = open_dataset(case.parent / "data", *map(int, expected["args"][1:]))
-        found = evaluate(dataset, read_predictions(case.parent / "predictions.json", dataset))
+        found = evaluate(dataset, read_predictions(case.parent / "predictions.json", dataset, {})[0])
         assert found.metrics["ap"] == pytest.approx(expected["ap"], abs=0.001), case

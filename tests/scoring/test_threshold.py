@@ -12,7 +12,7 @@ from workbench.scoring.threshold import best_threshold, curve
 def matches(save):
     def matches(content, predictions):
         dataset = open_dataset(save(content, photos=[]), photos=False)
-        return evaluate(dataset, read_predictions(save(predictions, "predictions.json", []), dataset)).matches
+        return evaluate(dataset, read_predictions(save(predictions, "predictions.json", []), dataset, {})[0]).matches
 
     return matches
 

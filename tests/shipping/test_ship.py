@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -190,3 +191,57 @@ def test_the_check_sees_both_scores_and_pixels_in_one_output(tolerance):
     for turn in (np.asarray, np.matrix_transpose):
         verdicts = [agrees(turn(found), turn(expected), tolerance) for found in (noisy, sure, shuffled)]
         assert verdicts == [True, False, False]
+
+
+KILLED_AT_STEP = """
+import os, sys
+import workbench as wb
+
+rows, steps = wb.load(sys.argv[1]).query("runtime == 'onnxruntime'").head(1), 0
+
+def count(event, arguments):
+    global steps
+    if event in ("os.rename", "os.remove", "os.link", "ctypes.dlsym") and "signatures" not in str(arguments):
+        steps += 1
+        if steps == int(sys.argv[3]):
+            os._exit(9)
+
+sys.addaudithook(count)
+wb.ship(rows, sys.argv[2])
+"""
+
+
+def is_whole(folder):
+    return all(file_sha256(folder / name) == digest for name, digest in Shipment.of(folder).files.items())
+
+
+@pytest.mark.parametrize("standing_in_it", [False, True])
+def test_a_killed_ship_leaves_a_folder_that_the_next_one_mends(desk, tmp_path, standing_in_it):
+    old, out = wb.load(desk).query("runtime == 'executorch'"), tmp_path / "deploy"
+    for step in (2, 7, 30):
+        wb.ship(old, out)
+        (out / "mine.txt").write_text("mine")
+        command = [sys.executable, "-c", KILLED_AT_STEP, desk, out, str(step)]
+        assert subprocess.run(command, cwd=out if standing_in_it else tmp_path).returncode == 9
+        assert standing_in_it or is_whole(out)
+    wb.ship(old, out)
+    assert (is_whole(out), (out / "mine.txt").read_text(), list(out.glob("*.onnx"))) == (True, "mine", [])
+    assert list(tmp_path.rglob("*.partial")) == []
+
+
+def test_ctrl_c_while_files_move_in_gives_the_new_folder_whole(desk, tmp_path, monkeypatch):
+    runs, out, moves, replace = wb.load(desk), tmp_path / "deploy", [], Path.replace
+    wb.ship(runs.query("runtime == 'executorch'"), out)
+
+    def interrupted(self, target):
+        if ".partial" not in str(target) and out in Path(target).parents:
+            moves.append(target)
+            if len(moves) == 5:
+                raise KeyboardInterrupt
+        return replace(self, target)
+
+    monkeypatch.chdir(out)
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        wb.ship(runs.query("runtime == 'openvino'"), ".")
+    assert (is_whole(out), Shipment.of(out).rows[0].record.runtime) == (True, "openvino")

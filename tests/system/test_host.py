@@ -52,7 +52,7 @@ def test_timing_waits_for_other_work_on_the_host():
     ],
 )
 def test_each_disturbance_has_its_warning(span, battery, word):
-    [warning] = disturbances([span], battery)
+    [(_, warning)] = disturbances([span], battery)
     assert word in warning
     assert disturbances([Counters(10, 0.5, 0.05, 0, 0)], False) == disturbances([], False) == []
 

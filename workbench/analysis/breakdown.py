@@ -1,15 +1,13 @@
 """What lies behind a row's AP: its classes, and precision and recall at each threshold."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import as_runs, record_of
 from workbench.schema.accuracy import Accuracy
+from workbench.schema.row_id import IDENTITY, RowId
 
-LACKS = "The model lacks"  # how the warning about classes begins, which records of format 1 do not have
 CURVE = ["threshold", "threshold_precision", "threshold_recall", "f1"]
 
 
@@ -42,11 +40,10 @@ def lacking_classes(accuracy: Accuracy) -> tuple[list[str], float]:
 
 
 def on_smoke_set(accuracy: Accuracy | None) -> bool:
-    """By its note, because a user's own dataset may also be called `sample`."""
-    return accuracy is not None and any("smoke set" in note for note in accuracy.notes)
+    return accuracy is not None and accuracy.smoke_set
 
 
-def _scored(runs: pd.DataFrame | pd.Series) -> Iterator[tuple[list[Any], Accuracy]]:
+def _scored(runs: pd.DataFrame | pd.Series) -> Iterator[tuple[RowId, Accuracy]]:
     for row in as_runs(runs).itertuples():
         if accuracy := record_of(row).accuracy:
-            yield [getattr(row, name) for name in IDENTITY], accuracy
+            yield RowId.of(row), accuracy

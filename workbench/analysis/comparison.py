@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.analysis.frame import as_row, as_runs, load, record_of
 from workbench.analysis.wording import row_label
 from workbench.schema import latency
+from workbench.schema.row_id import IDENTITY, VARIANT, RowId
 from workbench.scoring import bootstrap
 from workbench.system.errors import InputError, unknown
 from workbench.system.host import Host
@@ -18,7 +19,6 @@ TOO_CLOSE = "too close to call"
 NOT_NEW = "nothing new was measured"  # both sides hold the very same timing
 AP_TIE = 0.1  # what rounding alone moves between two runtimes
 NOTABLE_SLOWDOWN = 0.05
-IDENTITY = ["model", "runtime", "precision", "threads", "host"]
 
 
 class Contrast(NamedTuple):
@@ -49,7 +49,7 @@ def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_
     against its namesake in the other; timings from two runs are never treated as paired.
     """
     runs = _as_frame(runs)
-    if isinstance(other, str) and not home_expanded(other).is_dir() and runs[IDENTITY[:3]].eq(other).any(axis=None):
+    if isinstance(other, str) and not home_expanded(other).is_dir() and runs[VARIANT].eq(other).any(axis=None):
         other, baseline = None, other
     if other is not None:
         return _compare_runs(runs, _as_frame(other), end_to_end)
@@ -57,7 +57,9 @@ def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_
         raise InputError("No row was measured, so there is nothing to compare.")
     lines = []
     for row, base in _pairs(runs, "onnxruntime" if baseline is None else baseline):
-        lines.append(_identity(row) | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end)._asdict())
+        lines.append(
+            RowId.of(row)._asdict() | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end)._asdict()
+        )
     return pd.DataFrame(lines, columns=COLUMNS)
 
 
@@ -102,18 +104,14 @@ def _as_frame(runs: Runs) -> pd.DataFrame:
     return load(runs) if isinstance(runs, str | Path) else as_runs(runs)
 
 
-def _identity(row: Any) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in IDENTITY}
-
-
 def _pairs(runs: pd.DataFrame, baseline: Any) -> list[tuple[Any, Any]]:
     if not isinstance(baseline, str):
         if (baseline := as_row(baseline)).status != "ok":
             raise InputError(f"The baseline row is {baseline.status}: {baseline.cause}")
         return [(row, baseline) for row in runs.itertuples() if row.record != baseline.record]
-    axis = next((name for name in IDENTITY[:3] if (runs[name] == baseline).any()), None)
+    axis = next((name for name in VARIANT if (runs[name] == baseline).any()), None)
     if axis is None:
-        raise unknown("baseline", baseline, pd.unique(runs[IDENTITY[:3]].to_numpy().ravel()))
+        raise unknown("baseline", baseline, pd.unique(runs[VARIANT].to_numpy().ravel()))
     return pairs_along(runs, axis, baseline)
 
 
@@ -132,7 +130,9 @@ def pairs_along(runs: pd.DataFrame, axis: str, baseline: str) -> list[tuple[Any,
 
 def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -> pd.DataFrame:
     # One host or thread count on each side is taken to correspond, even if it differs, and is listed as a difference.
-    keys = IDENTITY[:3] + [name for name in IDENTITY[3:] if max(before[name].nunique(), after[name].nunique()) > 1]
+    keys = VARIANT + [
+        name for name in IDENTITY[len(VARIANT) :] if max(before[name].nunique(), after[name].nunique()) > 1
+    ]
     if before.duplicated(keys).any() or after.duplicated(keys).any():
         raise InputError("One side holds the same row twice. Compare one results folder with one other.")
     old, new = ({tuple(getattr(r, k) for k in keys): r for r in side.itertuples()} for side in (before, after))
@@ -141,7 +141,7 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -
     lines = []
     for key in old | new:
         base, row = old.get(key), new.get(key)
-        line = _identity(row or base) | {"baseline": "before", "paired": False, "differences": ""}
+        line = RowId.of(row or base)._asdict() | {"baseline": "before", "paired": False, "differences": ""}
         if base is None or base.status != "ok":
             if row and row.status == "ok":
                 lines.append(line | {"latency_verdict": "new", "ap_verdict": "new"})

@@ -1,19 +1,24 @@
 """Records as a plain DataFrame, and the way back from a row to its record."""
 
+import contextlib
 import functools
 import re
 import statistics
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from workbench.analysis.standing import Standing, standings_of
 from workbench.runtimes import RUNTIMES
 from workbench.schema import latency
+from workbench.schema.notice import Kind, Notice
+from workbench.schema.precision import PRECISIONS
 from workbench.schema.record import NewerFormatError, Record, read_record
+from workbench.schema.row_id import VARIANT
 from workbench.scoring import bootstrap
 from workbench.scoring.scores import METRICS
 from workbench.system.errors import InputError, unknown
@@ -28,7 +33,7 @@ _THRESHOLD = ["threshold", "threshold_precision", "threshold_recall", "f1"]
 _LOSS = ["ap_loss", "ap_loss_low", "ap_loss_high"]
 _NUMBERS += [*_THRESHOLD, *_LOSS, "max_detections"]
 _TEXTS = ["artifact_sha256", "family", "licence", "weights", "data", "host", "runtime_version", "stage", "cause"]
-_TEXTS += ["warnings", "measured_at", "file", "record"]
+_TEXTS += ["warnings", "warning_kinds", "measured_at", "file", "record"]
 COLUMNS = ["model", "runtime", "precision", "threads", "status", *_NUMBERS, *_TEXTS, "stale"]
 
 
@@ -42,7 +47,7 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
         records = []
         for file in files:
             try:
-                records.append((_read(file), file))
+                records.append((_read(file).record, file))
             except NewerFormatError:
                 raise
             except InputError as error:
@@ -61,7 +66,7 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
 def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
     standings = standings_of(records)
     rows = [
-        _columns(standing) | {"record": str(path.resolve())}
+        _read(path).columns | _standing_columns(standing) | {"record": str(path.resolve())}
         for standing, (_, path) in zip(standings, records, strict=True)
     ]
     runs = pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
@@ -89,16 +94,22 @@ def as_row(given: Any) -> Any:
 
 def record_of(row: Any) -> Record:
     """The whole record behind a row of `load` or `sweep`."""
-    record = _read(Path(row.record))
+    record = _read(Path(row.record)).record
     if record.measured_at != row.measured_at:
         raise InputError(f"{row.model} was measured again since this table was loaded. Load it again.")
     return record
 
 
+def notices_of(row: Any, *kinds: Kind) -> list[Notice]:
+    """Those of these kinds, or all."""
+    lines = zip(row.warning_kinds.splitlines(), row.warnings.splitlines(), strict=False)
+    return [Notice(Kind(kind), text) for kind, text in lines if kind in kinds or not kinds]
+
+
 def find_row(runs: pd.DataFrame, model: str, runtime: str, precision: str, threads: Sequence[int] = ()) -> pd.Series:
     """The row with these names, at the highest of the thread counts given or measured."""
     runs = runs[runs.threads.isin(threads)] if threads else runs
-    for column, name in {"model": model, "runtime": runtime, "precision": precision}.items():
+    for column, name in zip(VARIANT, (model, runtime, precision), strict=True):
         if (found := runs[runs[column] == name]).empty:
             raise unknown(column, name, runs[column].unique())
         runs = found
@@ -128,22 +139,43 @@ def write_csv(runs: pd.DataFrame, path: Path) -> None:
         table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")
 
 
-def _read(path: Path) -> Record:
+class _Stored(NamedTuple):
+    record: Record
+    columns: dict[str, Any]  # those that depend on no other row
+
+
+def _read(path: Path) -> _Stored:
+    if not path.is_file():
+        raise InputError(f"There is no record {path}. Load its folder again, or run its sweep again.")
     return _read_unless_changed(path, stamp_of(path))
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_unless_changed(path: Path, stamp: tuple[int, ...]) -> Record:
-    return read_record(path)
+def _read_unless_changed(path: Path, stamp: tuple[int, ...]) -> _Stored:
+    record = read_record(path)
+    if record.runtime not in RUNTIMES or record.precision not in PRECISIONS:
+        raise InputError(
+            f"{path} is left out: this workbench does not know {record.precision!r} on {record.runtime!r}."
+        )
+    with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError), np.errstate(divide="raise"):
+        columns = _own_columns(record)
+        if record.status != "ok" or (record.artifact and columns["latency_ms"] > 0):
+            return _Stored(record, columns)
+    raise InputError(f"{path} is damaged: its measurements make no sense. Run its sweep again.")
 
 
-def _columns(standing: Standing) -> dict[str, Any]:
-    record = standing.record
-    row = record.model_dump(include={"model", "runtime", "precision", "threads", "status", "stage", "cause"})
-    library = RUNTIMES[record.runtime].library
-    row |= {"host": record.host.name, "runtime_version": record.host.versions.get(library)}
-    row |= {"measured_at": record.measured_at, "warnings": "\n".join(standing.warnings), "stale": standing.stale}
-    row |= {"file": str(standing.file or "")}
+def _standing_columns(standing: Standing) -> dict[str, Any]:
+    return dict(zip(_LOSS, standing.ap_loss, strict=True)) | {
+        "warnings": "\n".join(" ".join(notice.text.split()) for notice in standing.notices),
+        "warning_kinds": "\n".join(notice.kind for notice in standing.notices),
+        "stale": standing.stale,
+        "file": str(standing.file or ""),
+    }
+
+
+def _own_columns(record: Record) -> dict[str, Any]:
+    row = record.id._asdict() | record.model_dump(include={"status", "stage", "cause", "measured_at"})
+    row["runtime_version"] = record.host.versions.get(RUNTIMES[record.runtime].library)
     if artifact := record.artifact:
         manifest = artifact.manifest
         row |= {"artifact_sha256": artifact.sha256, "size_mb": artifact.size_bytes / 1e6, "licence": manifest.licence}
@@ -168,4 +200,4 @@ def _columns(standing: Standing) -> dict[str, Any]:
         row["ap_low"], row["ap_high"] = bootstrap.interval(accuracy.resamples)
         if best := accuracy.threshold:
             row |= dict(zip(_THRESHOLD, (best.value, best.precision, best.recall, best.f1), strict=True))
-    return row | dict(zip(_LOSS, standing.ap_loss, strict=True))
+    return row

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import dataset_keys
 from workbench.analysis.recommendation import Recommendation, recommend
 from workbench.analysis.wording import folder_labels, row_label
 from workbench.schema.options import Limits
+from workbench.schema.row_id import IDENTITY
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.breakdown import LACKS, lacking_classes, on_smoke_set
+from workbench.analysis.breakdown import lacking_classes, on_smoke_set
 from workbench.analysis.budget import latency_columns, limits_of, misses_of
 from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, Contrast, contrast
-from workbench.analysis.frame import as_runs, dataset_keys, record_of
+from workbench.analysis.frame import as_runs, dataset_keys, notices_of, record_of
 from workbench.analysis.wording import counted, listing, rounded, row_label
+from workbench.schema.notice import Kind
 from workbench.schema.options import Limits
 from workbench.system.errors import InputError
 from workbench.system.validation import documented_by, validated
@@ -196,7 +197,7 @@ class _Judge:
             caveats.append((f"{listing(narrowly, 2)} would win, and may fit.", "A better row may fit."))
         if self.chosen.end_to_end and (record := record_of(best)).scored_on and "--photo" not in record.command:
             caveats.append(("It was timed on a small drawing: give bench.py a --photo.", "Time a real --photo."))
-        if warnings := [line for line in best.warnings.splitlines() if not line.startswith(LACKS)]:  # said above
+        if warnings := [text for kind, text in notices_of(best) if kind != Kind.LACKING_CLASSES]:  # said above
             caveats.append((f"Take care: {' '.join(warnings)}", f"It has {counted(len(warnings), 'warning')}."))
         return caveats
 
@@ -227,7 +228,7 @@ class _Judge:
 def _lacking(row: pd.Series) -> list[Sentence]:
     lacking, cost = lacking_classes(accuracy) if (accuracy := record_of(row).accuracy) else ([], 0)
     classes = counted(len(lacking), "class", "classes")
-    full = f"{LACKS} {classes} of the data ({listing(lacking, 6)}), which costs {cost:.1f} AP."
+    full = f"The model lacks {classes} of the data ({listing(lacking, 6)}), which costs {cost:.1f} AP."
     return [(full, f"Lacking {listing(lacking, 2)} costs {cost:.1f} AP.")] if lacking else []
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from workbench.models.origin import changed_origin
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import last_seen
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.precision import FULL, PRECISIONS
 from workbench.schema.record import FROM_FILE, Record
 from workbench.scoring import bootstrap
@@ -16,7 +17,6 @@ from workbench.scoring import bootstrap
 # A row of reduced precision has collapsed when it loses more than both of these.
 COLLAPSE_POINTS = 3
 COLLAPSE_SHARE = 0.1
-OVER_BUDGET = "surely more than max_ap_loss"
 UNKNOWN = (math.nan, math.nan, math.nan)
 
 
@@ -25,7 +25,7 @@ class Standing(NamedTuple):
     file: Path | None  # if the measured bytes are on this machine
     stale: bool
     ap_loss: tuple[float, float, float]  # to the same weights in full precision, with its paired interval
-    warnings: list[str]
+    notices: list[Notice]
 
 
 def standings_of(records: Sequence[tuple[Record, Path]]) -> list[Standing]:
@@ -39,9 +39,14 @@ def standings_of(records: Sequence[tuple[Record, Path]]) -> list[Standing]:
 
 
 def changed_file(record: Record) -> Path | None:
-    """The row's own file, or the weights that it was made from, if other bytes lie there now."""
+    """The user's file or weights behind the row, if other bytes lie there now.
+
+    A damaged export outdates nothing, because it is only the cache's, and can be made again.
+    """
+    if record.model_key:
+        return changed_origin(record)
     seen = last_seen(record.artifact) if record.artifact else None
-    return seen.path if seen and seen.path.exists() and not seen.is_intact() else changed_origin(record)
+    return seen.path if seen and seen.path.exists() and not seen.is_intact() else None
 
 
 def _standing(record: Record, kin: Sequence[Record], neighbours: Sequence[Record]) -> Standing:
@@ -49,27 +54,24 @@ def _standing(record: Record, kin: Sequence[Record], neighbours: Sequence[Record
     seen = last_seen(record.artifact) if record.artifact else None
     file = seen.path if seen and seen.is_intact() else None
     if record.status != "ok":
-        return Standing(record, file, False, UNKNOWN, record.warnings)
-    parts = (record.artifact, record.timing, record.accuracy)
-    warnings = record.warnings + [warning for part in parts if part for warning in part.warnings]
-    stale = True
+        return Standing(record, file, False, UNKNOWN, record.notices)
+    parts = (record, record.artifact, record.timing, record.accuracy)
+    notices = [notice for part in parts if part for notice in part.notices]
+    if outdated_by := _outdated_by(record, neighbours):
+        notices.append(Notice(Kind.OUT_OF_DATE, f"Out of date, and never recommended: {outdated_by}."))
+    precision = PRECISIONS[record.precision]
+    if record.accuracy and precision.varies_by_cpu and record.scored_on not in (None, record.host.cpu):
+        text = f"Its AP was measured on another kind of CPU, and may differ on this one in {precision.name}."
+        notices.append(Notice(Kind.UNSURE_AP, text))
+    loss, doubt = _loss(record, kin) if precision.reduced else (UNKNOWN, None)
+    return Standing(record, file, bool(outdated_by), loss, [*notices, doubt] if doubt else notices)
+
+
+def _outdated_by(record: Record, neighbours: Sequence[Record]) -> str | None:
     if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in neighbours):
-        warnings.append("Out of date, and never recommended: later rows of this name come from other weights.")
-    elif changed := changed_file(record):
-        warnings.append(f"Out of date, and never recommended: {changed.name} has changed since it was measured.")
-    else:
-        stale = False
-    if (
-        record.accuracy
-        and record.scored_on
-        and record.scored_on != record.host.cpu
-        and PRECISIONS[record.precision].varies_by_cpu
-    ):
-        warnings.append(
-            f"Its AP was measured on another kind of CPU, and may differ on this one in {record.precision}."
-        )
-    loss, doubts = _loss(record, kin) if PRECISIONS[record.precision].reduced else (UNKNOWN, [])
-    return Standing(record, file, stale, loss, warnings + doubts)
+        return "later rows of this name come from other weights"
+    changed = changed_file(record)
+    return f"{changed.name} has changed since it was measured" if changed else None
 
 
 def _other_weights(one: Record, other: Record) -> bool:
@@ -88,9 +90,9 @@ def _origin(record: Record) -> tuple[tuple[object, ...], str]:
     return (suffix, notes.get("recipe"), notes.get("weights", record.precision)), record.artifact.sha256
 
 
-def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, float], list[str]]:
+def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, float], Notice | None]:
     if not (record.accuracy and record.artifact):
-        return UNKNOWN, [f"The accuracy of {record.precision} is untested."]
+        return UNKNOWN, Notice(Kind.UNSURE_AP, f"The accuracy of {record.precision} is untested.")
     own = record.accuracy.resamples
     twins = [
         other.accuracy.resamples
@@ -99,10 +101,14 @@ def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, fl
         if other.accuracy and other.accuracy.resamples.dataset_key == own.dataset_key
     ]
     if not twins:
-        return UNKNOWN, [f"No {FULL} row of this model shows how much AP {record.precision} has cost."]
+        return UNKNOWN, Notice(
+            Kind.OTHER, f"No {FULL} row of this model shows how much AP {record.precision} has cost."
+        )
     points, low, high = loss = bootstrap.difference(twins[0], own)
     if points > max(COLLAPSE_POINTS, COLLAPSE_SHARE * (twins[0].ap or 0)):
-        return loss, [f"AP collapsed in {record.precision}: {own.ap:.1f} against {twins[0].ap:.1f} in float."]
+        text = f"AP collapsed in {record.precision}: {own.ap:.1f} against {twins[0].ap:.1f} in float."
+        return loss, Notice(Kind.COLLAPSED, text)
     if low > (budget := record.artifact.manifest.export.get("max_ap_loss", math.inf)):
-        return loss, [f"It loses {points:.1f} AP ({low:.1f} to {high:.1f}), {OVER_BUDGET} of {budget:g}."]
-    return loss, []
+        text = f"It loses {points:.1f} AP ({low:.1f} to {high:.1f}), surely more than max_ap_loss of {budget:g}."
+        return loss, Notice(Kind.OVER_BUDGET, text)
+    return loss, None

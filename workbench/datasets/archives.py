@@ -3,15 +3,16 @@
 import lzma
 import shutil
 import stat
-import tempfile
 import zipfile
 import zlib
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
+from filelock import FileLock
+
 from workbench.system.errors import InputError
 from workbench.system.progress import progress
-from workbench.system.storage import cache_dir, key_of
+from workbench.system.storage import cache_dir, is_sealed, key_of, seal
 
 MAX_BYTES = 50_000_000_000  # Unpacked. Admits the whole of COCO.
 MAX_MEMBERS = 1_000_000
@@ -30,8 +31,11 @@ def unpacked(path: Path) -> Path:
             members = _members(archive, path)
             # The checksums name the content without a pass over the whole archive.
             folder = _folder() / key_of([(name, each.CRC, each.file_size) for name, each in members.items()], path.stem)
-            if not folder.is_dir():
-                _extract(archive, members, folder, path)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not is_sealed(folder):
+                    _extract(archive, members, folder, path)
+                    seal(folder)
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError) as error:
         raise InputError(f"{path} is not a zip file, or is damaged or cut short: {error}.") from error
     except RuntimeError as error:  # A password, or a compression that Python lacks.
@@ -74,18 +78,15 @@ def _members(archive: zipfile.ZipFile, path: Path) -> dict[str, zipfile.ZipInfo]
 
 
 def _extract(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo], folder: Path, path: Path) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)  # what is left of an earlier try
     if (size := sum(member.file_size for member in members.values())) > shutil.disk_usage(folder.parent).free:
         raise InputError(f"{path} needs {size / 1e9:,.1f} GB in {folder.parent}. Make room, or set WORKBENCH_CACHE.")
-    with tempfile.TemporaryDirectory(dir=folder.parent, suffix=".partial") as scratch:
-        whole = Path(scratch, "whole")
-        for name, member in progress(members.items(), f"Unpacking {path.name}", delay=2, leave=False):
-            target = whole / (path.stem.strip(".") or "zip") / name
+    try:
+        for name, member in progress(members.items(), f"Unpacking {path.name}", minor=True):
+            target = folder / (path.stem.strip(".") or "zip") / name
             target.parent.mkdir(parents=True, exist_ok=True)
             with archive.open(member) as source, target.open("wb") as file:
                 shutil.copyfileobj(source, file)
-        try:
-            whole.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another process was quicker.
-                raise
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise

@@ -3,11 +3,12 @@
 import functools
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from workbench.datasets.coco_fields import tidy
+from workbench.schema.notice import Kind, Notice
 from workbench.system.errors import InputError, unknown
 
 COCO_CLASSES: dict[int, str] = {
@@ -58,20 +59,22 @@ def distinct_names(names: Mapping[str, str]) -> tuple[list[str], list[str]]:
 def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Mapping[str, str]) -> ClassMatch:
     """Pairs classes by name. `override` maps a name of the model's to one of the dataset's, and goes first."""
     slots, names = list(model), list(model.values())
+    in_model, in_dataset = _finder(names), _finder(dataset)
     chosen: dict[int, str] = {}
     for source, target in override.items():
-        if not (positions := _called(source, names)):
+        if not (positions := in_model(source)):
             raise unknown("model class", source, names)
-        if not _called(target, dataset):
+        if not in_dataset(target):
             raise unknown("dataset class", target, dataset)
         chosen |= {slots[position]: target for position in positions}
 
     index = {}
     spelt = set(map(plain_name, names))
     for slot, name in model.items():
-        found = _called(chosen.get(slot, name), dataset)
+        found = in_dataset(chosen.get(slot, name))
         if slot not in chosen:  # A model that knows both "sofa" and "couch" means two things by them.
-            found = [each for each in found if plain_name(dataset[each]) not in spelt - {plain_name(name)}]
+            own = plain_name(name)
+            found = [each for each in found if (theirs := plain_name(dataset[each])) == own or theirs not in spelt]
         if len(found) > 1:
             rivals = " or ".join(repr(dataset[position]) for position in found)
             raise InputError(f"The model's class {name!r} could be the dataset's {rivals}. Map it to one of them.")
@@ -82,10 +85,11 @@ def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Ma
             f"No class of the model ({first_few(names)}) has the name of a class of the dataset "
             f"({first_few(dataset)}). Give a mapping from the model's names to the dataset's."
         )
+    matched = set(index.values())
     return ClassMatch(
         index,
         unmatched_model=[name for slot, name in model.items() if slot not in index],
-        unmatched_data=[name for position, name in enumerate(dataset) if position not in index.values()],
+        unmatched_data=[name for position, name in enumerate(dataset) if position not in matched],
     )
 
 
@@ -95,10 +99,10 @@ def match_model(model: Mapping[int, str], dataset: Sequence[str], class_map: Map
 
 
 def has_class(model: Mapping[int, str], name: str) -> bool:
-    return bool(_called(name, list(model.values())))
+    return bool(_finder(list(model.values()))(name))
 
 
-def unmatched_warnings(match: ClassMatch, by_class: Mapping[str, float], objects: Mapping[str, int]) -> list[str]:
+def lacking_notices(match: ClassMatch, by_class: Mapping[str, float], objects: Mapping[str, int]) -> list[Notice]:
     """What the dataset's classes that the model lacks take from the mean."""
     if not (lacking := sorted(set(match.unmatched_data) & set(by_class), key=lambda name: (-objects[name], name))):
         return []
@@ -110,19 +114,18 @@ def unmatched_warnings(match: ClassMatch, by_class: Mapping[str, float], objects
         loss = without - total / len(by_class)
         cost = f"Scoring 0 there costs {loss:.1f} AP: the others average {without:.1f}."
     remedy = f" If it has other names for them ({first_few(match.unmatched_model)}), give class_map."
-    return [
-        f"The model lacks {len(lacking):,} of the {len(by_class):,} classes in the data: {listed}. {cost}"
-        + (remedy if match.unmatched_model else "")
-    ]
+    text = f"The model lacks {len(lacking):,} of the {len(by_class):,} classes in the data: {listed}. {cost}"
+    return [Notice(Kind.LACKING_CLASSES, text + (remedy if match.unmatched_model else ""))]
 
 
-def _called(name: str, names: Sequence[str]) -> list[int]:
-    """Where `name` is. The closest spelling wins, since "A" and "a" may be two classes."""
-    for spelling in (str, plain_name, _newest_name):
-        wanted = spelling(name)
-        if positions := [position for position, other in enumerate(names) if spelling(other) == wanted]:
-            return positions
-    return []
+def _finder(names: Sequence[str]) -> Callable[[str], list[int]]:
+    """Tells where a name is among these. The closest spelling wins, since "A" and "a" may be two classes."""
+    spellings = (str, plain_name, _newest_name)
+    positions = defaultdict(list)
+    for position, name in enumerate(names):
+        for spelling in spellings:
+            positions[spelling, spelling(name)].append(position)
+    return lambda name: next(filter(None, (positions.get((spelling, spelling(name))) for spelling in spellings)), [])
 
 
 def _newest_name(name: str) -> str:

@@ -16,6 +16,7 @@ from workbench.datasets.layouts import choose_split, find_splits
 from workbench.datasets.layouts.coco import read_annotations
 from workbench.datasets.layouts.paths import SPLITS, find_images, is_hidden
 from workbench.processing.photos import ExifPolicy, Shape, check_photo
+from workbench.schema.notice import Kind, Notice
 from workbench.system.errors import InputError, unknown
 from workbench.system.progress import progress
 from workbench.system.storage import file_sha256, home_expanded, key_of
@@ -51,6 +52,7 @@ class Dataset:
     truths: tuple[np.ndarray, ...] = field(repr=False)  # For each photo, (n, 7): x, y, w, h, class, area, crowd.
     file_names: dict[str, str] = field(repr=False)  # By image id, of the whole split.
     categories: dict[str, int | None] = field(repr=False)  # The file's category id -> class index, if it is a class.
+    smoke_set: bool = False
 
     @property
     def image_ids(self) -> frozenset[str]:
@@ -67,17 +69,22 @@ class Dataset:
 
     @property
     def warnings(self) -> list[str]:
+        return [notice.text for notice in self.notices]
+
+    @property
+    def notices(self) -> list[Notice]:
         """What holds even a perfect model's AP down."""
         counts = [
             np.bincount(self.boxes(index)[:, CLASS].astype(int)).max(initial=0) for index in range(len(self.photos))
         ]
         if (most := max(counts)) <= self.max_detections:
             return []
-        return [
+        text = (
             f"{sum(count > self.max_detections for count in counts):,} of the {len(counts):,} photos have up to "
             f"{most:,} objects of one class, and only {self.max_detections:,} detections of a class count, so no model "
             f"can find them all. Raise max_detections (--max-detections) to {most} or more."
-        ]
+        )
+        return [Notice(Kind.UNSURE_AP, text)]
 
     def boxes(self, index: int) -> np.ndarray:
         """(n, 5): x, y, width, height and class index of a photo's objects. Crowds and ignored ones are left out."""
@@ -115,7 +122,9 @@ def open_dataset(
         download.fetch_photos([entry.file_name for entry in entries])
     dataset = _dataset(name, annotations, entries, seed, exif, photos)
 
-    notes = [sample.NOTE, *dataset.notes] if data == sample.NAME else dataset.notes
+    if data == sample.NAME:
+        dataset = replace(dataset, smoke_set=True, notes=[sample.NOTE, *dataset.notes])
+    notes = dataset.notes
     if split.role == "train":
         notes.append("The only split is for training, and AP on photos that a model was trained on flatters it.")
     if images is not None and images > len(entries):
@@ -280,7 +289,7 @@ def _check_all(check: Callable[[T], tuple[Photo, Shape]], items: Sequence[T]) ->
             return error
 
     with ThreadPoolExecutor(4) as pool:
-        results = list(progress(pool.map(attempt, items), "Checking photos", total=len(items), delay=2, leave=False))
+        results = list(progress(pool.map(attempt, items), "Checking photos", total=len(items), minor=True))
     if faults := [str(result) for result in results if isinstance(result, InputError)]:
         more = [f"... and {len(faults) - MAX_LISTED:,} more."] if len(faults) > MAX_LISTED else []
         heading = f"{len(faults):,} of {len(items):,} photos cannot be used:"

@@ -128,7 +128,7 @@ def _continue(url: str, partial: Path, label: str | None) -> None:
     if response.status != HTTPStatus.PARTIAL_CONTENT:
         have = 0
     total = None if response.length is None else have + response.length
-    bar = progress(desc=label, initial=have, total=total, unit="B", unit_scale=True, disable=not label)
+    bar = progress(None, label or partial.stem, total, initial=have, unit="B", unit_scale=True, minor=not label)
     with response, bar, partial.open("ab" if have else "wb") as file:
         while chunk := response.read1(1 << 16):
             bar.update(file.write(chunk))

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image, ImageOps
 
 from workbench.datasets.classes import COCO_CLASSES
-from workbench.processing.photos import is_readable
-from workbench.system.storage import cache_dir, file_sha256, replacing, write_text
+from workbench.system.storage import cache_dir, file_sha256, is_sealed, replacing, seal, write_text
 
 NAME = "sample"
 NOTE = (
@@ -37,8 +37,11 @@ def sample_annotations(split: str) -> Path:
     path = folder / "annotations.json"
     # BMP has no compressor whose version could change the bytes, and with them the dataset's key.
     files = [folder / f"{number:02}.bmp" for number in range(1, SCENES + 1)]
-    if not (path.is_file() and all(map(is_readable, files))):
-        write_text(path, json.dumps(_draw(files, np.random.RandomState(SEEDS[split]))))
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not is_sealed(folder):
+            write_text(path, json.dumps(_draw(files, np.random.RandomState(SEEDS[split]))))
+            seal(folder)
     return path
 
 

@@ -14,8 +14,8 @@ from workbench.schema.artifact import ArtifactFile
 def steps(recipe: Recipe, given: ArtifactFile, path: Path, threads: int) -> Iterator[str | list[ArtifactFile]]:
     """Write `path`. Yields progress, and last the artifact."""
     started = time.perf_counter()
-    notes, warnings = yield from quantize(Job(recipe, given.path, given.manifest, path, threads))
+    notes, notices = yield from quantize(Job(recipe, given.path, given.manifest, path, threads))
     notes = {"recipe": recipe.name, **notes, "seconds": round(time.perf_counter() - started, 1)}
     [signature] = read_signatures(path)
     manifest = given.manifest.model_copy(update={"precision": signature.precision, "export": notes})
-    yield [artifact_of(path, signature, manifest, given.warnings + warnings)]
+    yield [artifact_of(path, signature, manifest, given.notices + notices)]

@@ -49,18 +49,21 @@ def export_all(recipes: Sequence[Recipe], photo: Path, time_limit: float) -> Gen
 
     count = min(len(recipes), usable_cores(), max(1, int(psutil.virtual_memory().available / BYTES_PER_EXPORT)))
     workers = [StandingWorker() for _ in range(count)]
+    threads = [threading.Thread(target=serve, args=[standing], daemon=True) for standing in workers]
     try:
-        for standing in workers:
-            threading.Thread(target=serve, args=[standing], daemon=True).start()
+        for thread in threads:
+            thread.start()
         left = len(recipes)
         while left:
             yield (event := events.get())
             if not isinstance(event[1], str):
                 left -= 1
+        for thread in threads:
+            thread.join()
     finally:
         stopped.set()
         for standing in workers:
-            standing.close()
+            standing.interrupt()
 
 
 def _export(recipe: Recipe, photo: Path, worker: Worker, threads: int) -> Iterator[str]:

@@ -79,7 +79,7 @@ class Recipe:
             model: object = (self.source.labels, self.sizes)
             code += [*LOADING_CODE, f"models/{self.source.loader}"]
         else:
-            model = (self.source.manifest.model_dump(mode="json"), self.source.warnings)
+            model = (self.source.manifest.model_dump(mode="json"), self.source.notices)
         if PRECISIONS[self.precision].calibrated:
             libraries += [self.runtime.library, *self.runtime.quantizer_libraries]
             code += QUANTIZING_CODE

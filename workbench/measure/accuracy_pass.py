@@ -16,6 +16,7 @@ from workbench.runtimes import RUNTIMES
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.precision import PRECISIONS
 from workbench.scoring import bootstrap, scores, threshold
 from workbench.system.host import Host, library_versions, using_host
@@ -23,6 +24,7 @@ from workbench.system.progress import progress
 from workbench.system.storage import key_of, source_key
 
 SUSPECT_AP = 1
+COLLAPSED = "AP has collapsed to near zero. Check the weights, the manifest and the class names."
 
 
 def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:
@@ -38,13 +40,12 @@ class AccuracyPass:
     hosts: Sequence[Host]  # any of which may do any photo
     dataset: Dataset
     classes: ClassMatch
-    inference_seconds: float = 0
 
     @property
     def detections_key(self) -> str:
         libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow")
         machines = sorted({(host.cpu.kind, *(host.versions[name] for name in libraries)) for host in self.hosts})
-        code = source_key("processing/*", f"runtimes/{libraries[0]}")
+        code = source_key("detector", "processing/*", "measure/detection_cache", f"runtimes/{libraries[0]}")
         return key_of(self.artifact.key, libraries, machines, self.dataset.exif, code)
 
     @property
@@ -64,26 +65,24 @@ class AccuracyPass:
                 files = [PhotoFile(photo.path, photo.sha256, self.dataset.exif) for photo in new]
                 found = machines.detect(self.hosts, self.artifact, self.runtime, files, time_limit)
                 done = len(photos) - len(new)
-                for position, boxes, seconds in progress(
-                    found, label, len(photos), initial=done, unit="image", mininterval=1
-                ):
+                for position, boxes in progress(found, label, len(photos), initial=done, unit="image", minor=True):
                     store.put(new[position], boxes)
-                    self.inference_seconds += seconds
             return [store.get(photo) for photo in photos]  # type: ignore[misc]
 
     def score(self, detections: list[Detections], folder: Path) -> Accuracy:
-        warnings = contradictions(self.artifact, detections)
+        notices = contradictions(self.artifact, detections)
         detections = [found.relabelled(self.classes.index) for found in detections]
         with using_host(alone=False):
             evaluation = scores.evaluate(self.dataset, detections)
             resamples = bootstrap.resample(evaluation.matches)
         save_gallery(folder, self.key, self.dataset, detections)
         if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
-            warnings.append("AP has collapsed to near zero. Check the weights, the manifest and the class names.")
-        warnings += classes.unmatched_warnings(self.classes, evaluation.by_class, evaluation.objects)
+            notices.append(Notice(Kind.COLLAPSED, COLLAPSED))
+        notices += classes.lacking_notices(self.classes, evaluation.by_class, evaluation.objects)
         most = max(len(self.dataset.boxes(index)) for index in range(len(detections)))
         if most > (top_k := self.artifact.manifest.top_k):
-            warnings.append(f"A photo has {most:,} objects, and the manifest's top_k keeps {top_k:,} detections.")
+            text = f"A photo has {most:,} objects, and the manifest's top_k keeps {top_k:,} detections."
+            notices.append(Notice(Kind.UNSURE_AP, text))
         best = threshold.best_threshold(evaluation.matches)
         return Accuracy(
             key=self.key,
@@ -95,7 +94,8 @@ class AccuracyPass:
             unmatched_model_classes=self.classes.unmatched_model,
             unmatched_data_classes=self.classes.unmatched_data,
             notes=self.dataset.notes,
-            warnings=warnings + self.dataset.warnings,
+            smoke_set=self.dataset.smoke_set,
+            notices=notices + self.dataset.notices,
             max_detections=self.dataset.max_detections,
             objects=evaluation.objects,
             threshold=best,

@@ -73,7 +73,7 @@ class Cluster:
         runtime: str,
         photos: Sequence[jobs.PhotoFile],
         time_limit: float,
-    ) -> Iterator[tuple[int, Detections, float]]:
+    ) -> Iterator[tuple[int, Detections]]:
         workers = self._supply(hosts, [artifact])
         slots = sum(self._client.nthreads(workers).values()) or 1
         size = math.ceil(len(photos) / (slots * math.ceil(len(photos) / (slots * MAX_SHARD))))
@@ -82,8 +82,7 @@ class Cluster:
             for start in range(0, len(photos), size)
         )
         for shard, found in self._run(_detect_here, shards, workers):
-            for offset, (detections, seconds) in enumerate(found):
-                yield shard * size + offset, detections, seconds
+            yield from enumerate(found, shard * size)
 
     def _workers(self) -> dict[str, Host]:
         workers = {}

@@ -11,6 +11,7 @@ from workbench.processing.nms import suppress
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.schema.manifest import Manifest
+from workbench.schema.notice import Kind, Notice
 
 CONFIDENT = 0.3
 SUSPECT_LOWEST_SCORE = 0.1  # a model that lists its boxes gives faint ones too, unless it drops them
@@ -19,21 +20,23 @@ PHOTOS_FOR_REPEATS = 200
 FEWEST_TO_JUDGE = 10
 
 
-def contradictions(artifact: ArtifactFile, detections: Sequence[Detections]) -> list[str]:
-    """Warnings, from every photo's detections in the model's own slots."""
+def contradictions(artifact: ArtifactFile, detections: Sequence[Detections]) -> list[Notice]:
+    """From every photo's detections in the model's own slots."""
     if not any(map(len, detections)):
         return []
     manifest = artifact.manifest
     scores = np.concatenate([found.scores for found in detections])
     slots = np.concatenate([found.classes for found in detections])
-    warnings = [
+    signs = [
         _unnamed_slots(manifest, scores, slots),
         _misread_scores(manifest, scores),
         _repeats(manifest, detections[:PHOTOS_FOR_REPEATS]),
     ]
-    if artifact.path.suffix.lower() != ".onnx":  # whose graph shows its threshold
-        warnings.append(_threshold(manifest, scores, detections))
-    return list(filter(None, warnings))
+    notices = [Notice(Kind.WRONG_SETUP, sign) for sign in signs if sign]
+    # An ONNX graph shows its threshold, so that is known without any detections.
+    if artifact.path.suffix.lower() != ".onnx" and (baked_in := _threshold(manifest, scores, detections)):
+        notices.append(Notice(Kind.UNSURE_AP, baked_in))
+    return notices
 
 
 def _unnamed_slots(manifest: Manifest, scores: np.ndarray, slots: np.ndarray) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import sqlite3
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,12 +24,13 @@ class DetectionStore:
         self._saved_at = time.monotonic()
 
     def get(self, photo: Photo) -> Detections | None:
-        row = self._database.execute("SELECT boxes FROM photos WHERE photo = ?", [_name(photo)]).fetchone()
-        return Detections.from_rows(np.frombuffer(row[0], "<f4")) if row else None
+        row = self._database.execute("SELECT boxes, crc FROM photos WHERE photo = ?", [_name(photo)]).fetchone()
+        whole = row and isinstance(row[0], bytes) and zlib.crc32(row[0]) == row[1]  # SQLite checks only its structure
+        return Detections.from_rows(np.frombuffer(row[0], "<f4")) if whole else None
 
     def put(self, photo: Photo, detections: Detections) -> None:
         rows = np.asarray(detections, "<f4").tobytes()
-        self._database.execute("REPLACE INTO photos VALUES (?, ?)", [_name(photo), rows])
+        self._database.execute("REPLACE INTO photos VALUES (?, ?, ?)", [_name(photo), rows, zlib.crc32(rows)])
         if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
             self._database.commit()
             self._saved_at = time.monotonic()
@@ -47,7 +49,7 @@ def open_store(key: str) -> Iterator[DetectionStore]:
             path.unlink()
         try:
             with contextlib.closing(sqlite3.connect(path)) as database:
-                database.execute("CREATE TABLE IF NOT EXISTS photos (photo TEXT PRIMARY KEY, boxes BLOB)")
+                database.execute("CREATE TABLE IF NOT EXISTS photos (photo TEXT PRIMARY KEY, boxes BLOB, crc INT)")
                 try:
                     yield DetectionStore(database)
                 finally:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
+from workbench.schema.notice import Kind, Notice
 from workbench.system.host import cgroup_folders, system_file
 
 BUSY_CORES = 0.25
@@ -46,18 +47,18 @@ def on_battery() -> bool:
     return False
 
 
-def disturbances(spans: list[Counters], battery: bool) -> list[str]:
-    """Warnings from how far the counters moved in each span of timing."""
+def disturbances(spans: list[Counters], battery: bool) -> list[Notice]:
+    """From how far the counters moved in each span of timing."""
     total = Counters(*map(sum, zip(Counters(0, 0, 0, 0, 0), *spans, strict=True)))
-    warnings = []
+    texts = []
     if total.seconds >= MIN_SECONDS and (others := total.others_cpu_seconds / total.seconds) > BUSY_CORES:
-        warnings.append(f"The machine was busy: other programs used {others:.1f} cores during timing.")
+        texts.append(f"The machine was busy: other programs used {others:.1f} cores during timing.")
     if total.seconds >= MIN_SECONDS and (stolen := total.stolen_seconds / total.seconds) > STOLEN_SHARE:
-        warnings.append(f"CPU steal: the hypervisor took {stolen:.0%} of the time during timing.")
+        texts.append(f"CPU steal: the hypervisor took {stolen:.0%} of the time during timing.")
     if total.quota_throttles:
-        warnings.append("The container's CPU quota throttled the timing.")
+        texts.append("The container's CPU quota throttled the timing.")
     if total.thermal_throttles:
-        warnings.append("The CPU was throttled for heat or power during timing.")
+        texts.append("The CPU was throttled for heat or power during timing.")
     if battery:
-        warnings.append("The machine ran on battery power during timing.")
-    return warnings
+        texts.append("The machine ran on battery power during timing.")
+    return [Notice(Kind.UNSURE_TIMING, text) for text in texts]

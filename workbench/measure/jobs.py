@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.detector import Detector, Prepared, prepare
 from workbench.measure.stopwatch import wait_until_idle
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
@@ -39,11 +40,13 @@ class PhotoFile(NamedTuple):
 
     def pixels(self) -> np.ndarray:
         if hashlib.sha256(content := self.content()).hexdigest() != self.sha256:
-            raise InputError("A photo changed while the sweep was running. Run it again.")
+            raise InputError(
+                f"{self.source if isinstance(self.source, Path) else 'A photo'} changed while the sweep was running. Run it again."
+            )
         return read_photo(content, self.exif)
 
 
-def prepare(photo: PhotoFile, processing: Processing) -> list[np.ndarray]:
+def inputs_for(photo: PhotoFile, processing: Processing) -> list[np.ndarray]:
     inputs = preprocess(photo.pixels(), processing)
     wait_until_idle()
     return inputs
@@ -71,7 +74,7 @@ def profile(artifact: ArtifactFile, runtime: str, threads: int, photo: PhotoFile
     """Each operator's time in a call, as the median of a few calls after the first."""
     check_files = artifact.watch()
     session = RUNTIMES[runtime].session_class()(artifact, threads, profiled=True)
-    session.bind(prepare(photo, artifact.manifest))
+    session.bind(inputs_for(photo, artifact.manifest))
     deadline = time.monotonic() + PROFILE_SECONDS
     for call in range(PROFILED_CALLS + 1):
         if call < 2 or time.monotonic() < deadline:
@@ -89,25 +92,19 @@ def profile(artifact: ArtifactFile, runtime: str, threads: int, photo: PhotoFile
     ]
 
 
-def detect(
-    artifact: ArtifactFile, runtime: str, threads: int, photos: Sequence[PhotoFile]
-) -> Iterator[tuple[Detections, float]]:
-    """For each photo in order, its detections and the seconds that inference took."""
+def detect(artifact: ArtifactFile, runtime: str, threads: int, photos: Sequence[PhotoFile]) -> Iterator[Detections]:
+    """For each photo in order. The next few are read and prepared while the model runs."""
 
-    def decode(photo: PhotoFile) -> tuple[tuple[int, int], list[np.ndarray]]:
-        pixels = photo.pixels()
-        return pixels.shape[:2], preprocess(pixels, artifact.manifest)
+    def prepared(photo: PhotoFile) -> Prepared:
+        return prepare(photo.pixels(), artifact.manifest)
 
-    with ThreadPoolExecutor(1) as decoder:
-        ahead = deque(decoder.submit(decode, photo) for photo in photos[:PHOTOS_AHEAD])
+    with ThreadPoolExecutor(1) as reader:
+        ahead = deque(reader.submit(prepared, photo) for photo in photos[:PHOTOS_AHEAD])
         check_files = artifact.watch()
-        session = RUNTIMES[runtime].session_class()(artifact, threads)
+        detector = Detector.load(artifact, runtime, threads)
         for index in range(PHOTOS_AHEAD, len(photos) + PHOTOS_AHEAD):
-            size, inputs = ahead.popleft().result()
-            ahead.extend(decoder.submit(decode, photo) for photo in photos[index : index + 1])
-            session.bind(inputs)
-            started = time.perf_counter()
-            session.execute()
-            seconds = time.perf_counter() - started
+            photo = ahead.popleft().result()
+            ahead.extend(reader.submit(prepared, later) for later in photos[index : index + 1])
+            found = detector(photo)
             check_files()
-            yield postprocess(session.outputs(), size, artifact.manifest), seconds
+            yield found

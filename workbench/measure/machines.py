@@ -28,8 +28,8 @@ class Machines(Protocol):
         runtime: str,
         photos: Sequence[jobs.PhotoFile],
         time_limit: float,
-    ) -> Iterator[tuple[int, Detections, float]]:
-        """Each photo's position, detections and inference seconds, in any order, from any of those hosts."""
+    ) -> Iterator[tuple[int, Detections]]:
+        """Each photo's position and detections, in any order, from any of those hosts."""
 
     def close(self) -> None: ...
 
@@ -51,12 +51,11 @@ class ThisMachine:
         runtime: str,
         photos: Sequence[jobs.PhotoFile],
         time_limit: float,
-    ) -> Iterator[tuple[int, Detections, float]]:
+    ) -> Iterator[tuple[int, Detections]]:
         with using_host(alone=False):
             found = self._helper.get(time_limit).stream(jobs.detect, artifact, runtime, hosts[0].cores, photos)
             try:
-                for position, (detections, seconds) in enumerate(found):
-                    yield position, detections, seconds
+                yield from enumerate(found)
             except GeneratorExit:  # the child is still in the middle of the photos
                 self._helper.close()
                 raise

@@ -98,7 +98,7 @@ class _Batch:
         inputs, facts, calls = {}, dict[int, dict[str, Any]](), {}
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
-                inputs[index] = helper.get(600).call(jobs.prepare, photo, self.artifacts[index].manifest)
+                inputs[index] = helper.get(600).call(jobs.inputs_for, photo, self.artifacts[index].manifest)
                 worker.hold(Stopwatch, self.configurations[index].runtime)
                 worker.seconds_used = self.configurations[index].seconds_used
         for index, worker in self._shuffled():

@@ -70,7 +70,7 @@ def time_side_by_side(
         if count >= MIN_GENERATIONS and spent:
             break
     for timing in timings.values():
-        timing.warnings = disturbances(spans, battery) + latency.doubts(timing.processes)
+        timing.notices = disturbances(spans, battery) + latency.doubts(timing.processes)
     return [errors.get(index) or timings[index] for index in range(len(configurations))]
 
 

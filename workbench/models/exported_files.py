@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 from pydantic import RootModel
 
-from workbench.models.manifests import manifest_file_of, manifest_of, unread_columns_warning
+from workbench.models.manifests import manifest_file_of, manifest_of, unread_columns
 from workbench.models.signature import Signature, read_signatures
 from workbench.processing.inputs import preprocess
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile, content_sha256
 from workbench.schema.manifest import Manifest
+from workbench.schema.notice import Kind, Notice
 from workbench.system.errors import InputError, UnusableModelError
 from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, stamp_of, write_text
 from workbench.system.worker import StandingWorker, WorkerError
@@ -40,31 +41,30 @@ def open_file(
         if signature.refusal:
             raise UnusableModelError(f"{path} cannot be run repeatedly on fixed buffers: {signature.refusal}.")
         manifest_file = manifest_file_of(path, signature.method, only_method=len(signatures) == 1)
-        manifest, warnings = manifest_of(path, signature, manifest_file, size, trained)
+        manifest, notices = manifest_of(path, signature, manifest_file, size, trained)
         axis = 1 if manifest.decoder == "yolo-raw" else 2
         if manifest.trained and any(len(shape) == 3 and not shape[axis] for shape in signature.output_shapes):
             signature = _with_widths(signature, axis, artifact_of(path, signature, manifest, []), helper)
-            manifest, warnings = manifest_of(path, signature, manifest_file, size, trained)
-        artifacts.append(artifact_of(path, signature, manifest, warnings))
+            manifest, notices = manifest_of(path, signature, manifest_file, size, trained)
+        artifacts.append(artifact_of(path, signature, manifest, notices))
     _check_unchanged(path, stamp)
     return artifacts
 
 
-def artifact_of(path: Path, signature: Signature, manifest: Manifest, warnings: list[str]) -> ArtifactFile:
+def artifact_of(path: Path, signature: Signature, manifest: Manifest, notices: list[Notice]) -> ArtifactFile:
     files = [path, *(path.parent / name for name in signature.weight_files)]
-    warnings = warnings + unread_columns_warning(signature, manifest)
+    notices = notices + unread_columns(signature, manifest)
     if (score := signature.min_score or 0) > HARMLESS_SCORE:
-        warnings.append(
-            f"A confidence threshold of {score:.2g} is baked into the file, which lowers its AP. Export with 0.001."
-        )
+        text = f"A confidence threshold of {score:.2g} is baked into the file, which lowers its AP. Export with 0.001."
+        notices.append(Notice(Kind.UNSURE_AP, text))
     if signature.delegates == []:
-        warnings.append(NO_DELEGATE)
+        notices.append(Notice(Kind.SLOW, NO_DELEGATE))
     return ArtifactFile(
         path=path.absolute(),
         sha256=content_sha256(files),
         size_bytes=sum(file.stat().st_size for file in files),
         manifest=manifest,
-        warnings=warnings,
+        notices=notices,
         **signature.model_dump(include={"weight_files", "method", "delegates", "arena_bytes"}),
     )
 

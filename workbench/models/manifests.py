@@ -7,11 +7,12 @@ from typing import Any
 import yaml
 
 from workbench.models.families import mask_coefficients, suggestions
-from workbench.models.recognition import GUESSED, recognise
+from workbench.models.recognition import recognise
 from workbench.models.signature import Signature
 from workbench.processing.columns import spare_columns
 from workbench.processing.decoders import DECODERS, chosen_outputs, columns_of
 from workbench.schema.manifest import Manifest, manifest_from, manifest_path
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.precision import FULL
 from workbench.system.errors import InputError
 from workbench.system.validation import check_names, read_yaml
@@ -29,6 +30,7 @@ resize: stretch  # or letterbox
 mean: [0, 0, 0]  # ImageNet: [0.485, 0.456, 0.406]
 std: [1, 1, 1]  # ImageNet: [0.229, 0.224, 0.225]
 """
+GUESSED = "Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest with a decoder."
 TELLING_INPUT_NAMES = {"im_shape", "scale_factor", "pixel_mask"}
 
 
@@ -39,7 +41,7 @@ def read_fields(path: Path) -> dict[str, Any]:
     if isinstance(fields.get("decoder"), str):
         fields["decoder"] = fields["decoder"].lower()
     if "export" in fields:
-        document: Any = yaml.compose(path.read_bytes())
+        document: Any = yaml.compose(path.read_bytes(), yaml.CSafeLoader)
         [notes] = [node for name, node in document.value if name.value == "export"]
         try:
             fields["export"] = yaml.SafeLoader("").construct_document(notes)
@@ -60,12 +62,12 @@ def manifest_file_of(path: Path, method: str | None, only_method: bool) -> Path:
 
 def manifest_of(
     path: Path, signature: Signature, manifest_file: Path, size: tuple[int, int] | None, trained: bool
-) -> tuple[Manifest, list[str]]:
-    """What the user wrote, over what the file's shape shows, over what its maker is known to do. With warnings."""
+) -> tuple[Manifest, list[Notice]]:
+    """What the user wrote, over what the file's shape shows, over what its maker is known to do."""
     written = read_fields(manifest_file) if manifest_file.is_file() else {}
-    recognised, warnings = recognise(path, signature)
-    if _overrules(written.get("decoder"), recognised, warnings):
-        recognised, warnings = {}, []
+    recognised, guessed = recognise(path, signature)
+    if _overrules(written.get("decoder"), recognised, guessed):
+        recognised, guessed = {}, False
     elif "decoder" in written and written["decoder"] != recognised.get("decoder"):
         recognised.pop("columns", None)
     defaults, facts = _from_inputs(path, signature)
@@ -94,28 +96,28 @@ def manifest_of(
         _check_outputs(signature, manifest, listed=isinstance(written.get("classes"), list))
     except InputError as error:
         raise InputError(f"{path}: {error}{suggestions(signature.output_shapes, manifest.slots)}") from None
+    notices = [Notice(Kind.UNSURE_AP, GUESSED)] if guessed else []
     if not _precision_holds(path, signature, manifest):
-        warnings.append(
-            f"{manifest_file.name} says `precision: {manifest.precision}`, but the file is {signature.precision}, "
-            "and is reported as that."
-        )
+        text = f"{manifest_file.name} says `precision: {manifest.precision}`, but the file is {signature.precision}"
+        notices.append(Notice(Kind.OTHER, f"{text}, and is reported as that."))
         manifest = manifest.model_copy(update={"precision": signature.precision})
-    return manifest, warnings
+    return manifest, notices
 
 
-def unread_columns_warning(signature: Signature, manifest: Manifest) -> list[str]:
+def unread_columns(signature: Signature, manifest: Manifest) -> list[Notice]:
     """Columns after the scores are ignored, but may mean that all of them are read one place off."""
     if "scores" not in columns_of(manifest) or not (spare := _unexplained_columns(signature, manifest)):
         return []
-    return [
+    text = (
         f"Each row has {spare} more column(s) than [{', '.join(columns_of(manifest))}] with {manifest.slots} classes, "
         "and they are ignored. If they hold objectness or further classes, AP is wrong: check `columns` and `classes`."
-    ]
+    )
+    return [Notice(Kind.WRONG_SETUP, text)]
 
 
-def _overrules(decoder: Any, recognised: dict[str, Any], warnings: list[str]) -> bool:
+def _overrules(decoder: Any, recognised: dict[str, Any], guessed: bool) -> bool:
     """A manifest that names a decoder overrules a mere guess, and a maker that uses another. `rows` spells YOLO's."""
-    if decoder is None or GUESSED in warnings:
+    if decoder is None or guessed:
         return decoder is not None
     kinds = {str(name).replace("yolo-end-to-end", "rows") for name in (decoder, recognised.get("decoder", decoder))}
     return len(kinds) > 1

@@ -1,12 +1,15 @@
 """The user's own weights that an export was made from, and whether they have changed since."""
 
 import json
+import os
 from pathlib import Path
+
+from pydantic import RootModel
 
 from workbench.models.source import Source, key_of_weights
 from workbench.schema.artifact import ArtifactFile, content_sha256
 from workbench.schema.record import FROM_FILE, Record
-from workbench.system.storage import cache_dir, key_of, write_text
+from workbench.system.storage import cache_dir, key_of, read_checked, write_text
 
 
 def remember_origin(source: Source | ArtifactFile) -> str | None:
@@ -23,10 +26,10 @@ def remember_origin(source: Source | ArtifactFile) -> str | None:
 
 def changed_origin(record: Record) -> Path | None:
     """Where other weights now lie. Moved or deleted ones outdate nothing."""
-    if not (record.origin and record.model_key and record.artifact and _pointer(record.origin).is_file()):
+    if not (record.origin and record.model_key and record.artifact):
         return None
-    paths = list(map(Path, json.loads(_pointer(record.origin).read_bytes())))
-    if not all(path.exists() for path in paths):
+    stored = read_checked(RootModel[list[Path]], _pointer(record.origin))
+    if not (stored and (paths := stored.root) and all(map(os.path.exists, paths))):
         return None
     if record.model_key.startswith(FROM_FILE):
         key = FROM_FILE + content_sha256(paths)

@@ -12,21 +12,20 @@ from workbench.models.signature import Signature
 from workbench.system.errors import InputError
 from workbench.system.validation import read_yaml
 
-GUESSED = "Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest with a decoder."
 RFDETR_QUERIES = 300
 
 
-def recognise(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]]:
-    """The manifest fields that can be told, and warnings about them."""
+def recognise(path: Path, signature: Signature) -> tuple[dict[str, Any], bool]:
+    """The manifest fields that can be told, and whether they are a mere guess."""
     metadata: dict[str, Any] = dict(signature.metadata)
     if signature.method and (beside := path.with_name("metadata.yaml")).is_file():
         metadata = read_yaml(beside)
     if "ultralytics" in f"{metadata.get('author')} {metadata.get('description')}".lower():
-        return _ultralytics(path, signature, metadata)
+        return _ultralytics(path, signature, metadata), False
     return _rfdetr(path, signature)
 
 
-def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> dict[str, Any]:
     def entry(name: str) -> Any:
         value = metadata.get(name)
         try:  # ONNX metadata holds each value as Python spells it
@@ -37,7 +36,7 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
     if (task := metadata.get("task", "detect")) not in ("detect", "segment"):
         raise InputError(f"{path} is an Ultralytics {task} model, and the workbench measures box detectors.")
     if re.search("rt-?detr", str(metadata.get("description")), re.IGNORECASE):
-        return {}, []  # shaped like an end-to-end YOLO, but neither letterboxed nor in pixels
+        return {}  # shaped like an end-to-end YOLO, but neither letterboxed nor in pixels
     classes, arguments = entry("names") or {}, entry("args") or {}
     with_nms = str(arguments.get("nms")).lower() == "true"
     family = re.search(r"YOLOv?\d+", str(metadata.get("description")), re.IGNORECASE)
@@ -62,20 +61,20 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
             fields |= {"decoder": "rows", "columns": ("box", "score", "class")}
         elif raw or listed:
             fields["decoder"] = "yolo-raw" if raw else "yolo-end-to-end"
-    return fields, []
+    return fields
 
 
-def _rfdetr(path: Path, signature: Signature) -> tuple[dict[str, Any], list[str]]:
+def _rfdetr(path: Path, signature: Signature) -> tuple[dict[str, Any], bool]:
     if len(signature.inputs) != 1 or [len(output.shape) for output in signature.outputs] != [3, 3]:
-        return {}, []
+        return {}, False
     boxes, logits = signature.outputs
     names = [tensor.name for tensor in (*signature.inputs, boxes, logits)]
     named = names == ["input", "dets", "labels"] or re.match(r"rf-?detr|inference_model", path.name, re.IGNORECASE)
     # A .pte has no names. Boxes before logits, of 300 queries, is not how transformers or RT-DETR export.
     shaped = signature.method and boxes.shape[1] == logits.shape[1] == RFDETR_QUERIES
     if boxes.shape[2] not in (4, None) or not (named or shaped):
-        return {}, []
+        return {}, False
     fields = RFDETR_PROCESSING | {"family": "RF-DETR", "outputs": (0, 1)}
     if logits.shape[2] == max(COCO_CLASSES) + 1:
         fields["classes"] = COCO_CLASSES
-    return fields, [] if named else [GUESSED]
+    return fields, not named

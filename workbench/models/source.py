@@ -1,5 +1,6 @@
 """A model that the workbench exports itself, described without loading it."""
 
+import contextlib
 import importlib.util
 import json
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from workbench.models.spec import HUB_PREFIX, Spec, size_label, split_method
 from workbench.schema.artifact import content_sha256
 from workbench.schema.manifest import manifest_path
 from workbench.system.errors import InputError, UnavailableError
+from workbench.system.progress import say
 from workbench.system.storage import key_of
 from workbench.system.validation import read_yaml
 
@@ -104,18 +106,34 @@ def transformers_config(folder: Path) -> dict[str, Any]:
 
 
 def _hub_folder(source: Source, download: bool) -> Path | None:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
+
+    cached = None
+    with contextlib.suppress(errors.LocalEntryNotFoundError):
+        cached = _snapshot(source, local_files_only=True)
+    if not download:
+        return cached
+    if not cached:
+        say(f"Downloading {source.reference}.")
+    try:
+        folder = _snapshot(source, local_files_only=False)
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        raise ConnectionError(f"Cannot download {source.reference}: {str(error).splitlines()[0]}") from None
+    if folder is None:
+        raise InputError(f"{source.reference} has no PyTorch weights.")
+    return folder
+
+
+def _snapshot(source: Source, *, local_files_only: bool) -> Path | None:
+    """The repository's settings and, if it is trained, its weights. None if it has none."""
+    from huggingface_hub import snapshot_download
 
     for weights in (["*.safetensors"], ["pytorch_model*.bin"]) if source.trained else ([],):
-        patterns = ["*.json", "README.md", *weights]
-        try:
-            folder = Path(snapshot_download(source.reference, allow_patterns=patterns, local_files_only=not download))
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            if not download:
-                return None
-            raise ConnectionError(f"Cannot download {source.reference}: {str(error).splitlines()[0]}") from None
+        options: dict[str, Any] = {
+            "allow_patterns": ["*.json", "README.md", *weights],
+            "local_files_only": local_files_only,
+        }
+        folder = Path(snapshot_download(source.reference, **options))
         if all(any(folder.glob(pattern)) for pattern in weights):
             return folder
-    if download:
-        raise InputError(f"{source.reference} has no PyTorch weights.")
     return None

@@ -13,6 +13,7 @@ from workbench.system.storage import home_expanded
 
 HUB_PREFIX = "hf:"
 CHECKPOINT_SUFFIXES = (".pth", ".ckpt")
+MAX_LENGTH = 4096
 _SIZE = r"\d+(?:[x×]\d+)?"
 
 
@@ -51,6 +52,8 @@ def rebase(path: str, base: Path) -> str:
 
 def parse_spec(text: str, base: Path = Path()) -> Spec:
     """Paths may hold `=`, `+` and `@` too, so the first reading under which everything exists is taken."""
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"{text[:60]!r}... is too long for a model: the limit is {MAX_LENGTH:,} characters.")
     readings = []
     for name, rest in [(None, text)] + [(text[: m.start()], text[m.end() :]) for m in re.finditer("(?<=.)=", text)]:
         readings.append(Spec(name, _split_files(rest), ()))

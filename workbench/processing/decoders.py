@@ -18,6 +18,7 @@ NMS_IOU = 0.7
 MAX_CANDIDATES = 30_000
 
 Candidates = tuple[np.ndarray, np.ndarray, np.ndarray]  # boxes (n, 4), scores (n,), class slots (n,)
+OwnDecoder = Callable[..., tuple[Any, Any, Any]]
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:
@@ -145,7 +146,9 @@ def postprocess(
     outputs: Sequence[np.ndarray],
     photo_size: tuple[int, int],
     processing: Processing,
-    decoder: Callable[..., tuple[Any, Any, Any]] | None = None,
+    decoder: OwnDecoder | None = None,
+    *,
+    threshold: float | None = None,
 ) -> Detections:
     """Detections in a photo of that (height, width), best first, with the model's own class slots.
 
@@ -164,6 +167,9 @@ def postprocess(
         raise ValueError("The model's outputs hold NaN.")
     entry = DECODERS[processing.decoder]
     boxes, scores, slots = entry.select(processing, *arrays)
+    if threshold is not None:  # Before NMS, which is the slow part. A fainter box never suppresses a better one.
+        confident = scores >= threshold
+        boxes, scores, slots = boxes[confident], scores[confident], slots[confident]
 
     with_nms = processing.nms or entry.nms
     best = _best(scores, MAX_CANDIDATES if with_nms else processing.top_k)

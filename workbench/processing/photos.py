@@ -1,6 +1,7 @@
 """Image files as the RGB pixels that a person labelling them saw."""
 
 import io
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,14 +9,25 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from workbench.system.errors import InputError
 from workbench.system.storage import home_expanded
 
 ExifPolicy = Literal["apply", "ignore"]
+AnyPhoto = str | os.PathLike[str] | bytes | np.ndarray  # a path, the bytes of a file, or (height, width, 3) RGB uint8
 
 MAX_PIXELS = 80_000_000
+# What shows a photo upright, for each EXIF orientation.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,7 @@ class Shape:
 
     @property
     def reoriented(self) -> bool:
-        return self.orientation in range(2, 9)
+        return self.orientation in TURNS
 
     def size(self, exif: ExifPolicy) -> tuple[int, int]:
         sideways = exif == "apply" and self.orientation in range(5, 9)
@@ -38,14 +50,16 @@ class Shape:
 def read_photo(source: Path | bytes, exif: ExifPolicy = "apply") -> np.ndarray:
     """(height, width, 3) uint8 RGB."""
     with _opened(source) as image:
-        if exif == "apply":
-            ImageOps.exif_transpose(image, in_place=True)
-        return np.array(_rgb(image))
+        rgb = _rgb(image)
+        # ImageOps.exif_transpose also writes the other tags back, and fails on one of an odd type.
+        if exif == "apply" and (orientation := _orientation(image)) in TURNS:
+            rgb = rgb.transpose(TURNS[orientation])
+        return np.array(rgb)
 
 
-def pixels_of(photo: str | Path | np.ndarray, exif: ExifPolicy) -> np.ndarray:
+def pixels_of(photo: AnyPhoto, exif: ExifPolicy) -> np.ndarray:
     if not isinstance(photo, np.ndarray):
-        return read_photo(home_expanded(photo), exif)
+        return read_photo(photo if isinstance(photo, bytes) else home_expanded(os.fspath(photo)), exif)
     if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
         raise InputError(f"A photo is (height, width, 3) RGB uint8, and this is {photo.shape} {photo.dtype}.")
     return photo
@@ -57,7 +71,7 @@ def check_photo(path: Path) -> Shape:
         width, height = image.size
         image.draft(None, (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
         _rgb(image)
-        return Shape(width, height, image.getexif().get(ExifTags.Base.Orientation, 1))
+        return Shape(width, height, _orientation(image))
 
 
 def is_readable(path: Path) -> bool:
@@ -80,8 +94,13 @@ def _opened(source: Path | bytes) -> Iterator[Image.Image]:
         raise InputError(f"{name} is over the limit of {MAX_PIXELS:,} pixels.") from None
     except UnidentifiedImageError:
         raise InputError(f"{name} is not an image in a format that Pillow reads.") from None
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow reports a broken PNG as a SyntaxError.
+    except Exception as error:  # Pillow's readers raise all kinds on an odd file, such as SyntaxError for a PNG.
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    """Ask once it is loaded: Pillow turns a TIFF by itself, and then drops the tag."""
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -9,12 +9,12 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import folder_of
 from workbench.analysis.wording import folder_labels
 from workbench.runtimes import RUNTIMES
 from workbench.schema.options import Limits, ReportOptions
 from workbench.schema.results_folder import ResultsFolder
+from workbench.schema.row_id import IDENTITY
 
 STARTED_IN = "WORKBENCH_STARTED_IN"  # tells a rendering kernel the folder in which the user stands
 

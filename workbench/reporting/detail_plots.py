@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
-from workbench.analysis.comparison import IDENTITY
 from workbench.analysis.frame import record_of
 from workbench.analysis.operators import PLAIN
 from workbench.analysis.wording import rounded, row_label
@@ -30,6 +29,7 @@ from workbench.reporting.style import (
 )
 from workbench.schema import latency
 from workbench.schema.precision import FULL
+from workbench.schema.row_id import IDENTITY
 from workbench.system.errors import InputError
 
 CLASSES_SHOWN = 20

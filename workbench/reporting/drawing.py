@@ -38,7 +38,7 @@ def show(
     pixels, manifest = read_photo(path, exif), record.artifact.manifest
     photos = [jobs.PhotoFile(path, file_sha256(path), exif)]
     with using_host(alone=False), Worker() as worker:
-        [(found, _)] = worker.stream(jobs.detect, locate(record.artifact), record.runtime, usable_cores(), photos)
+        [found] = worker.stream(jobs.detect, locate(record.artifact), record.runtime, usable_cores(), photos)
     found = found.above(min_score)
     if manifest.classes:  # the other slots are padding or background
         found = found[np.isin(found.classes, list(manifest.classes))]

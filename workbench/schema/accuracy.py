@@ -1,6 +1,10 @@
 """What scoring a row gave."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from workbench.schema.notice import Noticed
 
 
 class Resamples(BaseModel):
@@ -35,7 +39,7 @@ class Threshold(BaseModel):
     doubt: str | None = None  # a sentence, if the photos are too few to trust it
 
 
-class Accuracy(BaseModel):
+class Accuracy(Noticed):
     key: str
     data: str  # a phrase such as "the first 50 of 5,000 images of coco-val2017"
     images: int
@@ -45,8 +49,16 @@ class Accuracy(BaseModel):
     unmatched_model_classes: list[str]
     unmatched_data_classes: list[str]
     notes: list[str]
-    warnings: list[str] = []
+    smoke_set: bool = False  # the built-in sample, which cannot rank models
     max_detections: int = 100
     objects: dict[str, int] = {}  # in each class of `by_class`
     threshold: Threshold | None = None
     curve: Curve | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _smoke_set_from_its_note(cls, fields: Any) -> Any:
+        """Formats 1 and 2 say it only there."""
+        if isinstance(fields, dict) and "smoke_set" not in fields:
+            return fields | {"smoke_set": any("is a smoke set" in note for note in fields.get("notes", []))}
+        return fields

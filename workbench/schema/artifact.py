@@ -1,14 +1,15 @@
 """One model file with its manifest: the thing that is both timed and scored."""
 
-import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from workbench.schema.manifest import Manifest
+from workbench.schema.notice import Noticed
 from workbench.system.errors import InputError
-from workbench.system.storage import cache_dir, file_sha256, key_of, stamp_of, write_text
+from workbench.system.storage import cache_dir, key_of, known_sha256, stamp_of, write_text
 
 
 class TensorSpec(BaseModel):
@@ -20,7 +21,7 @@ class TensorSpec(BaseModel):
         return f"{self.name}: {self.dtype} ({', '.join('?' if side is None else str(side) for side in self.shape)})"
 
 
-class Artifact(BaseModel):
+class Artifact(Noticed):
     """What a record keeps of the file."""
 
     sha256: str
@@ -30,7 +31,6 @@ class Artifact(BaseModel):
     method: str | None = None
     delegates: list[str] | None = None  # one backend name for each partition of a .pte
     arena_bytes: int | None = None
-    warnings: list[str] = []
     place: str | None = None
 
     @property
@@ -47,8 +47,8 @@ class ArtifactFile(Artifact):
     def files(self) -> list[Path]:
         return [self.path, *(self.path.parent / name for name in self.weight_files)]
 
-    def is_intact(self) -> bool:
-        return all(file.is_file() for file in self.files()) and content_sha256(self.files()) == self.sha256
+    def is_intact(self, digest: Callable[[Path], str] = known_sha256) -> bool:
+        return all(map(os.path.isfile, self.files())) and content_sha256(self.files(), digest) == self.sha256
 
     def verify(self) -> None:
         if not self.is_intact():
@@ -76,27 +76,24 @@ class ArtifactFile(Artifact):
         return stored
 
 
-def content_sha256(files: list[Path]) -> str:
+def content_sha256(files: list[Path], digest: Callable[[Path], str] = known_sha256) -> str:
     """The file's SHA-256 or, with external weights, a digest of all the files' own."""
-    digests = [_sha256_unless_changed(file, stamp_of(file)) for file in files]
+    digests = list(map(digest, files))
     return digests[0] if len(digests) == 1 else key_of(digests, length=64)
-
-
-@functools.lru_cache(maxsize=4096)
-def _sha256_unless_changed(path: Path, stamp: tuple[int, ...]) -> str:
-    return file_sha256(path)
 
 
 def last_seen(artifact: Artifact) -> ArtifactFile | None:
     """Where the file lay when it was measured, if that was on this machine."""
-    if not (pointer := _pointer(artifact)).is_file():
+    try:
+        path = _pointer(artifact).read_text(encoding="utf-8")
+    except (OSError, ValueError):  # the next sweep writes it again
         return None
-    return ArtifactFile(**dict(artifact), path=Path(pointer.read_text(encoding="utf-8")))
+    return ArtifactFile(**dict(artifact), path=Path(path)) if os.path.isfile(path) else None  # noqa: PTH113 - any text
 
 
 def locate(artifact: Artifact) -> ArtifactFile:
     if (located := last_seen(artifact)) is None:
-        raise InputError("This row's model file is not on this machine. Run its sweep here first.")
+        raise InputError("This row's model file is not on this machine, or the cache has lost it. Run its sweep here.")
     located.verify()
     return located
 

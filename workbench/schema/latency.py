@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.record import ProcessRun, Timing
 
 RESAMPLES = 400
@@ -99,11 +100,11 @@ def unpaired_ratio(timing: Timing, baseline: Timing, end_to_end: bool, slowdown:
     return _estimate(float(np.median(own) / np.median(base)), margin, -np.log(slowdown))
 
 
-def doubts(processes: Sequence[ProcessRun]) -> list[str]:
-    warnings = []
+def doubts(processes: Sequence[ProcessRun]) -> list[Notice]:
+    texts = []
     early, late = (np.median(half) for half in np.array_split(np.median(samples(processes), axis=2).ravel(), 2))
     if abs(np.log(late / early)) > np.log1p(DRIFT):
-        warnings.append(f"Latency drifted by over {DRIFT:.0%} between the first and the second half of the timing.")
+        texts.append(f"Latency drifted by over {DRIFT:.0%} between the first and the second half of the timing.")
     if median(processes).relative_error > WIDE:
-        warnings.append(f"Latency is not known to within {WIDE:.0%}. Raise time_budget, or quieten the machine.")
-    return warnings
+        texts.append(f"Latency is not known to within {WIDE:.0%}. Raise time_budget, or quieten the machine.")
+    return [Notice(Kind.UNSURE_TIMING, text) for text in texts]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, with_config
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, with_config
 from typing_extensions import TypedDict
 
 from workbench.schema.precision import FULL, PRECISIONS
@@ -56,10 +56,10 @@ class Processing(BaseModel):
     layout: Literal["nchw", "nhwc"] = "nchw"
     batched: bool = True
     image_input: Position = 0
-    extra_inputs: tuple[ExtraInput, ...] = ()
+    extra_inputs: Annotated[tuple[ExtraInput, ...], FailFast()] = ()
     decoder: str
     outputs: tuple[Position, ...] | None = None
-    columns: tuple[Column, ...] = ()
+    columns: Annotated[tuple[Column, ...], FailFast()] = ()
     nms: bool = False
     box_format: Literal["cxcywh", "xyxy", "xywh", "yxyx"] | None = None
     box_units: Literal["fraction", "pixel"] | None = None
@@ -111,12 +111,15 @@ class Manifest(Processing):
         return self.model_dump(mode="json", include=set(Processing.model_fields)) | {"slots": self.slots}
 
     def save(self, path: Path) -> None:
+        write_text(path, self.as_yaml())
+
+    def as_yaml(self) -> str:
         import yaml  # which a device does not have
 
         fields = {name: value for name, value in self.model_dump(mode="json").items() if value is not None}
         fields["classes"] = self.classes
         unescaped = "\\x85" not in repr(fields)  # PyYAML would read a bare next-line character back as a space
-        write_text(path, yaml.safe_dump(fields, sort_keys=False, allow_unicode=unescaped, default_flow_style=None))
+        return yaml.safe_dump(fields, sort_keys=False, allow_unicode=unescaped, default_flow_style=None)
 
 
 def manifest_from(fields: dict[str, Any], source: str) -> Manifest:

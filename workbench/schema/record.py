@@ -4,15 +4,17 @@ import json
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import Artifact
+from workbench.schema.notice import Noticed
+from workbench.schema.row_id import RowId
 from workbench.system.errors import InputError
 from workbench.system.host import Cpu, Host
 from workbench.system.storage import key_of, write_text
 
-FORMAT = 2  # adds fields to format 1, each with a default
+FORMAT = 3  # each format adds fields to the one before, with defaults
 FROM_FILE = "file:"  # before a hash, the `model_key` of a row that was converted from the user's own file
 
 
@@ -31,12 +33,11 @@ class ProcessRun(BaseModel):
     yardstick_ms: float  # a fixed piece of arithmetic, which shows how fast the machine was at the time
 
 
-class Timing(BaseModel):
+class Timing(Noticed):
     key: str
     method: int
     session: str
     processes: list[ProcessRun]
-    warnings: list[str] = []
 
 
 class OperatorTotal(BaseModel):
@@ -46,7 +47,7 @@ class OperatorTotal(BaseModel):
     ms: float
 
 
-class Record(BaseModel):
+class Record(Noticed):
     format: int = FORMAT
     model: str
     runtime: str
@@ -67,14 +68,17 @@ class Record(BaseModel):
     accuracy: Accuracy | None = None
     scored_on: Cpu | None = None  # if the accuracy was taken over from the same bytes on another host
     exif: Literal["apply", "ignore"] = "apply"
-    warnings: list[str] = []
+
+    @property
+    def id(self) -> RowId:
+        return RowId(self.model, self.runtime, self.precision, self.threads, self.host.name)
 
     @property
     def slot(self) -> str:
         """The record's file name: readable, safe on any file system, and different for every row."""
-        row = (self.model, self.runtime, self.precision, self.threads)
+        *row, host = self.id
         words = "".join(c if c.isascii() and c.isalnum() else "-" for c in f"{self.model[:40]} {row[1:]}").split("-")
-        return "-".join([*filter(None, words), key_of(self.host.name, row, length=8)])
+        return "-".join([*filter(None, words), key_of(host, row, length=8)])
 
     def path_in(self, folder: Path) -> Path:
         return folder / "records" / f"{self.slot}.json"
@@ -88,7 +92,7 @@ def read_record(path: Path) -> Record:
         fields = json.loads(path.read_bytes())
         if (version := fields["format"]) <= FORMAT:
             return Record.model_validate(fields)
-    except (ValueError, ValidationError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError, IsADirectoryError):
         raise InputError(f"{path} is truncated or damaged. Run its sweep again to measure that row anew.") from None
     raise NewerFormatError(f"{path} has format {version}, and this workbench reads up to {FORMAT}. Upgrade it.")
 

@@ -21,23 +21,19 @@ from workbench.system.errors import InputError
 from workbench.system.storage import home_expanded
 
 
-def read_predictions(path: str | Path, dataset: Dataset) -> list[Detections]:
-    """A COCO results file, as `evaluate` takes it."""
-    return _read(home_expanded(path), dataset, {})[0]
-
-
 def score_file(
     path: Path, data: str, class_map: Mapping[str, str] | None = None, **subset: Any
 ) -> tuple[dict[str, float | None], list[str]]:
     """The 12 metrics, and sentences on what they rest on. `subset` is for `open_dataset`."""
     dataset = open_dataset(data, photos=False, **subset)
-    detections, notes = _read(home_expanded(path), dataset, class_map or {})
+    detections, notes = read_predictions(home_expanded(path), dataset, class_map or {})
     notes += _confusion(dataset, detections)
     notes = [f"Scored on {dataset.description}.", *dataset.notes, *dataset.warnings, *notes]
     return evaluate(dataset, detections).metrics, notes
 
 
-def _read(path: Path, dataset: Dataset, class_map: Mapping[str, str]) -> tuple[list[Detections], list[str]]:
+def read_predictions(path: Path, dataset: Dataset, class_map: Mapping[str, str]) -> tuple[list[Detections], list[str]]:
+    """Each photo's detections, and notes on how the file was read."""
     entries = read_json(path)
     if not isinstance(entries, list):
         raise InputError(f"{path} is not a COCO results file: a list of {{image_id, category_id, bbox, score}}.")

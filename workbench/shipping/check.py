@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from workbench.processing.inputs import preprocess
-from workbench.processing.photos import read_photo
+from workbench.detector import Detector, prepare
 from workbench.runtimes import RUNTIMES
-from workbench.runtimes.protocol import Session, conform
+from workbench.runtimes.protocol import conform
 from workbench.schema.artifact import ArtifactFile, TensorSpec
 from workbench.schema.precision import PRECISIONS
 from workbench.shipping.shipment import ShippedRow
@@ -38,7 +37,7 @@ def draw_photo(folder: Path) -> None:
 def write_check(folder: Path, name: str, artifact: ArtifactFile, runtime: str, threads: int) -> list[TensorSpec]:
     """The inputs and outputs as raw little-endian arrays, which a C++ program can read too."""
     session = RUNTIMES[runtime].session_class()(artifact, threads)
-    inputs = preprocess(read_photo(folder / PHOTO), artifact.manifest)
+    inputs = prepare(folder / PHOTO, artifact.manifest).inputs
     outputs = [output.astype("<f4") for output in session.run(inputs)]
     for position, output in enumerate(outputs):
         output.tofile(folder / f"check/{name}.output{position}")
@@ -48,9 +47,9 @@ def write_check(folder: Path, name: str, artifact: ArtifactFile, runtime: str, t
     return [TensorSpec(name=f"output{i}", shape=output.shape, dtype="<f4") for i, output in enumerate(outputs)]
 
 
-def check_fault(folder: Path, row: ShippedRow, session: Session) -> str | None:
+def check_fault(folder: Path, row: ShippedRow, detector: Detector) -> str | None:
     """What differs, or None if the check passes."""
-    outputs = session.run(preprocess(read_photo(folder / PHOTO), row.artifact(folder).manifest))
+    outputs = detector.run(detector.prepare(folder / PHOTO).inputs)
     for output, spec in zip(outputs, row.expected, strict=True):
         expected = np.fromfile(folder / f"check/{row.name}.{spec.name}", spec.dtype)
         if output.size != expected.size or not agrees(output, expected, tolerance_of(row.record.precision)):

@@ -8,9 +8,11 @@ from pathlib import Path
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.manifest import Manifest, manifest_path
 from workbench.system.errors import InputError
-from workbench.system.storage import file_sha256, replacing
+from workbench.system.progress import say
+from workbench.system.storage import file_sha256, key_of, replacing, write_text
 
 NO_FILE = "Eager PyTorch has no file to ship."
+SIGNATURE = "# Exporting again keeps any edit to this file. Unedited: "
 
 
 def file_stem(*words: str) -> str:
@@ -50,5 +52,16 @@ class Copies:
                     shutil.copyfile(source, scratch)
             copy.verify()
             paths.append(path)
-        manifest.save(manifest_path(path, method))
+        _save_unless_corrected(manifest, manifest_path(path, method))
         return copy
+
+
+def _save_unless_corrected(manifest: Manifest, path: Path) -> None:
+    """Its last line holds a digest of the others, by which an edit shows."""
+    text = manifest.as_yaml()
+    if path.is_file():
+        old, _, digest = path.read_text(encoding="utf-8", errors="replace").partition(SIGNATURE)
+        if old != text and digest.strip() != key_of(old, length=8):
+            say(f"{path} was edited, and is kept. Delete it to get the exported manifest back.")
+            return
+    write_text(path, f"{text}{SIGNATURE}{key_of(text, length=8)}\n")

@@ -17,7 +17,7 @@ from workbench.system.markdown import markdown_text
 from workbench.system.storage import PACKAGE, write_text
 
 TEMPLATES = Path(__file__).with_name("scripts")
-CODE = ["__init__", "system/*", "schema/*", "processing/*", "runtimes/__init__", "runtimes/protocol"]
+CODE = ["__init__", "detector", "system/*", "schema/*", "processing/*", "runtimes/__init__", "runtimes/protocol"]
 CODE += [f"measure/{name}" for name in ("__init__", "disturbance", "jobs", "machines", "rounds", "stopwatch")]
 CODE += ["measure/this_host", "measure/side_by_side"]
 CODE += [f"shipping/{name}" for name in ("__init__", "check", "device_sweep", "shipment", "shipped_detector")]

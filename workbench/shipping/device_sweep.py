@@ -9,6 +9,7 @@ from workbench.measure.machines import ThisMachine
 from workbench.measure.rounds import Configuration
 from workbench.measure.side_by_side import time_side_by_side
 from workbench.processing.photos import check_photo
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
 from workbench.shipping.check import PHOTO
@@ -31,19 +32,20 @@ def bench(
     with results.claimed(), contextlib.closing(ThisMachine()) as machine:
         [host], records, artifacts = machine.hosts, list[Record](), []
         for row in shipped:
-            here: dict[str, object] = {"host": host, "command": command, "warnings": []}
+            here: dict[str, object] = {"host": host, "command": command, "notices": []}
             here["scored_on"] = row.record.scored_on or row.record.host.cpu
             try:
                 with Worker(TIME_LIMIT) as worker:
                     worker.hold(ShippedDetector, folder, row.name, 0)
                     if fault := worker.call("check"):
-                        here |= {"accuracy": None, "warnings": [f"{fault} Its AP is withheld."]}
+                        here |= {"accuracy": None, "notices": [Notice(Kind.COLLAPSED, f"{fault} Its AP is withheld.")]}
             except (WorkerError, InputError, UnavailableError) as error:
                 here |= _failure("load", error)
             for count in dict.fromkeys(threads or [min(row.record.threads, host.cores)]):
                 records.append(row.record.model_copy(update=here | {"threads": count, "position": len(records)}))
                 artifacts.append(row.artifact(folder))
         ready = [record for record in records if record.status == "ok"]
+        say(f"Timing {len(ready)} row(s), for about {time_budget * len(ready):g} s.")
         timings = time_side_by_side(
             machine,
             host,
@@ -53,7 +55,6 @@ def bench(
             key="",
             time_budget=time_budget,
             time_limit=TIME_LIMIT,
-            on_progress=lambda share, note: say(f"Timing: {share:.0%} of the time budget. {note}"),
         )
         for record, timing in zip(ready, timings, strict=True):
             outcome = _failure("timing", timing) if isinstance(timing, Exception) else {"timing": timing}

@@ -1,10 +1,6 @@
 """From measured rows to one folder that runs them on a device."""
 
-import contextlib
 import shlex
-import shutil
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +16,12 @@ from workbench.schema.options import Limits
 from workbench.shipping import check
 from workbench.shipping.copies import NO_FILE, Copies, file_stem
 from workbench.shipping.device_files import write_device_files
+from workbench.shipping.replacement import replacing_shipment
 from workbench.shipping.shipment import INDEX, Shipment, ShippedRow
 from workbench.system.errors import InputError, UnavailableError, unknown
 from workbench.system.host import usable_cores, using_host
 from workbench.system.progress import say
-from workbench.system.storage import file_sha256, home_expanded, read_checked, write_text
+from workbench.system.storage import file_sha256, home_expanded, write_text
 from workbench.system.worker import Worker, WorkerError
 
 
@@ -37,7 +34,7 @@ def ship(rows: pd.Series | pd.DataFrame, out: str | Path) -> Path:
     if rows is None or (runs := as_runs(rows)).empty:
         raise InputError("There is no row to ship.")
     artifacts = [_measured_file(row) for row in runs.itertuples()]
-    with _replacing_folder(target := home_expanded(out)) as folder:
+    with replacing_shipment(target := home_expanded(out)) as folder:
         check.draw_photo(folder)
         copies, shipped, described = Copies(folder), dict[object, ShippedRow](), []
         for row, artifact in zip(runs.itertuples(), artifacts, strict=True):
@@ -98,7 +95,7 @@ def _measured_file(row: Any) -> ArtifactFile:
         if row.stale:
             say(f"{name} is out of date: later rows of its name come from other weights.")
         return seen
-    cause = "Its file is not on this machine, or the cache was cleared"
+    cause = "Its file is not on this machine, or the cache was cleared or damaged"
     if changed:
         cause = f"{changed} has changed since it was measured"
     command = record.command
@@ -116,40 +113,3 @@ def _shipped(row: Any, name: str, artifact: ArtifactFile, folder: Path) -> Shipp
     except WorkerError as error:
         raise UnavailableError(f"Cannot run {name} here, which its check needs: {error}") from None
     return ShippedRow(name=name, file=artifact.path.name, record=record, expected=expected)
-
-
-@contextlib.contextmanager
-def _replacing_folder(target: Path) -> Iterator[Path]:
-    """A scratch folder whose files take the place of an earlier shipment's, if the block ends well."""
-    earlier = read_checked(Shipment, target / INDEX) if target.is_dir() else None
-    if target.exists() and not earlier and not (target.is_dir() and not any(target.glob("[!.]*"))):
-        raise InputError(f"{target} exists, and `ship` did not write it. Choose another folder.")
-    ours = earlier.files if earlier else {}
-    for name, sha256 in ours.items():
-        if (
-            ".." in Path(name).parts
-            or Path(name).is_absolute()
-            or ((target / name).is_file() and file_sha256(target / name) != sha256)
-        ):
-            raise InputError(
-                f"{target / name} was edited since it was shipped. Move it away, or choose another folder."
-            )
-    existed = target.exists()
-    scratch = (target if existed else target.parent).absolute() / f".{uuid.uuid4().hex}.partial"
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        if not existed:
-            scratch.rename(target)
-            return
-        new = list(Shipment.of(scratch).files)
-        for name in new:
-            if name not in ours and (target / name).exists():
-                raise InputError(f"{target / name} is in the way, and `ship` did not write it.")
-        for name in [*new, INDEX]:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / name).replace(target / name)
-        for name in ours.keys() - new:
-            (target / name).unlink(missing_ok=True)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

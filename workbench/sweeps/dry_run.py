@@ -7,6 +7,7 @@ import pandas as pd
 from workbench.datasets.dataset import pending_downloads
 from workbench.export.recipe import Recipe
 from workbench.models.source import Source
+from workbench.schema.row_id import IDENTITY
 from workbench.sweeps.machines_and_data import connect, open_data
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings
@@ -29,13 +30,12 @@ def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
             case Recipe(source=Source() as source, weights=None) if source.trained:
                 downloads.append(f"The weights of {source.name} will be downloaded, unless rfdetr has them already.")
     rows = [
-        (variant.model, variant.runtime.name, variant.precision, threads, host.name, _state(variant))
+        (*variant.row_id(threads, host), _state(variant))
         for variant in plan.variants
         for host in plan.hosts
         for threads in plan.threads(host)
     ]
-    columns = ["model", "runtime", "precision", "threads", "host", "file"]
-    return pd.DataFrame(rows, columns=columns), list(dict.fromkeys(downloads))
+    return pd.DataFrame(rows, columns=[*IDENTITY, "file"]), list(dict.fromkeys(downloads))
 
 
 def _state(variant: Variant) -> str:

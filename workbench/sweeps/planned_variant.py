@@ -7,6 +7,8 @@ from workbench.export.recipe import Recipe
 from workbench.models.source import Source
 from workbench.runtimes import Runtime
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.row_id import RowId
+from workbench.system.host import Host
 
 
 class Ready(NamedTuple):
@@ -31,6 +33,14 @@ class Variant:
     runtime: Runtime
     precision: str
     state: State
+
+    @property
+    def id(self) -> tuple[str, str, str]:
+        """The part of a `RowId` that all its rows share."""
+        return self.model, self.runtime.name, self.precision
+
+    def row_id(self, threads: int, host: Host) -> RowId:
+        return RowId(*self.id, threads, host.name)
 
     def at(self, state: State) -> "Variant":
         return replace(self, state=state)

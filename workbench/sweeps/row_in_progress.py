@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from workbench.measure.this_host import describe_host
 from workbench.models.origin import remember_origin
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.planned_variant import Failure, Ready
@@ -33,12 +34,8 @@ def rows_of(plan: Plan, folder: ResultsFolder) -> Rows:
     rows: Rows = []
     for variant, host in itertools.product(plan.variants, plan.hosts):
         for threads in plan.threads(host):
-            names: dict[str, Any] = {
-                "model": variant.model,
-                "runtime": variant.runtime.name,
-                "precision": variant.precision,
-            }
-            record = Record(**names, threads=threads, host=host, command=plan.settings.command(), position=len(rows))
+            names: dict[str, Any] = variant.row_id(threads, host)._asdict() | {"host": host}
+            record = Record(**names, command=plan.settings.command(), position=len(rows))
             state = variant.state if variant.runtime.library in host.versions else not_installed(variant.runtime)
             if isinstance(state, Failure):
                 rows.append(fail(record, state.stage, state.error, folder))
@@ -58,12 +55,13 @@ def fail(record: Record, stage: str, error: Exception, folder: ResultsFolder) ->
 
 
 def _with_file(record: Record, ready: Ready, settings: Settings) -> Row:
-    (artifact, recipe), host, warnings = ready, record.host, []
+    (artifact, recipe), host, notices = ready, record.host, []
     if record.threads > host.cores:
-        warnings.append(f"{record.threads} threads share {host.cores} usable cores.")
+        notices.append(Notice(Kind.SLOW, f"{record.threads} threads share {host.cores} usable cores."))
     if recipe and recipe.convolution and settings.convolution == "auto" and host.cpu != describe_host().cpu:
-        warnings.append("The form of convolution was chosen on another kind of CPU. Try each `convolution`.")
+        text = "The form of convolution was chosen on another kind of CPU. Try each `convolution`."
+        notices.append(Notice(Kind.SLOW, text))
     made_from = {"model_key": recipe.weights_key, "origin": remember_origin(recipe.source)} if recipe else {}
     return Row(record, artifact).having(
-        artifact=artifact.remembered(), warnings=warnings, exif=settings.exif, **made_from
+        artifact=artifact.remembered(), notices=notices, exif=settings.exif, **made_from
     )

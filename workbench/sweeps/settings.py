@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from workbench.lowering.convolution_forms import CHOICES
 from workbench.models.custom import Model
@@ -55,16 +55,16 @@ Listed = BeforeValidator(as_list)
 
 
 class Settings(ReportOptions):
-    models: Annotated[list[str | Model], Listed] = Field(
+    models: Annotated[list[str | Model], FailFast(), Listed] = Field(
         [*QUICKSTART_MODELS], min_length=1, description="Names, hf:ORG/NAME@SIZE, or paths."
     )
-    runtimes: Annotated[list[Annotated[str, one_of("runtime", RUNTIMES)]], Listed] = Field(
+    runtimes: Annotated[list[Annotated[str, one_of("runtime", RUNTIMES)]], FailFast(), Listed] = Field(
         ["onnxruntime", "executorch"], min_length=1, description=f"From {', '.join(RUNTIMES)}."
     )
-    precisions: Annotated[list[Annotated[str, one_of("precision", EXPORTED)]], Listed] = Field(
+    precisions: Annotated[list[Annotated[str, one_of("precision", EXPORTED)]], FailFast(), Listed] = Field(
         [FULL], min_length=1, description=f"From {', '.join(EXPORTED)}."
     )
-    threads: Annotated[list[Annotated[Count, Field(le=MAX_THREADS)]], Listed] = Field(
+    threads: Annotated[list[Annotated[Count, Field(le=MAX_THREADS)]], FailFast(), Listed] = Field(
         [], description="Thread counts. The default is every usable core."
     )
     data: str = Field("sample", description="sample, coco-val2017, or a COCO, YOLO or VOC dataset, perhaps zipped.")

@@ -89,7 +89,7 @@ def _exported_variants(source: Source, settings: Settings) -> Iterator[Variant]:
 def _without_repeats(variants: list[Variant]) -> list[Variant]:
     seen: dict[tuple[str, str, str], Variant] = {}
     for variant in variants:
-        first = seen.setdefault((variant.model, variant.runtime.name, variant.precision), variant)
+        first = seen.setdefault(variant.id, variant)
         if first.state != variant.state and not all(isinstance(each.state, Failure) for each in (first, variant)):
             raise InputError(f"Two models are both called {variant.model!r}. Name them apart, as in NAME=PATH.")
     return list(seen.values())

@@ -22,7 +22,7 @@ def export_missing(plan: Plan) -> Plan:
     under_way: dict[str, str] = {}
     with (
         contextlib.closing(export_all(list(recipes.values()), photo, limit)) as events,
-        progress(desc="Exporting", total=len(recipes), unit="file", smoothing=0) as bar,
+        progress(None, f"Exporting {len(recipes)} file(s)", len(recipes), unit="file", smoothing=0) as bar,
     ):
         for recipe, event in events:
             if isinstance(event, str):

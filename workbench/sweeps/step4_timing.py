@@ -6,6 +6,7 @@ from workbench.measure.jobs import PhotoFile
 from workbench.measure.machines import Machines, profile_alone
 from workbench.measure.rounds import Configuration
 from workbench.measure.side_by_side import METHOD, time_side_by_side
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.record import Record
 from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.machines_and_data import STAGE_SECONDS
@@ -54,7 +55,7 @@ def _timed(
     limits = {"time_budget": settings.time_budget, "time_limit": settings.time_limit or STAGE_SECONDS}
     layout = "{desc}: {percentage:3.0f}% of the time budget|{bar}| {elapsed}{postfix}"
     try:
-        with progress(desc=f"Timing {len(untimed)} rows", total=1, bar_format=layout) as bar:
+        with progress(None, f"Timing {len(untimed)} row(s)", 1, bar_format=layout) as bar:
 
             def show(share: float, note: str) -> None:
                 bar.n = share
@@ -83,6 +84,6 @@ def _profiled(
     try:
         row = row.having(profile=machines.call(record.host, profile_alone, *arguments))
     except ROW_ERRORS as error:  # the row's numbers stand without it
-        row = row.having(warnings=[*record.warnings, f"Profiling failed: {error}"])
+        row = row.having(notices=[*record.notices, Notice(Kind.OTHER, f"Profiling failed: {error}")])
     folder.save_draft(row.record)
     return row

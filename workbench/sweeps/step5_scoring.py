@@ -12,6 +12,7 @@ from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.machines_and_data import STAGE_SECONDS
 from workbench.sweeps.row_in_progress import ROW_ERRORS, Row, Rows, fail
 from workbench.sweeps.settings import Settings
+from workbench.system.progress import progress
 
 SECONDS_PER_IMAGE = 10
 
@@ -43,4 +44,6 @@ def score_rows(
             return fail(row.having(accuracy=None).record, "accuracy", error, folder)
         return folder.save(row.record)
 
-    return sorted((finished(row) if isinstance(row, Row) else row for row in rows), key=lambda record: record.position)
+    steps = progress(rows, f"Scoring on {dataset.description}", unit="row") if dataset else rows
+    records = [finished(row) if isinstance(row, Row) else row for row in steps]
+    return sorted(records, key=lambda record: record.position)

@@ -18,8 +18,8 @@ import filelock
 import psutil
 from pydantic import BaseModel
 
-from workbench.system.progress import say
-from workbench.system.storage import cache_dir, key_of, read_checked, write_text
+from workbench.system.progress import say_once
+from workbench.system.storage import cache_dir, key_of, open_shared_lock, read_checked, write_text
 
 MODEL_LIBRARIES = ("torch", "torchvision", "transformers", "timm", "rfdetr", "rfdetr-plus", "numpy", "pillow")
 # The instruction sets that decide which kernels run, spelt without underscores.
@@ -121,7 +121,7 @@ def using_host(*, alone: bool) -> Iterator[None]:
     with contextlib.suppress(PermissionError):  # only the first user can, and has
         folder.chmod(0o777)
         (folder / "host").chmod(0o666)
-    with contextlib.closing(filelock.ReadWriteLock(folder / "host", is_singleton=False)) as lock:
+    with contextlib.closing(open_shared_lock(folder / "host")) as lock:
         acquire = lock.acquire_write if alone else lock.acquire_read
         seconds = 0
         while True:
@@ -130,5 +130,5 @@ def using_host(*, alone: bool) -> Iterator[None]:
                 break
             except filelock.Timeout:
                 if (seconds := seconds + 1) == 2:
-                    say("Waiting for another sweep on this machine, so that neither disturbs the other's timing.")
+                    say_once("Waiting for another sweep on this machine, so that neither disturbs the other's timing.")
         yield

@@ -1,20 +1,36 @@
 """Progress bars and passing remarks. tqdm is imported late, because a device does without it."""
 
+import functools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 
-def progress(*arguments: Any, **options: Any) -> Any:
-    """tqdm's bar: a widget where a person runs a notebook, and text elsewhere, as in Papermill's saved output."""
+def progress(
+    items: Iterable[Any] | None, desc: str, total: float | None = None, *, minor: bool = False, **look: Any
+) -> Any:
+    """tqdm's bar where a person watches: a widget in a notebook, and text in a terminal. A log gets one line.
+
+    A `minor` bar, for a part of a stage, shows only if it takes a while, and never in a log.
+    """
     import tqdm
 
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    # Only a front end with a person at it offers to answer `input()`.
-    if (kernel := getattr(shell, "kernel", None)) and kernel.get_parent().get("content", {}).get("allow_stdin"):
+    look |= {"delay": 2, "leave": False} if minor else {}
+    if in_notebook():
         import tqdm.notebook
 
-        return tqdm.notebook.tqdm(*arguments, **options)
-    return tqdm.tqdm(*arguments, **options)
+        return tqdm.notebook.tqdm(items, desc, total, **look)
+    if not (minor or sys.stderr.isatty()):
+        say(f"{desc}.")
+    return tqdm.tqdm(items, desc, total, disable=not sys.stderr.isatty(), **look)
+
+
+def in_notebook() -> bool:
+    """Whether a person is running one. Papermill, unlike them, does not offer to answer `input()`."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return bool(
+        (kernel := getattr(shell, "kernel", None)) and kernel.get_parent().get("content", {}).get("allow_stdin")
+    )
 
 
 def say(text: str) -> None:
@@ -23,3 +39,8 @@ def say(text: str) -> None:
         tqdm.tqdm.write(text, sys.stderr)
     else:
         print(text, file=sys.stderr)
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    say(text)

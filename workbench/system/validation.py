@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from workbench.system.errors import InputError, unknown
 
 MAX_YAML_BYTES = 1_000_000
+MAX_PROBLEMS = 10  # in one message
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Checked = TypeVar("Checked", bound=BaseModel)
@@ -75,7 +76,7 @@ def validated(kind: type[Checked], fields: dict[str, Any], source: str = "") -> 
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise InputError(prefix + " ".join(dict.fromkeys(map(_sentence, error.errors())))) from None
+        raise InputError(prefix + " ".join(dict.fromkeys(map(_sentence, error.errors()[:MAX_PROBLEMS])))) from None
 
 
 def _sentence(problem: Any) -> str:

@@ -157,3 +157,8 @@ class StandingWorker:
     def close(self) -> None:
         if self._worker:
             self._worker.close()
+
+    def interrupt(self) -> None:
+        """From another thread: end the call under way. Only the thread that uses a worker may close its files."""
+        if self._worker:
+            self._worker.kill()

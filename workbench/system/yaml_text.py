@@ -6,8 +6,12 @@ import yaml
 
 from workbench.system.errors import InputError
 
+MAX_VALUES = 100_000  # admits 50,000 numbered classes
+MAX_DEPTH = 20
+MAX_ALIASES = 20  # a few nested ones can stand for gigabytes
 
-class _TextLoader(yaml.SafeLoader):
+
+class _TextLoader(yaml.CSafeLoader):
     """Leaves plain values as text for pydantic to type, so that classes named `no` or `007` keep their names."""
 
     yaml_implicit_resolvers: ClassVar[dict] = {  # type: ignore[misc]
@@ -26,11 +30,25 @@ class _TextLoader(yaml.SafeLoader):
 
 def parse_yaml(content: str | bytes, source: str) -> Any:
     try:
-        # A few nested aliases can stand for gigabytes.
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(content)) > 20:
-            raise InputError(f"{source} has more than 20 YAML aliases.")
+        _check_limits(content, source)
         return yaml.load(content, _TextLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # such as that of `!!int x`
         pasted = b":\xc2\xa0" in (content.encode() if isinstance(content, str) else content)
         cause = "a colon is followed by a no-break space, as in text from a web page." if pasted else error
         raise InputError(f"{source} is not valid YAML in UTF-8 or UTF-16: {cause}") from None
+
+
+def _check_limits(content: str | bytes, source: str) -> None:
+    values = depth = aliases = 0
+    for event in yaml.parse(content, _TextLoader):
+        values += isinstance(event, yaml.NodeEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if values > MAX_VALUES:
+            raise InputError(f"{source} has more than {MAX_VALUES:,} values, which is the limit for a YAML file.")
+        if depth > MAX_DEPTH:
+            raise InputError(f"{source} is nested more than {MAX_DEPTH} deep.")
+        if aliases > MAX_ALIASES:
+            raise InputError(f"{source} has more than {MAX_ALIASES} YAML aliases.")

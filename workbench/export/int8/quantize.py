@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from workbench.datasets.dataset import Photo
+from workbench.detector import Detector, prepare
 from workbench.export.int8.drift import reference_of
 from workbench.export.int8.float_layers import search
 from workbench.export.recipe import Budget, Recipe, part_of
-from workbench.processing.decoders import postprocess
-from workbench.processing.inputs import preprocess
 from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.schema.detections import Detections
 from workbench.schema.manifest import Manifest
+from workbench.schema.notice import Kind, Notice
 from workbench.system.errors import InputError
 from workbench.system.storage import function_named
 
@@ -54,8 +54,8 @@ class Job(NamedTuple):
     threads: int
 
 
-def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[str]]]:
-    """Write the file, yielding progress. Returns notes for the manifest, and warnings."""
+def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[Notice]]]:
+    """Write the file, yielding progress. Returns notes for the manifest, and notices."""
     photos, budget = job.recipe.calibration, job.recipe.budget
     # Ranges fit the photos that they come from too well, so the search judges on the others.
     count = min(RANGE_PHOTOS, max(1, len(photos) // 2) if budget else len(photos))
@@ -64,28 +64,27 @@ def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[str]]]
     exif = budget.dataset.exif if budget else "apply"
 
     yield "calibrating"
-    samples = [preprocess(_pixels(photos[index], exif), job.manifest) for index in ranged]
+    samples = [prepare(_pixels(photos[index], exif), job.manifest).inputs for index in ranged]
     quantizer: Quantizer = function_named(job.recipe.runtime.format.quantizer)(job, samples)
     notes: dict[str, Any] = {"calibration_images": len(photos), "float_layers": []}
-    warnings: list[str] = []
+    notices: list[Notice] = []
     if budget:
-        found, warnings = yield from _choose(quantizer, job.manifest, budget, judged)
+        found, notices = yield from _choose(quantizer, job.manifest, budget, judged)
         notes |= found
     yield "writing"
     notes |= quantizer.write(notes["float_layers"])
-    return notes, [*warnings, WEIGHTS_ONLY] if notes.get("weights_only") else warnings
+    return notes, [*notices, Notice(Kind.SLOW, WEIGHTS_ONLY)] if notes.get("weights_only") else notices
 
 
 def _choose(
     quantizer: Quantizer, manifest: Manifest, budget: Budget, judged: Sequence[int]
-) -> Generator[str, None, tuple[dict[str, Any], list[str]]]:
+) -> Generator[str, None, tuple[dict[str, Any], list[Notice]]]:
     dataset, layers = part_of(budget.dataset, judged), quantizer.layers
-    pixels = (_pixels(photo, dataset.exif) for photo in dataset.photos)
-    samples = [(preprocess(each, manifest), each.shape[:2]) for each in pixels]
+    samples = [prepare(_pixels(photo, dataset.exif), manifest) for photo in dataset.photos]
 
     def detect(float_layers: Collection[str], photos: Sequence[int]) -> dict[int, Detections]:
-        run = quantizer.runner(float_layers)
-        return {photo: postprocess(run(samples[photo][0]), samples[photo][1], manifest) for photo in photos}
+        detector = Detector(manifest, quantizer.runner(float_layers))
+        return {photo: detector(samples[photo]) for photo in photos}
 
     yield "running the float model"
     every = range(len(samples))
@@ -100,20 +99,18 @@ def _choose(
 
     notes: dict[str, Any] = {"max_ap_loss": budget.max_ap_loss, "float_layers": float_layers}
     if reference.is_blind:
-        return notes, [
-            "The float model finds nothing in the calibration photos, so `max_ap_loss` could not steer int8."
-        ]
+        text = "The float model finds nothing in the calibration photos, so `max_ap_loss` could not steer int8."
+        return notes, [Notice(Kind.UNSURE_AP, text)]
     notes |= {"expected_ap_loss": round(loss, 2), "judged_by": "labels" if reference.slots else "float detections"}
     share = sum(layers[name] for name in float_layers) / sum(layers.values())
-    warnings = []
+    notices = []
     if loss > budget.max_ap_loss:
-        warnings.append(
-            f"No choice of float layers met max_ap_loss of {budget.max_ap_loss:g}. "
-            f"This is the nearest, and is expected to lose {loss:.2g} AP."
-        )
+        text = f"No choice of float layers met max_ap_loss of {budget.max_ap_loss:g}."
+        notices.append(Notice(Kind.UNSURE_AP, f"{text} This is the nearest, and is expected to lose {loss:.2g} AP."))
     if share > NOTABLE_FLOAT_SHARE:
-        warnings.append(f"For the sake of `max_ap_loss`, {share:.0%} of the multiplications stay in float.")
-    return notes, warnings
+        text = f"For the sake of `max_ap_loss`, {share:.0%} of the multiplications stay in float."
+        notices.append(Notice(Kind.SLOW, text))
+    return notes, notices
 
 
 def _pixels(photo: Photo, exif: ExifPolicy) -> np.ndarray:

@@ -5,11 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.breakdown import LACKS, lacking_classes
-from workbench.analysis.frame import record_of
+from workbench.analysis.breakdown import lacking_classes
+from workbench.analysis.frame import notices_of, record_of
 from workbench.analysis.wording import counted, listing, row_label, span
 from workbench.reporting.commands import shareable
 from workbench.reporting.markup import Parts, tag
+from workbench.schema.notice import Kind
 
 
 def caveats(runs: pd.DataFrame) -> Parts:
@@ -24,9 +25,10 @@ def caveats(runs: pd.DataFrame) -> Parts:
     for row in runs.itertuples():
         problems = _problems(row)
         if row.ap > 0 and (lacking := lacks[row.record][0]):  # said once, though its cost differs by row
-            problems = [problem for problem in problems if not problem.startswith(LACKS)]
+            said = [notice.text for notice in notices_of(row, Kind.LACKING_CLASSES)]
+            problems = [problem for problem in problems if problem not in said]
             problems.append(
-                f"{LACKS} classes of the data, which costs {span(costs[tuple(lacking)], '.1f')} AP: "
+                f"The model lacks classes of the data, which costs {span(costs[tuple(lacking)], '.1f')} AP: "
                 f"{listing(lacking, 100)}. If it has other names for them, give class_map."
             )
         for problem in dict.fromkeys(problems):

@@ -6,13 +6,13 @@ import pandas as pd
 
 from workbench.analysis.breakdown import on_smoke_set
 from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
-from workbench.analysis.frame import record_of
+from workbench.analysis.frame import notices_of, record_of
 from workbench.analysis.panels import Panel
-from workbench.analysis.standing import OVER_BUDGET
 from workbench.analysis.untried import untried
 from workbench.analysis.wording import listing, rounded, span
 from workbench.reporting import tables
 from workbench.reporting.markup import Parts, labelled, table_html, tag
+from workbench.schema.notice import Kind
 from workbench.schema.options import ReportOptions
 from workbench.schema.precision import FULL
 
@@ -28,7 +28,7 @@ def trade(panel: Panel, options: ReportOptions) -> Parts:
         if pd.notna(against.ap_difference):
             interval = f"{against.ap_difference_low:+z.1f} to {against.ap_difference_high:+z.1f}"
             line["AP"] = f"{'≈ ' if against.ap_verdict == TOO_CLOSE else ''}{against.ap_difference:+z.1f}\n{interval}"
-        if OVER_BUDGET in row.warnings:
+        if notices_of(row, Kind.OVER_BUDGET):
             line["AP"] += "\nover budget"
         for heading, column in {"File": "size_mb", "Memory": "peak_memory_mb"}.items():
             own, theirs = getattr(row, column), getattr(full, column)

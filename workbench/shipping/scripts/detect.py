@@ -53,12 +53,16 @@ def main() -> int:
     for photo in photos:
         try:
             found += [{"file_name": photo.relative_to(root).as_posix(), **each} for each in detector(photo)]
-        except InputError as error:
-            print(error, file=sys.stderr)
+        except ValueError as error:  # also InputError
+            print(error if str(photo) in str(error) else f"{photo}: {error}", file=sys.stderr)
             unread += 1
     print(json.dumps(found), file=output, flush=True)
     return 1 if unread else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)

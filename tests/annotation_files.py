@@ -1,3 +1,5 @@
+"""Fixtures for tests of datasets and of scoring."""
+
 import json
 
 import pytest

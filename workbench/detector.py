@@ -1,0 +1,60 @@
+"""A photo in, detections out. Every part of the workbench gets them this way, and so does a shipped folder."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.processing.decoders import OwnDecoder, postprocess
+from workbench.processing.inputs import preprocess
+from workbench.processing.photos import AnyPhoto, ExifPolicy, pixels_of
+from workbench.runtimes import RUNTIMES
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.detections import Detections
+from workbench.schema.manifest import Manifest
+
+Arrays = list[np.ndarray]
+
+
+class Prepared(NamedTuple):
+    """A photo as a model takes it."""
+
+    inputs: Arrays
+    photo_size: tuple[int, int]  # height and width
+
+
+def prepare(photo: AnyPhoto, manifest: Manifest, exif: ExifPolicy = "apply") -> Prepared:
+    pixels = pixels_of(photo, exif)
+    return Prepared(preprocess(pixels, manifest), (pixels.shape[0], pixels.shape[1]))
+
+
+class Detector:
+    """`run` takes a model's inputs and gives its outputs, wherever and however that model runs."""
+
+    def __init__(
+        self, manifest: Manifest, run: Callable[[Arrays], Sequence[np.ndarray]], exif: ExifPolicy = "apply"
+    ) -> None:
+        self.manifest, self.run, self.exif = manifest, run, exif
+
+    @classmethod
+    def load(cls, artifact: ArtifactFile, runtime: str, threads: int, exif: ExifPolicy = "apply") -> "Detector":
+        """In this process."""
+        return cls(artifact.manifest, RUNTIMES[runtime].session_class()(artifact, threads).run, exif)
+
+    def prepare(self, photo: AnyPhoto) -> Prepared:
+        return prepare(photo, self.manifest, self.exif)
+
+    def __call__(
+        self, photo: AnyPhoto | Prepared, threshold: float | None = None, decoder: OwnDecoder | None = None
+    ) -> Detections:
+        """Best first, in the photo's pixels, and with the model's own class slots."""
+        inputs, size = photo if isinstance(photo, Prepared) else self.prepare(photo)
+        return postprocess(self.run(inputs), size, self.manifest, decoder, threshold=threshold)
+
+
+def named(found: Detections, manifest: Manifest) -> Iterator[dict[str, Any]]:
+    """`category`, `bbox` and `score` of each. A slot without a name is padding or background, and is left out."""
+    names = manifest.classes
+    for box, score, slot in zip(found.boxes.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True):
+        if slot in names or not names:
+            yield {"category": names.get(slot, str(slot)), "bbox": box, "score": score}

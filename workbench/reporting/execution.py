@@ -1,0 +1,108 @@
+"""Run a report's notebook in a kernel that measures nothing, and turn what it shows into a page."""
+
+import copy
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+from nbconvert import HTMLExporter
+from nbconvert.preprocessors import TagRemovePreprocessor
+
+import workbench
+from workbench.analysis.frame import load
+from workbench.reporting.commands import STARTED_IN
+from workbench.system.errors import InputError
+
+NOTEBOOK_ONLY = "notebook-only"  # the tag of cells that a report neither runs nor shows
+INLINE_PLOTS = "module://matplotlib_inline.backend_inline"
+BARE_OBJECT = re.compile(r"\[?<[^\n]*>\]?")  # such as the <Axes: ...> after a plot
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class _ThisPython(AsyncKernelManager):
+    """Ignores installed kernels: the user's `python3` may belong to an environment without the workbench."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+
+
+def render(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> tuple[Any, str]:
+    """The executed notebook, and its HTML."""
+    try:
+        _execute(notebook, cwd, folders, page)
+    except (CellExecutionError, DeadKernelError) as error:
+        raise InputError(_cause(notebook, error)) from None
+    return notebook, _as_html(notebook, cwd)
+
+
+def measure_nothing(folders: list[str], page: str) -> None:
+    """In the rendering kernel: the notebook's sweep gives the stored rows, and its own report is this one."""
+    asked: set[str] = set()
+
+    def stored_sweep(*models: Any, **settings: Any) -> Any:
+        asked.add(repr((models, settings)))
+        if len(asked) > 1:
+            raise InputError("A report measures nothing, so it has rows for one sweep only. Read others with wb.load.")
+        return load(folders)
+
+    vars(workbench).update(sweep=stored_sweep, report=lambda *_, **__: Path(os.path.relpath(page)))
+
+
+def _execute(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> None:
+    call = f"measure_nothing({list(map(str, folders))!r}, {str(page)!r})"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"from {__name__} import measure_nothing\n{call}"))
+    client = NotebookClient(
+        notebook,
+        kernel_name="python3",
+        kernel_manager_class=_ThisPython,
+        skip_cells_with_tag=NOTEBOOK_ONLY,
+        record_timing=False,
+        store_widget_state=False,
+        coalesce_streams=True,
+        timeout=None,
+    )
+    environment = os.environ | {STARTED_IN: str(Path.cwd()), "MPLBACKEND": INLINE_PLOTS}
+    try:
+        with tempfile.TemporaryFile() as kernel_log:
+            client.execute(cwd=cwd, env=environment, stdout=kernel_log, stderr=kernel_log)
+    finally:
+        del notebook.cells[0]
+    for cell in notebook.cells:
+        if "outputs" in cell:
+            cell.outputs = list(filter(_is_for_readers, cell.outputs))
+
+
+def _is_for_readers(output: Any) -> bool:
+    if output.output_type == "stream":
+        return output.name == "stdout"  # warnings name the files of this machine
+    data = output.get("data", {})
+    return WIDGET not in data and not (set(data) == {"text/plain"} and BARE_OBJECT.fullmatch(data["text/plain"]))
+
+
+def _cause(notebook: Any, error: Exception) -> str:
+    if not isinstance(error, CellExecutionError):
+        return "Its kernel died."
+    last = [cell for cell in notebook.cells if cell.get("execution_count")][-1:]
+    where = f"The cell that begins {last[0].source.strip().splitlines()[0]!r}" if last else "It"
+    return f"{where} raised {error.ename}: {error.evalue}"
+
+
+def _as_html(notebook: Any, folder: Path) -> str:
+    template = Path(__file__).with_name("page.html.j2")
+    exporter = HTMLExporter(
+        template_name="base", template_file=str(template), exclude_anchor_links=True, embed_images=True
+    )
+    notebook = copy.deepcopy(notebook)
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
+        if output.output_type == "execute_result":  # the template then needs only one kind
+            output.output_type = "display_data"
+            del output["execution_count"]
+    exporter.register_preprocessor(TagRemovePreprocessor(remove_cell_tags={NOTEBOOK_ONLY}), enabled=True)
+    return exporter.from_notebook_node(notebook, {"metadata": {"path": str(folder)}})[0]
