@@ -5,12 +5,12 @@ import re
 
 import nbformat
 import pytest
-from workbench.sweeps.outcome import check_outcome
 
 import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke, papermill
 from workbench.notebook import conclude, read_parameters
+from workbench.sweeps.run import check_outcome
 from workbench.sweeps.settings import Settings
 from workbench.system.storage import NOTEBOOKS
 

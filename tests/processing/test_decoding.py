@@ -12,7 +12,7 @@ from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.processing.nms import suppress
 from workbench.schema.detections import Detections
-from workbench.schema.manifest import Processing
+from workbench.schema.manifest import Manifest, Processing
 from workbench.scoring.agreement import share_reproduced
 from workbench.system.errors import InputError
 

@@ -40,9 +40,8 @@ class PhotoFile(NamedTuple):
 
     def pixels(self) -> np.ndarray:
         if hashlib.sha256(content := self.content()).hexdigest() != self.sha256:
-            raise InputError(
-                f"{self.source if isinstance(self.source, Path) else 'A photo'} changed while the sweep was running. Run it again."
-            )
+            name = self.source if isinstance(self.source, Path) else "A photo"
+            raise InputError(f"{name} changed while the sweep was running. Run it again.")
         return read_photo(content, self.exif)
 
 
