@@ -105,7 +105,7 @@ def test_loading_reads_a_model_only_if_it_may_have_changed(tmp_path):
     ("change", "said"),
     [
         (lambda fields: fields.update(runtime="ncnn"), "ncnn"),
-        (lambda fields: fields.update(precision="int4"), "int4"),
+        (lambda fields: fields.update(precision="int3"), "int3"),
         (lambda fields: fields.update(timing=None), "damaged"),
         (lambda fields: fields["timing"].update(processes=[]), "damaged"),
         (lambda fields: fields["timing"]["processes"][0]["rounds"].pop(), "damaged"),

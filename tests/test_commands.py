@@ -58,6 +58,23 @@ def test_compare_can_fail_on_a_regression(tmp_path):
     assert invoke("compare", after, before, "--fail-on-regression").exit_code == 0
 
 
+def test_compare_names_a_changed_manifest_and_takes_a_margin_on_ap(tmp_path):
+    before, after = saved(tmp_path / "a", record("m", 100, 30)), saved(tmp_path / "b", record("m", 99, 29, size=256))
+    assert "the manifest's size [320, 320] -> [256, 256]" in invoke("compare", before, after).stdout
+    gate = ["compare", before, after, "--fail-on-regression", "--ap-tolerance"]
+    assert [invoke(*gate, points).exit_code for points in (0.5, 1.5)] == [1, 0]
+    assert invoke("compare", before, after, "--format", "markdown").stdout.startswith("| row")
+
+
+def test_compare_gates_two_models_of_one_sweep_on_their_paired_ratio(tmp_path):
+    saved(tmp_path, record("old", 100, 30), record("new", 110, 30))
+    result = invoke("compare", tmp_path, "--old", "old", "--new", "new", "--format", "json", "--fail-on-regression")
+    [line] = json.loads(result.stdout)
+    assert (result.exit_code, line["paired"], line["regression"]) == (1, True, True)
+    assert line["latency_ratio"] == pytest.approx(1.1, abs=0.01)
+    assert "Did you mean 'new'" in invoke("compare", tmp_path, "--old", "old", "--new", "neu").stderr
+
+
 def test_cache_shows_and_clears_only_its_own_files(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
     for name in ("artifacts", "datasets", "mine"):
@@ -107,7 +124,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, blobs_onnx, blobs_data):
     result = subprocess.run([sys.executable, "-m", "workbench", "run", *flags], capture_output=True, **installed)
     assert (result.returncode, result.stderr.splitlines()[-1][:24]) == (1, "Error: 1 of 2 rows faile")
     assert pd.read_csv(tmp_path / "out/results.csv").status.tolist() == ["ok", "failed"]
-    assert "Ship blobs.onnx" in (page := (tmp_path / "out/report.html").read_text())
+    assert "scores 89.4 AP" in (page := (tmp_path / "out/report.html").read_text())
     assert "cut.onnx is truncated" in page
     assert (tmp_path / "out/report.ipynb").exists()
 
@@ -122,7 +139,7 @@ def test_papermill_sweeps_and_the_other_notebooks_read_the_result(tmp_path, blob
     assert (result := papermill("sweep.ipynb", tmp_path, *typed)).returncode == 0, result.stderr
     runs = wb.load(tmp_path / "my results")
     assert (runs.status.tolist(), runs.threads.tolist(), runs.ap.min() > 80) == (["ok", "ok"], [1, 1], True)
-    assert "Ship pair" in (tmp_path / "my results/report.html").read_text()
+    assert "scores 89.4 AP" in (tmp_path / "my results/report.html").read_text()
     assert "widget" not in (tmp_path / "out.ipynb").read_text()
 
     row = ["-p", "results", "my results", "-p", "model", "pair", "-p", "runtime", "executorch"]

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import shutil
 import sys
 import warnings
@@ -12,6 +13,7 @@ from typing import Any
 import click
 
 from workbench.schema.options import Limits, ReportOptions
+from workbench.schema.row_id import IDENTITY
 from workbench.sweeps.settings import Settings, as_list, read_preset
 from workbench.system.errors import InputError, SweepError, UnavailableError, interruptible, status_of, unknown
 from workbench.system.progress import say
@@ -142,41 +144,51 @@ def _render(folders: Iterable[Path], **options: Any) -> None:
 @click.option("--host")
 @_flags(Limits.model_fields)
 def ship(folders: tuple[Path, ...], out: Path, every: bool, **flags: Any) -> None:
-    """Write a folder that runs the recommended row of FOLDERS on a device. Limits are as in the report."""
-    from workbench.analysis.frame import load
+    """Write a folder that runs the report's row on a device. Limits or filters choose anew, as the report does."""
     from workbench.analysis.wording import row_label
-    from workbench.schema.results_folder import ResultsFolder
     from workbench.shipping import ship as shipping
+    from workbench.shipping.selection import rows_to_ship
 
-    runs, given = load(folders), _given(flags)
-    names = {name: given.pop(name) for name in list(given) if name not in Limits.model_fields}
-    limits = validated(ReportOptions, ResultsFolder(folders[0]).options().model_dump() | given)
-    shipping.ship(chosen := shipping.rows_to_ship(runs, limits, names, every), out)
+    limits = _given(flags)
+    names = {name: limits.pop(name) for name in IDENTITY if name in limits}
+    shipping.ship(chosen := rows_to_ship(folders, limits, names, every), out)
     for row in chosen.itertuples():
-        click.echo(f"Shipped {row_label(row, runs)}{', for timing only' if row.weights == 'untrained' else ''}.")
+        click.echo(f"Shipped {row_label(row, chosen)}{', for timing only' if row.weights == 'untrained' else ''}.")
     click.echo(f"The commands are in {out / 'README.md'}.")
 
 
 @main.command()
 @click.argument("before", type=home_expanded)
-@click.argument("after", type=home_expanded)
+@click.argument("after", type=home_expanded, required=False)
+@click.option("--old", metavar="MODEL", help="With --new: compare two models. In one folder, their ratio is paired.")
+@click.option("--new", metavar="MODEL")
 @click.option(
     "--fail-on-regression", is_flag=True, help="Exit with 1 if a row is slower, worse, failed, missing or not new."
 )
 @click.option("--tolerance", type=click.FloatRange(0), default=5, show_default=True, help="Slowdown to allow, in %.")
+@click.option("--ap-tolerance", "--ap-margin", type=click.FloatRange(0, 100), default=0, help="AP points to allow.")
+@click.option("--format", "form", type=click.Choice(["text", "markdown", "json"]), default="text", show_default=True)
 @_flags(["end_to_end"])
-def compare(before: Path, after: Path, fail_on_regression: bool, tolerance: float, end_to_end: bool | None) -> None:
-    """Compare the results in the folder AFTER with those in BEFORE."""
+def compare(before: Path, after: Path | None, old: str | None, new: str | None, form: str, **gate: Any) -> None:
+    """Compare the results in the folder AFTER with those in BEFORE, or two models of one folder."""
     from workbench.analysis import comparison
     from workbench.analysis.wording import listing, row_label
-    from workbench.reporting.tables import comparison_text
+    from workbench.reporting.comparison_text import comparison_text
 
-    rows = comparison.compare(before, after, end_to_end=bool(end_to_end))
-    click.echo(comparison_text(rows))
-    if fail_on_regression and len(regressed := comparison.regressions(rows, tolerance / 100)):
-        if len(old := regressed[regressed.latency_verdict == comparison.NOT_NEW]):
-            names = listing(row_label(row, rows) for row in old.itertuples())
-            raise click.ClickException(f"Nothing new was measured for {names}: {after} holds the record of {before}.")
+    if math.isnan(gate["tolerance"] + gate["ap_tolerance"]):
+        raise InputError("A tolerance must be a number.")
+    if old and new:
+        rows = comparison.compare_models(before, after or before, old, new, bool(gate["end_to_end"]))
+    elif after and not (old or new):
+        rows = comparison.compare(before, after, end_to_end=bool(gate["end_to_end"]))
+    else:
+        raise InputError("Give two folders, or name two models with both --old and --new.")
+    regressed = comparison.regressions(rows, gate["tolerance"] / 100, gate["ap_tolerance"])
+    click.echo(comparison_text(rows.assign(regression=rows.index.isin(regressed.index)), form))
+    if gate["fail_on_regression"] and len(regressed):
+        if len(reused := regressed[regressed.latency_verdict == comparison.NOT_NEW]):
+            names = listing(row_label(row, rows) for row in reused.itertuples())
+            raise click.ClickException(f"Nothing new was measured for {names}: both sides hold the same record.")
         raise click.ClickException(f"Regression in {listing(row_label(row, rows) for row in regressed.itertuples())}.")
 
 

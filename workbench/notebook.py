@@ -10,11 +10,14 @@ from typing import Any
 import pandas as pd
 import psutil
 
+from workbench.analysis.stored_verdict import options_in_force
+from workbench.reporting.commands import STARTED_IN
 from workbench.reporting.rendering import assignments, report
 from workbench.schema.options import ReportOptions
 from workbench.sweeps.run import check_outcome, with_earlier_rows
 from workbench.sweeps.settings import Settings, as_list, read_preset
 from workbench.system.errors import unknown
+from workbench.system.storage import home_expanded
 from workbench.system.validation import read_yaml, validated
 
 
@@ -34,7 +37,15 @@ def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> t
         for name in written.keys() & given.keys() & {"models", "data", "calibration", "out"}:
             if as_list(given[name]) == as_list(written[name]):
                 given[name] = rebased[name]
-    return validated(Settings, given), [str(folder) for folder in as_list(namespace.get("results") or [])]
+    stored = [str(folder) for folder in as_list(namespace.get("results") or [])]
+    if stored and STARTED_IN not in os.environ:  # a report hands its kernel every limit itself
+        unset = [
+            name for name, field in Settings.model_fields.items() if given.get(name, field.default) is field.default
+        ]
+        given |= {
+            name: value for name, value in options_in_force(home_expanded(stored[0])).given.items() if name in unset
+        }
+    return validated(Settings, given), stored
 
 
 def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook: str | Path | None = None) -> None:

@@ -8,8 +8,8 @@ import pytest
 import workbench as wb
 from tests.invented import accuracy, record, saved
 from workbench.analysis.panels import panels_of
-from workbench.datasets.dataset import open_dataset
 from workbench.schema.accuracy import Curve, Threshold
+from workbench.schema.notice import Kind, Notice
 from workbench.schema.options import Limits
 
 THRESHOLD = Threshold(value=0.35, precision=0.8, recall=0.6, f1=0.686)
@@ -44,7 +44,7 @@ def test_the_claims_of_a_verdict_hold(tmp_path, seed):
     runs, limits = generated(seed, tmp_path)
     advice = wb.recommend(runs, **limits)
     text, best = str(advice), advice.best
-    assert len(text.split()) <= 100
+    assert len(text.split()) <= 150
     assert ("out of date" in text) == runs.stale.any()
     fitting = runs[~runs.stale & (runs.ap >= limits.get("min_ap", 0))]
     columns = {"latency_ms": "max_latency_ms", "p90_ms": "max_p90_ms", "peak_memory_mb": "max_memory_mb"}
@@ -66,25 +66,21 @@ def test_the_claims_of_a_verdict_hold(tmp_path, seed):
     slower, worse = others.latency_verdict == "slower", others.ap_verdict == "worse"
     ruled_out = np.where(others.index.isin(leaders.model), slower, worse)
     assert set(advice.rivals.model) == set(others.index[~ruled_out])
-    second = advice.runner_up.model
-    assert f"{second} on onnxruntime" in text
-    claims = {
-        ", is measurably slower": slower[second],
-        ", is measurably less accurate": worse[second],
-        "Its latency cannot be told": others.latency_verdict[second] == "too close to call",
-        "Its AP cannot be told": others.ap_verdict[second] == "too close to call",
-        "is measurably slower or less accurate": (slower | worse).drop(second).all(),
-        "fits is measurably slower.": slower.drop(second).all(),
-        "at the same AP": abs(others.ap_difference[second]) < 0.05,
-    }
-    assert [claim for claim, holds in claims.items() if claim in text and not holds] == []
+    assert advice.runner_up.model != best.model
+    named = re.findall(r"(m\d) on onnxruntime[^:]* might be better: it takes ([\d.]+)", text)
+    assert len(named) <= 1
+    for rival, ratio in named:
+        assert float(ratio) == pytest.approx(others.latency_ratio[rival], abs=0.006)
+        assert (
+            not slower[rival] or others.ap_difference_high[rival] > tolerance > 0 or others.ap_difference[rival] > 0.1
+        )
 
 
 def test_a_much_faster_row_just_outside_the_tolerance_is_the_runner_up(tmp_path):
     runs = wb.load(saved(tmp_path, record("a", 200, 40), record("b", 100, 39.92), record("c", 20, 39.85)))
-    advice = wb.recommend(runs)
+    advice = wb.recommend(runs, ap_tolerance=0.1)
     assert (advice.best.model, advice.runner_up.model, advice.more_images) == ("b", "c", None)
-    assert "Its AP cannot be told from that of c" in str(advice)
+    assert "c on onnxruntime might be better: it takes 0.20 times as long" in str(advice)
     assert [wb.recommend(runs, ap_tolerance=points).best.model for points in (0, 0.15)] == ["a", "c"]
     for bad in (-1, "nan", True):
         with pytest.raises(wb.InputError, match="ap_tolerance"):
@@ -98,7 +94,7 @@ def test_lacking_classes_are_named_with_their_cost(tmp_path):
 
 
 def test_the_smoke_set_gives_no_advice_to_ship(tmp_path):
-    advice = wb.recommend(wb.load(saved(tmp_path, scored("a", 10, 30, notes=open_dataset("sample", 1).notes))))
+    advice = wb.recommend(wb.load(saved(tmp_path, scored("a", 10, 30, smoke_set=True))))
     assert advice.best.model == "a"
     assert "ship" not in str(advice).lower() and "smoke" in str(advice)
 
@@ -120,14 +116,54 @@ def test_classes_and_curves_are_tables(tmp_path):
     assert wb.threshold_curve(runs).f1.tolist() == [0.4, 0.5, 0]
 
 
-def test_a_verdict_with_every_caveat_is_still_short(tmp_path):
-    trouble = {"threshold": THRESHOLD.model_copy(update={"doubt": "Few."}), "warnings": ["So many words. " * 30]}
-    trouble |= {"by_class": dict.fromkeys("abcdefghij", 0) | {"k": 50}, "unmatched_data_classes": list("abcdefghij")}
-    shapes = [(99.9, 40), (50, 39.8), (60, 39.8), (100.2, 45), (10, 50)]
-    rows = [scored(f"m{i}", ms, ap, precision="int8", **trouble) for i, (ms, ap) in enumerate(shapes)]
-    runs = wb.load(saved(tmp_path, *rows, record("untrained", 1, threads=1))).assign(stale=lambda r: r.model == "m4")
-    limit = runs.latency_ms[0] + 0.01
-    text = str(wb.recommend(runs, max_latency_ms=limit, max_p90_ms=200, max_memory_mb=999, max_size_mb=999, min_ap=39))
-    assert len(text.split()) <= 100
-    for words in ("Ship m0", "45.0|m3|better row", "not sure|may miss", "warning", "out of date", "rough", "m1"):
-        assert re.search(words, text)
+def test_of_many_doubts_the_verdict_gives_the_one_that_matters_most(tmp_path):
+    shapes = [(99.9, 40), (50, 38.8), (60, 38.8), (100.2, 45)]
+    rows = [scored(f"m{i}", ms, ap, notices=[Notice(Kind.OTHER, "A trifle.")]) for i, (ms, ap) in enumerate(shapes)]
+    runs = wb.load(saved(tmp_path, *rows))
+    limit = round(runs.latency_ms[0] + 0.01, 3)
+    text = str(wb.recommend(runs, max_latency_ms=limit))
+    assert text.startswith("Ship m0") and text.endswith("that is a near miss.")
+    assert limit - 0.06 < float(re.search(r"with ([\d.]+) ms \(", text)[1]) < limit
+    assert not re.search("trifle|might be better", text)
+    assert "m1 on onnxruntime might be better" in str(wb.recommend(runs.head(3)))
+    assert str(wb.recommend(runs.head(1))).endswith("A trifle.")
+
+
+@pytest.mark.parametrize(("loss", "budget", "best"), [(0.9, 0.5, "int8"), (1.1, 0.5, "fp32"), (1.9, 2, "int8")])
+def test_the_default_gives_up_one_point_or_what_int8_was_allowed(tmp_path, loss, budget, best):
+    rows = [scored("a", 100, 40), scored("a", 50, 40 - loss, precision="int8")]
+    runs = wb.load(saved(tmp_path, *(row.model_copy(update={"max_ap_loss": budget}) for row in rows)))
+    assert wb.recommend(runs).best.precision == best
+    assert wb.recommend(runs, ap_tolerance=0.1).best.precision == "fp32"
+
+
+def test_the_verdict_sets_the_winner_against_the_plain_choice(tmp_path):
+    runs = wb.load(saved(tmp_path, scored("a", 100, 40), scored("a", 48, 39.5, "openvino", "int8")))
+    text = str(wb.recommend(runs))
+    assert re.search(r"2\.0\d times as fast as the same model in fp32 on ONNX Runtime, and 0.5 AP less accurate", text)
+    assert re.search(r"(19\.9|20\.0) frames a second", text)
+
+
+def test_rows_that_took_turns_are_ranked_round_by_round(tmp_path):
+    """`b` is faster in four rounds of five, and has the higher median."""
+    machine = np.array([1, 1, 2, 3, 3.0])
+    rows = [record("a", 100, 40, clock={"drift": machine, "noise": 0})]
+    rows.append(record("a", 100, 40, "openvino", clock={"drift": machine * [0.9, 0.9, 1.1, 0.9, 0.9], "noise": 0}))
+    runs = wb.load(saved(tmp_path, *rows))
+    assert runs.latency_ms[1] > runs.latency_ms[0]
+    assert wb.recommend(runs).best.runtime == "openvino"
+
+
+def test_ship_is_said_only_when_the_evidence_bears_it(tmp_path):
+    noisy = record("a", 10, 30, clock={"drift": np.array([[0.3], [1], [1], [4]])})
+    doubted = scored("a", 10, 30, notices=[Notice(Kind.WRONG_SETUP, "Set `nms`.")])
+    for name, row, opening in [("x", noisy, "The timing is too noisy"), ("y", doubted, "The AP is in doubt. Set")]:
+        advice = wb.recommend(wb.load(saved(tmp_path / name, row)))
+        assert (advice.best.model, advice.says_ship, "Ship" in str(advice)) == ("a", False, False)
+        assert str(advice).startswith(opening)
+
+
+def test_min_fps_is_a_limit_on_the_whole_time(tmp_path):
+    runs = wb.load(saved(tmp_path, record("a", 20, 30), record("b", 30, 40, clock={"processing": 5})))
+    assert [wb.recommend(runs, min_fps=fps).best.model for fps in (24, 30)] == ["b", "a"]
+    assert "end to end" in str(wb.recommend(runs, min_fps=24, end_to_end=False))

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -84,9 +86,9 @@ def test_two_folders_are_never_paired_and_their_differences_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("limits", "best"),
     [
-        ({}, ("large", "executorch")),
+        ({"ap_tolerance": 0.1}, ("large", "executorch")),
         ({"max_latency_ms": 80}, ("small", "onnxruntime")),
-        ({"max_p90_ms": 190}, ("large", "executorch")),
+        ({"max_p90_ms": 190, "ap_tolerance": 0.1}, ("large", "executorch")),
         ({"max_p90_ms": 90, "end_to_end": True}, ("small", "onnxruntime")),
         ({"max_memory_mb": 160}, ("small", "onnxruntime")),
         ({"max_size_mb": 60}, ("small", "onnxruntime")),
@@ -98,17 +100,17 @@ def test_the_best_row_within_the_limits(runs, limits, best):
 
 
 def test_end_to_end_latency_can_change_the_verdict(runs):
-    assert wb.recommend(runs, max_latency_ms=190, end_to_end=True).best.model == "medium"
+    assert wb.recommend(runs, max_latency_ms=190, end_to_end=True, ap_tolerance=0).best.model == "medium"
 
 
 def test_rivals_and_the_images_that_would_settle_it(runs):
-    advice = wb.recommend(runs)
+    advice = wb.recommend(runs, ap_tolerance=0.1)
     assert set(advice.rivals.model) == {"medium"}
     # 0.5 apart, with a margin of 2 * 0.5 * sqrt(2), needs 8 times the 50 images, and twice that for 80% power.
     assert advice.more_images == pytest.approx(750, rel=0.25)
-    assert "cannot be told from that of medium" in str(advice)
+    assert re.search("medium on .* might be better", str(advice))
     assert "the first 50 of 5,000 images" in str(advice)
-    assert "latency cannot be told" in str(wb.recommend(runs, max_latency_ms=150))
+    assert "too close to call" in str(wb.recommend(runs, max_latency_ms=150))
 
 
 def test_nothing_fits(runs):

@@ -256,3 +256,8 @@ def test_ignored_objects_and_federated_labels_are_noted(content, save):
     dataset = open_dataset(save(content))
     assert len(dataset.boxes(0)) == 0
     assert ["neither way" in dataset.notes[0], "LVIS" in dataset.notes[1]] == [True, True]
+
+
+def test_a_file_with_cocos_name_is_not_thereby_coco(content, save, shared):
+    assert "COCO" not in str(open_dataset(save(content, "instances_val2017.json")).notes)
+    assert "the whole of COCO val2017" in str(open_dataset(shared / "coco", 2).notes)

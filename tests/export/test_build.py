@@ -44,7 +44,7 @@ def test_a_library_upgrade_or_a_damaged_file_is_a_cache_miss(tmp_path, photo_pat
     recipe.index_path.parent.mkdir(parents=True)
     recipe.store(build(recipe, photo_path, tmp_path / "a.onnx"))
     path = recipe.cached().path
-    assert path.stem == recipe.cached().sha256
+    assert path.name == f"blobs-64-onnx-fp32-{recipe.cached().sha256[:12]}.onnx"
     with monkeypatch.context() as upgraded:
         upgraded.setattr("workbench.export.recipe.library_versions", lambda *names: {"torch": "99"})
         assert recipe.cached() is None

@@ -7,7 +7,7 @@ from executorch.exir import to_edge
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.tiny import Blobs, manifest, opened, to_pte
+from tests.tiny import Blobs, blobs_file, manifest, opened, to_pte
 from workbench.models.manifests import read_fields
 from workbench.models.signature import read_signatures
 from workbench.schema.manifest import Manifest, manifest_path
@@ -89,3 +89,11 @@ def test_a_manifest_as_people_name_and_type_it(tmp_path, blobs_onnx, suffix):
     written.write_text("decoder:\xa0sigmoid\nclasses: [red, green, blue]", encoding="utf-8")
     with pytest.raises(InputError, match="no-break space"):
         opened(path)
+
+
+@pytest.mark.parametrize(("bits", "precision"), [(4, "int4"), (8, "int8")])
+def test_a_file_with_packed_weights_is_not_called_fp32(tmp_path, bits, precision):
+    model = onnx.load(path := blobs_file(tmp_path / "a.onnx"))
+    model.graph.node.append(onnx.helper.make_node("MatMulNBits", ["x", "w"], ["y"], domain="com.microsoft", bits=bits))
+    onnx.save(model, path)
+    assert opened(path).manifest.precision == precision

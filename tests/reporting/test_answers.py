@@ -47,7 +47,9 @@ def test_the_verdict_ends_with_the_file_and_the_command(said):
     rows = scored("a", 10, 30), scored("b", 100, 40)
     text = said("verdict", *rows, max_latency_ms=50)
     assert "Ship a on" in text and rows[0].artifact.sha256[:12] in text
-    assert command(text, "ship") == ["out", "--max-latency-ms", "50", "--out", "deploy"]
+    pinned = "out --model a --runtime onnxruntime --precision fp32 --threads 2 --host desk"
+    assert shlex.join(command(text, "ship")) == f"{pinned} --max-latency-ms 50 --out deploy"
+    assert "stretched to 320 × 320 px, with antialiasing: channels RGB, scale 1/255, mean 0, std 1." in text
 
 
 def test_the_command_names_the_row_where_an_eager_row_took_part_in_the_verdict(said):
@@ -57,7 +59,7 @@ def test_the_command_names_the_row_where_an_eager_row_took_part_in_the_verdict(s
 
 def test_neither_the_smoke_set_nor_untrained_weights_say_ship(said):
     assert "Ship" not in said("verdict table", record("a", 10))
-    assert "Ship" not in said("verdict table", scored("a", 10, 30, notes=open_dataset("sample", 1).notes))
+    assert "Ship" not in said("verdict table", scored("a", 10, 30, smoke_set=True))
 
 
 def test_the_commands_to_repeat_it_carry_the_limits_of_this_verdict(said):
@@ -168,3 +170,15 @@ def test_rows_with_another_max_detections_get_a_verdict_of_their_own(said, tmp_p
     assert wb.compare(runs, baseline="m100").ap_verdict.tolist() == ["other data"]
     with pytest.raises(wb.InputError, match="max_detections"):
         wb.recommend(runs)
+
+
+def test_the_table_has_one_baseline_for_each_model_and_says_why_a_row_is_slow(said):
+    slow = scored("a", 200, 40, "executorch", "int8", notices=[Notice(Kind.SLOW, "Only weights are int8.")])
+    text = said("table", scored("a", 100, 40), scored("a", 50, 40, precision="int8"), slow)
+    assert "Ratio to ORT fp32" in text and "\n0.50\n" in text and "\n2.00\n" in text
+    assert "a on executorch (int8)\nOnly weights are int8." in text
+
+
+def test_two_hosts_get_their_ratio(said):
+    text = said("table", record("a", 10, 30), record("a", 40, 30, host=host("rig"), clock={"session": "two"}))
+    assert re.search(r"rig takes (3\.9\d|4\.0\d) times as long as desk", text)

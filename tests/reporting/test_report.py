@@ -162,3 +162,31 @@ def test_plots_take_a_joined_table_and_one_that_outlived_its_records(tmp_path):
     assert len(wb.plot_classes(wb.class_ap(runs).merge(runs.drop(columns="ap"))).get_yticks()) == 2
     shutil.rmtree(tmp_path / "records")
     assert {text.get_text() for text in wb.plot(runs).texts} >= {"a", "b"}
+
+
+def test_bars_are_paired_no_marker_hides_another_and_misses_are_pale(tmp_path):
+    rows = [record("a", 100, 40, runtime) for runtime in ("onnxruntime", "executorch", "openvino")]
+    runs = wb.load(saved(tmp_path, *rows, record("b", 150, 30)))
+    ax = wb.plot(runs, highlight=runs.iloc[0], max_memory_mb=240)
+    heights = [np.ptp(bar[:, 1]) for bars in ax.collections for bar in bars.get_segments()]
+    assert 2 < max(heights) < 4 < (runs.ap_high - runs.ap_low).min()
+    markers = [line for line in ax.lines if line.get_zorder() == 4]
+    places = ax.transData.transform([line.get_xydata()[0] for line in markers]) * 72 / ax.figure.dpi
+    assert min(np.hypot(*(one - other)) for one, other in itertools.combinations(places, 2)) > 7
+    assert [line.get_ydata()[0] for line in markers if line.get_alpha() < 1] == [pytest.approx(30)]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on the PATH")
+def test_the_table_compiles_as_latex(tmp_path):
+    names = [*HOSTILE, "[a]~^\\&%#{"]
+    rows = [
+        record(name, 10, 30, runtime, precision=p)
+        for name in names
+        for runtime, p in [("onnxruntime", "fp32"), ("openvino", "int8")]
+    ]
+    table = wb.table(wb.load(saved(tmp_path, *rows)).assign(warnings="Some.")).to_latex()
+    (tmp_path / "a.tex").write_text(f"\\documentclass{{article}}\\begin{{document}}{table}\\end{{document}}")
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True, input=""
+    )
+    assert done.returncode == 0, done.stdout

@@ -76,9 +76,9 @@ def test_a_row_can_be_drawn_explained_and_explored(runs, blobs_data):
 
     budget_tab, photo_tab = wb.explorer(runs).children
     budget, verdict = budget_tab.children[0].children[0], budget_tab.children[-1]
-    assert "Ship blobs" in verdict.value
+    assert "blobs on" in verdict.value
     budget_tab.children[1].children[0].value = ["torch"]
-    assert "Ship blobs on torch" in verdict.value
+    assert "blobs on torch" in verdict.value
     budget.value = 10**budget.min
     assert "Nothing fits" in verdict.value
     before = bytes(photo_tab.children[-1].value)

@@ -9,12 +9,15 @@ import pandas as pd
 from workbench.analysis.frame import as_row, as_runs, load, record_of
 from workbench.analysis.wording import row_label
 from workbench.schema import latency
+from workbench.schema.precision import FULL
+from workbench.schema.record import Record
 from workbench.schema.row_id import IDENTITY, VARIANT, RowId
 from workbench.scoring import bootstrap
 from workbench.system.errors import InputError, unknown
 from workbench.system.host import Host
 from workbench.system.storage import home_expanded
 
+BASELINE = "onnxruntime"
 TOO_CLOSE = "too close to call"
 NOT_NEW = "nothing new was measured"  # both sides hold the very same timing
 AP_TIE = 0.1  # what rounding alone moves between two runtimes
@@ -56,7 +59,7 @@ def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_
     if (runs := runs[runs.status == "ok"]).empty:
         raise InputError("No row was measured, so there is nothing to compare.")
     lines = []
-    for row, base in _pairs(runs, "onnxruntime" if baseline is None else baseline):
+    for row, base in _pairs(runs, BASELINE if baseline is None else baseline):
         lines.append(
             RowId.of(row)._asdict() | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end)._asdict()
         )
@@ -93,11 +96,12 @@ def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = 
     return Contrast(*ratio, speed, paired, difference, low, high, quality, "; ".join(changes))
 
 
-def regressions(comparison: pd.DataFrame, tolerance: float = 0) -> pd.DataFrame:
-    """The rows that are surely slower by more than `tolerance` (a fraction), surely worse, or not measured anew."""
+def regressions(comparison: pd.DataFrame, tolerance: float = 0, ap_tolerance: float = 0) -> pd.DataFrame:
+    """The rows that are not measured anew, or are surely slower (by a fraction) or worse by more than is tolerated."""
     lost = comparison.latency_verdict.isin(["failed", "unavailable", "missing", NOT_NEW])
     lost |= comparison.ap_verdict.isin(["missing", "other data"])
-    return comparison[lost | (comparison.ratio_low > 1 + tolerance) | (comparison.ap_verdict == "worse")]
+    worse = (comparison.ap_verdict == "worse") & (comparison.ap_difference_high < -ap_tolerance)
+    return comparison[lost | (comparison.ratio_low > 1 + tolerance) | worse]
 
 
 def _as_frame(runs: Runs) -> pd.DataFrame:
@@ -128,7 +132,29 @@ def pairs_along(runs: pd.DataFrame, axis: str, baseline: str) -> list[tuple[Any,
     ]
 
 
-def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -> pd.DataFrame:
+def plain_choices(runs: pd.DataFrame) -> dict[Any, Any]:
+    """By each other row's index, the same model in fp32 on ONNX Runtime: at the same thread count, or else the most."""
+    runs = runs[runs.status == "ok"]
+    plain = list(runs[(runs.runtime == BASELINE) & (runs.precision == FULL)].itertuples())
+    choices = {}
+    for row in runs.itertuples():
+        own = [base for base in plain if (base.model, base.host) == (row.model, row.host)]
+        if own and row.record not in (base.record for base in own):
+            choices[row.Index] = max(own, key=lambda base: (base.threads == row.threads, base.threads))
+    return choices
+
+
+def compare_models(before: Runs, after: Runs, old: str, new: str, end_to_end: bool = False) -> pd.DataFrame:
+    """The rows of the model `new` against those of `old`. Within one sweep they are paired."""
+    sides = []
+    for runs, name in ((_as_frame(before), old), (_as_frame(after), new)):
+        if name not in set(runs.model):
+            raise unknown("model", name, runs.model.unique())
+        sides.append(runs[runs.model == name].assign(model=new))
+    return _compare_runs(*sides, end_to_end=end_to_end, may_pair=True).assign(baseline=old)
+
+
+def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool, may_pair: bool = False) -> pd.DataFrame:
     # One host or thread count on each side is taken to correspond, even if it differs, and is listed as a difference.
     keys = VARIANT + [
         name for name in IDENTITY[len(VARIANT) :] if max(before[name].nunique(), after[name].nunique()) > 1
@@ -137,7 +163,9 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -
         raise InputError("One side holds the same row twice. Compare one results folder with one other.")
     old, new = ({tuple(getattr(r, k) for k in keys): r for r in side.itertuples()} for side in (before, after))
     if not old.keys() & new.keys():
-        raise InputError(f"The two sets of results have no {', '.join(keys)} in common.")
+        raise InputError(
+            f"The two sets of results have no {', '.join(keys)} in common. Name two models as --old and --new."
+        )
     lines = []
     for key in old | new:
         base, row = old.get(key), new.get(key)
@@ -152,18 +180,31 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool) -
         ):
             lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], NOT_NEW))
         else:
-            line |= contrast(row, base, end_to_end, may_pair=False)._asdict()
+            line |= contrast(row, base, end_to_end, may_pair=may_pair)._asdict()
             if reused:
                 line["latency_verdict"] = NOT_NEW
             if pd.notna(base.ap) and pd.isna(row.ap):
                 line["ap_verdict"] = "missing"
-            changes = [
-                str(line["differences"]),
-                "the model file" if row.artifact_sha256 != base.artifact_sha256 else "",
-            ]
+            changes = [str(line["differences"]), *_model_changes(record_of(base), record_of(row))]
             changes += _changed({name: (getattr(base, name), getattr(row, name)) for name in ("threads", "data")})
             lines.append(line | {"differences": "; ".join(filter(None, changes))})
     return pd.DataFrame(lines, columns=COLUMNS)
+
+
+def _model_changes(before: Record, after: Record) -> list[str]:
+    assert before.artifact is not None and after.artifact is not None
+    old, new = (
+        each.model_dump(mode="json", exclude={"export", "name"})
+        for each in (before.artifact.manifest, after.artifact.manifest)
+    )
+    changes = ["the model file"] if before.artifact.sha256 != after.artifact.sha256 else []
+    changes += ["the manifest's classes"] if old.pop("classes") != new.pop("classes") else []
+    changes += [f"the manifest's {name} {old[name]} -> {new[name]}" for name in old if old[name] != new[name]]
+    if before.accuracy and after.accuracy and before.accuracy.data == after.accuracy.data:
+        changes += ["the photos or their labels"] * (
+            before.accuracy.resamples.dataset_key != after.accuracy.resamples.dataset_key
+        )
+    return changes
 
 
 def _differences(before: Host, after: Host) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
+from workbench.analysis.comparison import BASELINE, TOO_CLOSE, contrast, pairs_along
 from workbench.analysis.frame import record_of
 from workbench.analysis.operators import PLAIN, group_shares, operator_table
 from workbench.analysis.wording import listing, span
@@ -12,7 +12,6 @@ from workbench.runtimes.protocol import OUTSIDE
 from workbench.schema.precision import FULL
 from workbench.schema.record import Record
 
-BASELINE = "onnxruntime"
 TUNED, STOCK = "executorch", "executorch-stock"
 INTRODUCTIONS = {STOCK: f"ExecuTorch's stock export ({STOCK})", TUNED: f"The tuned export ({TUNED})"}
 CONVOLUTIONAL = 0.25  # of the time; XNNPACK runs 1×1 convolutions as matmul

@@ -48,6 +48,6 @@ def panels_of(runs: pd.DataFrame, limits: Limits) -> list[Panel]:
     for (host, folder, _), group in groups:
         data = next(filter(None, group.data), "latency only")
         parts = [host if runs.host.nunique() > 1 else "", folder, data if keys.data.nunique() > 1 else ""]
-        advice = recommend(group, **limits.model_dump(include=set(Limits.model_fields)))
+        advice = recommend(group, **limits.limits)
         panels.append(Panel(", ".join(filter(None, parts)) if len(groups) > 1 else "", group, advice))
     return panels

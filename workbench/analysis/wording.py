@@ -16,6 +16,13 @@ def rounded(value: float) -> str:
     return f"{value:,.{digits}f}"
 
 
+def told_apart(value: float, other: float) -> str:
+    """As `rounded`, with as many more digits as it takes to show on which side of `other` it lies."""
+    fewest = len(rounded(value).partition(".")[2])
+    enough = (digits for digits in range(fewest, 12) if (round(value, digits) - other) * (value - other) > 0)
+    return f"{value:,.{next(enough, fewest)}f}"
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

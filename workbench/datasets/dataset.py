@@ -1,5 +1,6 @@
 """The photos that a run is scored on, with their true boxes."""
 
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ import numpy as np
 from workbench.datasets import download, sample
 from workbench.datasets.annotations import AREA, CLASS, CROWD, Annotations, Split
 from workbench.datasets.archives import unpacked
+from workbench.datasets.classes import COCO_CLASSES
 from workbench.datasets.coco_fields import ImageEntry
 from workbench.datasets.layouts import choose_split, find_splits
 from workbench.datasets.layouts.coco import read_annotations
@@ -131,7 +133,7 @@ def open_dataset(
         notes.append(f"{images:,} images were asked for, and the dataset has {len(entries):,}.")
     if not dataset.labelled:
         notes.append("These images have no boxes, so AP is undefined.")
-    if "val2017" in name and dataset.total < VAL2017_IMAGES:
+    if "val2017" in name and _is_coco(dataset) and dataset.total < VAL2017_IMAGES:
         notes.append(f"This is a subset: the whole of COCO val2017 has {VAL2017_IMAGES:,} images.")
     if max_detections == COCO_MAX_DETECTIONS:
         return replace(dataset, notes=notes)
@@ -174,6 +176,12 @@ def pending_downloads(data: str | Path, images: int | None = None, *, seed: int 
     entries = _choose(read_annotations(download.folder() / download.ANNOTATIONS).images, images, seed)
     missing = download.missing_photos([entry.file_name for entry in entries])
     return [f"{len(missing):,} of the {len(entries):,} photos of {data} {source}"] if missing else []
+
+
+def _is_coco(dataset: Dataset) -> bool:
+    """Training code asks for COCO's file names, so many other datasets have them."""
+    numbered = all(re.search(r"(?<!\d)\d{12}\.jpg$", name) for name in dataset.file_names.values())
+    return numbered and dataset.classes == list(COCO_CLASSES.values())
 
 
 def _place(data: str | Path, role: str) -> Path:

@@ -6,24 +6,35 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import RootModel
+from pydantic import BaseModel
 
 from workbench.datasets.dataset import Dataset, Photo
 from workbench.models.source import Source, weights_key
+from workbench.models.spec import size_label
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import Artifact, ArtifactFile
 from workbench.schema.manifest import manifest_path
 from workbench.schema.precision import PRECISIONS
 from workbench.system.errors import InputError
 from workbench.system.host import MODEL_LIBRARIES, library_versions
-from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, stamp_of, write_text
+from workbench.system.storage import (
+    cache_dir,
+    file_sha256,
+    file_stem,
+    key_of,
+    read_checked,
+    source_key,
+    stamp_of,
+    write_text,
+)
 
 LOADING_CODE = ("export/build", "models/loading", "models/catalogue", "processing/inputs", "processing/geometry")
 QUANTIZING_CODE = ("export/int8/*", "export/convert", "lowering/rounding", "processing/*")
 
 
-class _Methods(RootModel[list[Artifact]]):
-    pass
+class _Index(BaseModel):
+    file: str
+    methods: list[Artifact]
 
 
 class Budget(NamedTuple):
@@ -94,10 +105,10 @@ class Recipe:
 
     def cached(self) -> ArtifactFile | None:
         """The artifact of this source's size, if it is in the cache and whole."""
-        if (methods := read_checked(_Methods, self.index_path)) is None:
+        if (index := read_checked(_Index, self.index_path)) is None:
             return None
-        artifact = methods.root[self.sizes.index(self.source.size) if isinstance(self.source, Source) else 0]
-        path = self._stored_path(artifact)
+        artifact = index.methods[self.sizes.index(self.source.size) if isinstance(self.source, Source) else 0]
+        path = cache_dir() / "artifacts" / index.file
         if not path.is_file() or file_sha256(path) != artifact.sha256:
             return None
         return ArtifactFile(**dict(artifact), path=path)
@@ -126,10 +137,12 @@ class Recipe:
 
     def store(self, artifacts: list[ArtifactFile]) -> None:
         """Move a checked file into the cache. The index comes last, so that it never names what is not there."""
-        path = artifacts[0].path.replace(self._stored_path(artifacts[0]))
+        path = artifacts[0].path.replace(cache_dir() / "artifacts" / self._file_name(artifacts[0]))
         for artifact in artifacts:
             artifact.manifest.save(manifest_path(path, artifact.method))
-        write_text(self.index_path, _Methods(list(artifacts)).model_dump_json())
+        write_text(self.index_path, _Index(file=path.name, methods=list(artifacts)).model_dump_json())
 
-    def _stored_path(self, artifact: Artifact) -> Path:
-        return cache_dir() / "artifacts" / f"{artifact.sha256}{self.suffix}"
+    def _file_name(self, artifact: Artifact) -> str:
+        model = self.source.name.partition("@")[0] if isinstance(self.source, Source) else self.source.path.stem
+        words = [model, size_label(artifact.manifest.size), self.name, self.precision, artifact.sha256[:12]]
+        return file_stem(*words) + self.suffix

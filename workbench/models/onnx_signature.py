@@ -1,5 +1,7 @@
 """The inputs, outputs, weights and precision of an ONNX file."""
 
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,16 @@ from workbench.schema.artifact import TensorSpec
 from workbench.schema.precision import FULL
 from workbench.system.errors import UnusableModelError
 
-NARROW_FLOATS = {onnx.TensorProto.BFLOAT16: "bf16", onnx.TensorProto.FLOAT16: "fp16"}
+NARROWEST_FIRST = ("int2", "int4", "fp4", "fp8", "int8", "bf16", "fp16")
+# ONNX's names for types. int8 shows by its operators, because tables of indices are stored in 8 bits too.
+WEIGHT_TYPES = {
+    "int2": "INT2",
+    "int4": "INT4",
+    "fp4": "FLOAT4",
+    "fp8": "FLOAT8",
+    "bf16": "BFLOAT16",
+    "fp16": r"\bFLOAT16",
+}
 
 
 def read(path: Path) -> list[Signature]:
@@ -39,18 +50,36 @@ def read(path: Path) -> list[Signature]:
             raise UnusableModelError(f"{path} keeps its weights in {file}, which is missing or truncated.")
         weight_files.add(stored.location)
 
-    weight_types = {tensor.data_type for tensor in constants.values() if len(tensor.dims) > 1}
-    quantised = any(word in node.op_type for node in graph.node for word in ("uantize", "Integer", "QLinear"))
-    narrow = next((name for kind, name in NARROW_FLOATS.items() if kind in weight_types), FULL)
     signature = Signature(
         inputs=[spec(value) for value in graph.input if value.name not in constants],
         outputs=[spec(value) for value in graph.output],
-        precision="int8" if quantised else narrow,
+        precision=_precision(list(_nodes(graph)), constants.values()),
         metadata={entry.key: entry.value for entry in model.metadata_props},
         weight_files=sorted(weight_files),
         min_score=score_threshold(graph, constants, path.parent),
     )
     return [signature]
+
+
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """With those of its branches and loops."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
+
+
+def _precision(nodes: list[onnx.NodeProto], constants: Collection[onnx.TensorProto]) -> str:
+    """The narrowest that its weights or its operators have."""
+    kinds = " ".join({onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in constants if len(tensor.dims) > 1})
+    found = {name for name, pattern in WEIGHT_TYPES.items() if re.search(pattern, kinds)}
+    for node in nodes:
+        if node.op_type in ("MatMulNBits", "MatMulBnb4", "MatMulFpQ4"):  # whose weights are packed into bytes
+            bits = next((attribute.i for attribute in node.attribute if attribute.name == "bits"), 4)
+            found.add("int8" if bits > 4 else "int4" if bits > 2 else "int2")
+        elif re.search("uantize|Integer|^Q[A-Z]", node.op_type):
+            found.add("int8")
+    return next((name for name in NARROWEST_FIRST if name in found), FULL)
 
 
 def _tensor(value: onnx.AttributeProto) -> onnx.TensorProto:

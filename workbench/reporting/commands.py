@@ -9,12 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.frame import folder_of
+from workbench.analysis.frame import folder_of, record_of
 from workbench.analysis.wording import folder_labels
-from workbench.runtimes import RUNTIMES
 from workbench.schema.options import Limits, ReportOptions
 from workbench.schema.results_folder import ResultsFolder
-from workbench.schema.row_id import IDENTITY
+from workbench.schema.row_id import RowId
 
 STARTED_IN = "WORKBENCH_STARTED_IN"  # tells a rendering kernel the folder in which the user stands
 
@@ -35,17 +34,21 @@ def run_command(recorded: str, options: ReportOptions) -> str:
 
 def report_command(runs: pd.DataFrame, options: ReportOptions) -> str:
     stored = ResultsFolder(folder_of(runs.iloc[0])).options()
-    return shlex.join(["workbench", "report", *_folders(runs), *_flags(options, stored, ReportOptions.model_fields)])
+    return shlex.join(
+        ["workbench", "report", *_folders(runs).values(), *_flags(options, stored, ReportOptions.model_fields)]
+    )
 
 
 def ship_command(row: pd.Series, runs: pd.DataFrame, options: ReportOptions) -> str:
-    """The limits lead to the row if `runs` are all that its folder holds. Otherwise it is also named."""
-    folder = folder_of(row)
-    flags = _flags(options, ResultsFolder(folder).options(), Limits.model_fields)
-    has_file = runs.runtime.map(lambda runtime: bool(RUNTIMES[runtime].format.inspector))  # `ship` judges only these
-    if set(runs.record[has_file]) != set(map(str, (folder / "records").glob("[!.]*.json"))):
-        flags += [word for name in IDENTITY for word in (f"--{name}", str(row[name]))]
-    return shlex.join(["workbench", "ship", *_folders(pd.DataFrame([row])), *flags, "--out", "deploy"])
+    """It names the row, so that no later report or sweep can lead it to another."""
+    flags = [word for name, value in RowId.of(row)._asdict().items() for word in _flag(name, str(value))]
+    flags += _flags(options, ResultsFolder(folder_of(row)).options(), Limits.model_fields)
+    return shlex.join(["workbench", "ship", _folders(runs)[folder_of(row)], *flags, "--out", "deploy"])
+
+
+def is_within_reach(row: pd.Series) -> bool:
+    """Whether the commands lead to its folder from the one in which the report was made."""
+    return _path_to(folder_of(row), record_of(row).command) is not None
 
 
 def shareable(text: str) -> str:
@@ -60,14 +63,25 @@ def _started_in() -> Path:
     return Path(os.environ.get(STARTED_IN) or Path.cwd())
 
 
-def _folders(runs: pd.DataFrame) -> list[str]:
-    """Each results folder as seen from the working folder or from `~`. One that lies elsewhere keeps only its name."""
-    names = {}
-    for record, label in folder_labels(runs.record).items():
-        folder = Path(record).parents[1]
-        short = "." if folder == _started_in() else shareable(str(folder))
-        names[folder] = label if Path(short).is_absolute() else short
-    return [f"./{name}" if name.startswith("-") else name for name in names.values()]
+def _folders(runs: pd.DataFrame) -> dict[Path, str]:
+    """Each results folder as the commands name it."""
+    labels, names = folder_labels(runs.record), {}
+    for row in runs.itertuples():
+        name = _path_to(folder_of(row), record_of(row).command) or labels[row.record]
+        names[folder_of(row)] = f"./{name}" if name.startswith("-") else name
+    return names
+
+
+def _path_to(folder: Path, command: str) -> str | None:
+    """From the working folder or from `~`. None if that would show a whole path which the page does not already."""
+    if not Path(short := shareable(str(folder))).is_absolute() or short in command:
+        return short
+    shared = [parent for parent in (folder, *folder.parents[:-1]) if _started_in().is_relative_to(parent)]
+    return os.path.relpath(folder, _started_in()) if shared else None
+
+
+def _flag(name: str, value: str) -> list[str]:
+    return [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
 
 
 def _flags(options: Any, stored: ReportOptions, names: Iterable[str]) -> list[str]:

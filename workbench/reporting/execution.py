@@ -15,8 +15,6 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbconvert import HTMLExporter
 from nbconvert.preprocessors import TagRemovePreprocessor
 
-import workbench
-from workbench.analysis.frame import load
 from workbench.reporting.commands import STARTED_IN
 from workbench.system.errors import InputError
 
@@ -33,31 +31,23 @@ class _ThisPython(AsyncKernelManager):
         super().__init__(**arguments, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
-def render(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> tuple[Any, str]:
-    """The executed notebook, and its HTML."""
+def render(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> tuple[Any, str, str]:
+    """The executed notebook, its HTML, and its verdict as JSON."""
     try:
-        _execute(notebook, cwd, folders, page)
+        verdict = _execute(notebook, cwd, folders, page)
     except (CellExecutionError, DeadKernelError) as error:
         raise InputError(_cause(notebook, error)) from None
-    return notebook, _as_html(notebook, cwd)
+    return notebook, _as_html(notebook, cwd), verdict
 
 
-def measure_nothing(folders: list[str], page: str) -> None:
-    """In the rendering kernel: the notebook's sweep gives the stored rows, and its own report is this one."""
-    asked: set[str] = set()
-
-    def stored_sweep(*models: Any, **settings: Any) -> Any:
-        asked.add(repr((models, settings)))
-        if len(asked) > 1:
-            raise InputError("A report measures nothing, so it has rows for one sweep only. Read others with wb.load.")
-        return load(folders)
-
-    vars(workbench).update(sweep=stored_sweep, report=lambda *_, **__: Path(os.path.relpath(page)))
-
-
-def _execute(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> None:
-    call = f"measure_nothing({list(map(str, folders))!r}, {str(page)!r})"
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"from {__name__} import measure_nothing\n{call}"))
+def _execute(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> str:
+    """Returns the verdict that the notebook came to."""
+    own, code = list(notebook.cells), nbformat.v4.new_code_cell
+    split = max(number for number, cell in enumerate(own, 1) if "injected-parameters" in cell.metadata.get("tags", []))
+    start = "from workbench.reporting.report_kernel import ReportKernel\n"
+    start += f"_kernel = ReportKernel({list(map(str, folders))!r}, {str(page)!r})"
+    notebook.cells = [code(start), *own[:split], code("_kernel.note_options(globals())"), *own[split:]]
+    notebook.cells.append(last := code("print(_kernel.verdict())"))
     client = NotebookClient(
         notebook,
         kernel_name="python3",
@@ -73,10 +63,11 @@ def _execute(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> None:
         with tempfile.TemporaryFile() as kernel_log:
             client.execute(cwd=cwd, env=environment, stdout=kernel_log, stderr=kernel_log)
     finally:
-        del notebook.cells[0]
+        notebook.cells = own
     for cell in notebook.cells:
         if "outputs" in cell:
             cell.outputs = list(filter(_is_for_readers, cell.outputs))
+    return "".join(output.text for output in last.outputs if output.get("name") == "stdout")
 
 
 def _is_for_readers(output: Any) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import pairs_along
+from workbench.analysis.comparison import BASELINE, pairs_along
 from workbench.analysis.frame import as_row, folder_of, load, record_of
-from workbench.analysis.gaps import BASELINE, gap_sentence, share_outside
+from workbench.analysis.gaps import gap_sentence, share_outside
 from workbench.analysis.operators import group_shares, operator_table
 from workbench.analysis.wording import counted, rounded
 from workbench.measure.machines import ThisMachine, profile_alone

@@ -10,7 +10,26 @@ from matplotlib.transforms import Bbox
 from workbench.reporting.style import INK
 
 NEAR_POINTS = 14  # further than this from its point, a label gets a leader line
-CROWD = 8  # of labels, past which nearness no longer shows whose a label is
+FAR_POINTS = 60  # a longer line is as hard to follow as one that crosses a marker
+MARKER_POINTS = 9.5  # the room that a marker needs
+
+
+def spread_markers(ax: Axes, points: np.ndarray) -> np.ndarray:
+    """(n, 2) places in which no marker hides another: each point's own, or the nearest free one. The first stays."""
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    figure.draw_without_rendering()  # the layout must be settled before anything is measured
+    room, frame = MARKER_POINTS * figure.dpi / 72, ax.get_window_extent()
+    # Sideways comes first, and to the point's own side of its neighbour, so that no order of AP or latency changes.
+    grid = np.array([(across, up) for across in np.arange(0, 12, 0.25) for up in np.arange(-12, 12, 0.5)])
+    offsets, taken = room * grid[np.argsort(np.hypot(grid[:, 0], 4 * grid[:, 1]), kind="stable")], np.empty((0, 2))
+    dots = ax.transData.transform(points)
+    for number, dot in enumerate(dots):
+        neighbour = min(dots[:number], key=lambda other: np.hypot(*(other - dot)), default=dot)
+        places = dot + offsets * (-1 if dot[0] < neighbour[0] else 1, 1)
+        clashes = (np.linalg.norm(places[:, None] - taken, axis=2) < room).sum(axis=1)
+        taken = np.vstack([taken, places[np.argmin(clashes + _outside(np.hstack([places, places]), frame))]])
+    return ax.transData.inverted().transform(taken)
 
 
 def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: np.ndarray) -> None:
@@ -20,9 +39,9 @@ def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: 
     figure.draw_without_rendering()  # the layout must be settled before anything is measured
     point, frame = figure.dpi / 72, ax.get_window_extent()
     dots = ax.transData.transform(markers)
-    taken = np.hstack([dots - 4 * point, dots + 4 * point])
+    taken = np.hstack([dots - 5 * point, dots + 5 * point])
     angles = np.radians([135, 45, -45, -135, 0, 180, 90, -90, 20, 160, -20, -160, 70, 110, -70, -110])
-    radii = np.repeat(np.arange(8 if len(labels) <= CROWD else NEAR_POINTS + 1, 400, 5), len(angles))
+    radii = np.repeat(np.array([7, *range(NEAR_POINTS + 1, 400, 5)]), len(angles))
     directions = np.tile(np.column_stack([np.cos(angles), np.sin(angles)]), (len(radii) // len(angles), 1))
     style: dict[str, Any] = {"fontsize": 9 if len(labels) <= 15 else 7, "color": INK, "ha": "center", "va": "center"}
     for text, x, y in labels:
@@ -32,17 +51,29 @@ def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: 
         offsets = directions * radii[:, None] * point + np.sign(directions.round(3)) * half
         boxes = np.hstack([offsets - half, offsets + half]) + np.tile(ax.transData.transform((x, y)), 2)
         clashes = ((boxes[:, None, :2] < taken[:, 2:]) & (boxes[:, None, 2:] > taken[:, :2])).all(axis=2).sum(axis=1)
-        chosen = int(np.argmin(clashes + 1000 * _outside(boxes, frame)))
+        # Without a leader line, a label must lie clearly nearer to its own marker than to any other.
+        gaps = np.linalg.norm(np.maximum(np.maximum(boxes[:, None, :2] - dots, dots - boxes[:, None, 2:]), 0), axis=2)
+        misleads = (radii <= NEAR_POINTS) & ((gaps < NEAR_POINTS * point).sum(axis=1) > 1)
+        crosses = _crossings(ax, (x, y), directions * radii[:, None] * point, taken) | (radii > FAR_POINTS)
+        chosen = int(np.argmin(clashes + misleads + crosses / 2 + 1000 * _outside(boxes, frame)))
         taken = np.vstack([taken, boxes[chosen]])
         offset = offsets[chosen] / point
         if radii[chosen] > NEAR_POINTS:
             edge = tuple(directions[chosen] * radii[chosen])
-            leader = {"arrowstyle": "-", "color": INK, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
+            leader = {"arrowstyle": "-", "color": INK, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 4}
             ax.annotate("", (x, y), edge, textcoords="offset points", arrowprops=leader, zorder=4).set_in_layout(False)
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5, "alpha": 0.8}
         ax.annotate(
             text, (x, y), tuple(offset), textcoords="offset points", bbox=backing, zorder=5, **style
         ).set_in_layout(False)
+
+
+def _crossings(ax: Axes, start: tuple[float, float], reaches: np.ndarray, taken: np.ndarray) -> np.ndarray:
+    """Whether a leader line of each reach would run over another marker or label."""
+    origin = ax.transData.transform(start)
+    others = taken[~((taken[:, :2] <= origin) & (origin <= taken[:, 2:])).all(axis=1)]
+    along = origin + reaches[:, None, None] * np.linspace(0.2, 1, 6)[:, None, None]
+    return ((others[:, :2] < along) & (along < others[:, 2:])).all(axis=3).any(axis=(1, 2))
 
 
 def _outside(boxes: np.ndarray, frame: Bbox) -> np.ndarray:

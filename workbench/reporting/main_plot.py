@@ -1,5 +1,6 @@
 """Latency against AP or, where there is no AP, against input size."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -7,38 +8,49 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from workbench.analysis.budget import latency_columns
-from workbench.analysis.frame import dataset_keys
+from workbench.analysis.budget import fits, latency_columns, limits_of
+from workbench.analysis.frame import dataset_keys, record_of
+from workbench.analysis.recommendation import recommend
 from workbench.analysis.wording import counted
 from workbench.reporting.drawable import drawable
-from workbench.reporting.labels import label_points
-from workbench.reporting.style import INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
+from workbench.reporting.labels import label_points, spread_markers
+from workbench.reporting.style import FAINT, INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
+from workbench.schema.options import Limits
 from workbench.schema.precision import FULL
+from workbench.scoring import bootstrap
 from workbench.system.errors import InputError
+from workbench.system.validation import documented_by, validated
 
 AP = ("ap", "ap_low", "ap_high")
+PALE = 0.35
+_OVERLAY: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "zorder": 5}
+RING = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3, "color": INK}
+MISSES = _OVERLAY | {"marker": "x", "markersize": 6, "markeredgewidth": 0.9, "color": FAINT}
+STALE = _OVERLAY | {"marker": "+", "markersize": 13, "color": INK}
 
 
+@documented_by(Limits)
 def plot(
     runs: pd.DataFrame,
     ax: Axes | None = None,
     *,
-    end_to_end: bool = False,
-    max_latency_ms: float | None = None,
-    min_ap: float | None = None,
     highlight: pd.Series | None = None,
     title: str | None = None,
+    **limits: Any,
 ) -> Axes:
-    """Latency against AP, with a line for each family and runtime, the Pareto front, and any limits.
+    """Latency against AP, with the Pareto front. Rows that miss a limit are pale, and crossed.
 
     runs: Any table with `latency_ms` and `ap`. Names and 95% intervals are drawn where it has their columns.
     ax: Where to draw. The default is a new figure.
-    end_to_end: Count pre- and post-processing in the latency.
-    max_latency_ms, min_ap: Limits, drawn as lines.
-    highlight: A row to ring, such as `wb.recommend(runs).best`.
+    highlight: A row to ring, such as `wb.recommend(runs).best`. Bars on AP are paired against it.
     """
+    chosen = validated(Limits, limits)
+    end_to_end = chosen.end_to_end
     latency = latency_columns(end_to_end)
     runs = drawable(runs, latency[0], intervals=(latency, AP))
+    if missing := [limit.column for limit in limits_of(chosen) if limit.column not in runs]:
+        raise InputError(f"This limit needs the column `{missing[0]}`.")
+    runs["misses"] = ~fits(runs, chosen)
     scored = bool(runs.ap.notna().any())
     if not scored and runs[["height", "width"]].isna().all(axis=None):
         raise InputError("This plot needs values in the column `ap` or, without any, in `height` and `width`.")
@@ -53,6 +65,7 @@ def plot(
     latency_label = f"{'End-to-end' if end_to_end else 'Inference'} latency, median (ms, log scale)"
     if scored:
         left_out, runs = int(runs.ap.isna().sum()), runs[runs.ap.notna()]
+        runs, reference = _paired(runs, highlight, chosen)
         x, y = latency, AP
         ax.set(xscale="log", xlabel=latency_label, ylabel="AP (%, IoU 0.50 to 0.95)")
         subject = [f"AP on {data}" for data in named.head(1)]
@@ -65,41 +78,92 @@ def plot(
     set_title(ax, title, *subject)
 
     handles = _draw_series(ax, runs, x, y)
-    if len(stale := runs[runs.stale]):
-        handles += ax.plot(stale[x[0]], stale[y[0]], "x", color=INK, markersize=11, label="out of date", zorder=4)
-    if scored and runs.host.nunique() == 1 and len(runs) - len(stale) > 1:
+    if scored and runs.host.nunique() == 1 and (~runs.stale).sum() > 1:
         front = pareto_front(runs[~runs.stale], latency[0])
-        shape: dict[str, Any] = {"color": "#c8c8c8", "linewidth": 5, "zorder": 1, "solid_capstyle": "round"}
-        shape |= {"marker": "o", "markersize": 11, "markeredgewidth": 0}
+        shape: dict[str, Any] = {"color": "#dddddd", "linewidth": 4, "zorder": 1, "solid_capstyle": "round"}
         handles += ax.step(front[x[0]], front.ap, where="post", label="Pareto front", **shape)
-    limit: dict[str, Any] = {"color": INK, "linewidth": 1}
-    if max_latency_ms:
-        draw = ax.axvline if scored else ax.axhline
-        handles.append(draw(max_latency_ms, label=f"budget, {max_latency_ms:g} ms", linestyle="-.", **limit))
-    if min_ap is not None and scored:
-        handles.append(ax.axhline(min_ap, label=f"minimum AP, {min_ap:g}", linestyle=":", **limit))
-    if highlight is not None and scored and pd.notna(highlight.ap):
-        ring: dict[str, Any] = {"markersize": 15, "markerfacecolor": "none", "markeredgewidth": 1.3, "color": INK}
-        handles += ax.plot(highlight[x[0]], highlight.ap, "o", label="recommended", zorder=4, **ring)
-    ax.margins(0.1, 0.08)
-    ax.autoscale_view()
+    if scored and reference is not None:
+        handles.append(
+            ax.axhline(reference, label="bars are paired to this AP", color=FAINT, linestyle=":", linewidth=1)
+        )
+    handles += _draw_limits(ax, chosen, scored)
+    handles += _keys(runs, ringed=highlight is not None)
+    ax.margins(0.12, 0.12)
+    ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
     label_log_axis(ax.xaxis if scored else ax.yaxis)
     if handles := [handle for handle in handles if handle.get_label()]:
         add_legend(ax, handles)
-
-    # A model's rows lie side by side, so one label serves them all: on the fastest, or on the top one.
-    anchors = runs.sort_values(latency[0], ascending=scored)
-    level = (anchors.ap / max(np.ptp(ax.get_ylim()) / 12, 1e-9)) if scored else anchors.side * 0
-    apart = (level - level.groupby(anchors.model).transform("first")).abs().astype(int)
-    anchors = anchors[~pd.concat([anchors.model, apart], axis=1).duplicated().to_numpy()]
-    labels = [(plain(row.model, 30), row[x[0]], row[y[0]]) for _, row in anchors.iterrows() if row.model]
-    label_points(ax, labels, runs[[x[0], y[0]]].to_numpy())
+    _draw_markers(ax, runs, x[0], y[0], highlight)
     return ax
 
 
+def _paired(runs: pd.DataFrame, highlight: pd.Series | None, chosen: Limits) -> tuple[pd.DataFrame, float | None]:
+    """With bounds on AP from each row's difference to the winner, and the winner's AP. That needs the records."""
+    with contextlib.suppress(InputError, AttributeError):
+        advice = recommend(runs, **chosen.limits) if highlight is None else None
+        winner = highlight if advice is None else advice.nearest if advice.best is None else advice.best
+        own = [record_of(row).accuracy.resamples for row in (winner, *runs.itertuples())]  # type: ignore[union-attr]
+        difference, low, high = np.transpose([bootstrap.difference(each, own[0]) for each in own[1:]])
+        return runs.assign(ap_low=runs.ap + low - difference, ap_high=runs.ap + high - difference), own[0].ap
+    return runs, None
+
+
+def _draw_limits(ax: Axes, chosen: Limits, scored: bool) -> list[Any]:
+    look: dict[str, Any] = {"color": INK, "linewidth": 1, "linestyle": "-."}
+    across = ax.axvline if scored else ax.axhline
+    handles = []
+    if chosen.max_latency_ms:
+        handles.append(across(chosen.max_latency_ms, label=f"budget, {chosen.max_latency_ms:g} ms", **look))
+    if chosen.min_fps:
+        handles.append(across(1000 / chosen.min_fps, label=f"budget, {chosen.min_fps:g} frames a second", **look))
+    if chosen.min_ap is not None and scored:
+        handles.append(ax.axhline(chosen.min_ap, label=f"minimum AP, {chosen.min_ap:g}", **look | {"linestyle": "--"}))
+    return handles
+
+
+def _keys(runs: pd.DataFrame, ringed: bool) -> list[Line2D]:
+    looks = [(RING, "recommended", ringed), (MISSES, "misses a limit", runs.misses.any())]
+    looks.append((STALE, "out of date", runs.stale.any()))
+    return [Line2D([], [], label=label, **look) for look, label, used in looks if used]
+
+
+def _draw_markers(ax: Axes, runs: pd.DataFrame, x: str, y: str, highlight: pd.Series | None) -> None:
+    """Last, once the axes stand still. Each can be seen, and has a label for what the legend cannot tell."""
+    same = ["record"] if highlight is not None and "record" in highlight and runs.record.all() else [x, y]
+    ringed = highlight is not None and runs[same].eq(highlight.reindex(same)).all(axis=1)
+    runs = runs.assign(ringed=ringed).sort_values("ringed", ascending=False, kind="stable")
+    points = runs[[x, y]].to_numpy(float)
+    places = spread_markers(ax, points)
+    for row, point, place in zip(runs.itertuples(), points, places, strict=True):
+        style = runtime_style(row.runtime, row.precision, markersize=7, alpha=PALE if row.misses else 1, zorder=4)
+        moved = not np.allclose(point, place, rtol=1e-6)
+        if moved:
+            ax.plot(
+                *np.transpose([point, place]), ".-", color=INK, linewidth=0.5, markersize=2.5, markevery=[0], zorder=6
+            )
+        ax.plot(*(place if moved else point), **style | {"linestyle": "none"})
+        for look, applies in ((RING, row.ringed), (MISSES, row.misses), (STALE, row.stale)):
+            if applies:
+                ax.plot(*place, **look)
+    labels = [(text, *place) for text, place in zip(_labels(runs), places, strict=True) if text]
+    label_points(ax, labels, places)
+
+
+def _labels(runs: pd.DataFrame) -> list[str]:
+    """What the legend does not say. Sizes of one model need only the size, once one of them has given the name."""
+    stems = runs.model.str.rpartition("@")[0]
+    short = runs.model.str.rpartition("@")[2] if stems.nunique() == 1 and stems.iloc[0] else runs.model
+    short = short if runs.model.nunique() > 1 else short.str[:0]
+    names = [runs.model.iloc[0], *short.iloc[1:]]
+    if runs.threads.nunique() > 1:
+        names = [f"{name}, {counted(threads, 'thread')}" for name, threads in zip(names, runs.threads, strict=True)]
+    if runs.host.nunique() > 1:
+        names = [f"{name}, {host}" for name, host in zip(names, runs.host, strict=True)]
+    return [plain(name.removeprefix(", "), 36) for name in names]
+
+
 def plot_height(runs: pd.DataFrame) -> float:
-    series = len(runs.drop_duplicates(["runtime", "precision", "threads", "host"]))
-    return float(np.clip(max(3.6 + 0.1 * runs.model.nunique(), 1.6 + 0.22 * series), 4.8, 12))
+    return float(np.clip(3.8 + 0.08 * len(runs), 4.8, 12))
 
 
 def pareto_front(runs: pd.DataFrame, latency: str = "latency_ms") -> pd.DataFrame:
@@ -109,20 +173,14 @@ def pareto_front(runs: pd.DataFrame, latency: str = "latency_ms") -> pd.DataFram
 
 
 def _draw_series(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str, ...]) -> list[Any]:
+    """Lines and bars, at the rows' true places."""
     handles: list[Any] = []
-    settings = runs[["host", "threads"]].drop_duplicates().sort_values(["host", "threads"], ascending=[True, False])
-    ranks = {tuple(setting): rank for rank, setting in enumerate(settings.to_numpy())}
-    for (runtime, precision, host, threads), series in runs.groupby(
-        ["runtime", "precision", "host", "threads"], sort=False
-    ):
-        fade = ranks[host, threads] / len(ranks)
-        style = runtime_style(runtime, precision, markersize=6.5 - 4 * fade, linewidth=1.3 - fade)
-        for _, line in series.sort_values(x[0]).groupby("family"):
-            ax.plot(line[x[0]], line[y[0]], zorder=3, **style)
+    for (runtime, precision), series in runs.groupby(["runtime", "precision"], sort=False):
+        style = runtime_style(runtime, precision, linewidth=0.9)
+        for _, line in series.sort_values(x[0]).groupby(["family", "host", "threads"]):
+            ax.plot(line[x[0]], line[y[0]], zorder=2, alpha=0.4, **style | {"marker": ""})
         xerr, yerr = ([(series[v] - series[low]).abs(), (series[high] - series[v]).abs()] for v, low, high in (x, y))
-        ax.errorbar(series[x[0]], series[y[0]], yerr, xerr, "none", ecolor=style["color"], elinewidth=0.8, alpha=0.45)
-        details = [runtime, "" if precision == FULL else precision]
-        details += [counted(threads, "thread")] if runs.threads.nunique() > 1 else []
-        details += [host] if runs.host.nunique() > 1 else []
-        handles.append(Line2D([], [], label=plain(", ".join(filter(None, details)), 50), **style))
+        ax.errorbar(series[x[0]], series[y[0]], yerr, xerr, "none", ecolor=style["color"], elinewidth=0.9, alpha=0.55)
+        name = ", ".join(filter(None, [runtime, "" if precision == FULL else precision]))
+        handles.append(Line2D([], [], label=plain(name, 50), markersize=7, **style))
     return handles

@@ -11,6 +11,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
+from workbench.analysis import stored_verdict
 from workbench.analysis.frame import load
 from workbench.schema.options import ReportOptions
 from workbench.schema.results_folder import ResultsFolder
@@ -20,6 +21,7 @@ from workbench.system.storage import NOTEBOOKS, file_sha256, home_expanded, key_
 from workbench.system.validation import documented_by, validated
 from workbench.system.worker import Worker, WorkerError
 
+RELEASED_DEFAULT = "ap_tolerance = 0.1  # AP points to give up for a faster row\n"  # an unedited line, in older copies
 UNEDITED = "workbench_sources"  # in a notebook's metadata, the digest of its cells as a report wrote them
 
 
@@ -38,12 +40,13 @@ def report(
     load(paths)  # so that a bad folder gives its own message, and not a notebook's traceback
     source = home_expanded(notebook) if notebook else NOTEBOOKS / "sweep.ipynb"
     cells = _read(source)
-    chosen = validated(ReportOptions, ResultsFolder(paths[0]).options().model_dump() | options)
+    chosen = validated(ReportOptions, ResultsFolder(paths[0]).options().given | options)
     target = home_expanded(out) if out else home_expanded(folders[0]) if len(paths) == 1 else Path("results/merged")
     target.mkdir(parents=True, exist_ok=True)
     # A user's notebook runs in its own folder, as in Jupyter. Relative paths do not show where that is.
     cwd = (source.parent if notebook else target).resolve()
-    parameters = chosen.model_dump(exclude=_edited(cells) - options.keys())
+    values, edited = ReportOptions.model_validate({}).model_dump() | chosen.given, _edited(cells)
+    parameters = {name: value for name, value in values.items() if name in options or name not in edited}
     parameters |= {
         "results": [os.path.relpath(path, cwd) for path in paths],
         "out": os.path.relpath(target.resolve(), cwd),
@@ -51,15 +54,16 @@ def report(
     cells = parameterize_notebook(cells, parameters, kernel_name="python3", language="python")
     try:
         with Worker() as worker:  # nbclient would take Ctrl-C for itself, and end in a page of errors
-            cells, page = worker.call(_rendered, cells, cwd, paths, target.resolve() / "report.html")
+            cells, page, verdict = worker.call(_rendered, cells, cwd, paths, target.resolve() / "report.html")
     except (InputError, WorkerError) as error:
         raise InputError(f"{source.name} stopped, so the report is as it was. {error}") from None
     _save_notebook(cells, target / "report.ipynb", source)
     write_text(target / "report.html", page)
+    write_text(target / stored_verdict.FILE, verdict)
     return target / "report.html"
 
 
-def _rendered(*arguments: Any) -> tuple[Any, str]:
+def _rendered(*arguments: Any) -> tuple[Any, str, str]:
     from workbench.reporting.execution import render  # here, so that only the child loads nbclient and nbconvert
 
     return render(*arguments)
@@ -108,7 +112,7 @@ def _edited(notebook: Any) -> set[str]:
     """The options to which the parameter cell gives a value other than the default."""
     edited = set()
     for cell in (cell for cell in notebook.cells if "parameters" in cell.metadata.tags):
-        for name, value in assignments(cell.source).items():
+        for name, value in assignments(cell.source.replace(RELEASED_DEFAULT, "")).items():
             if name in ReportOptions.model_fields and value != repr(ReportOptions.model_fields[name].default):
                 edited.add(name)
     return edited

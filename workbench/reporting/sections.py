@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 import pandas as pd
 from IPython.display import HTML, display
 
 from workbench.analysis.panels import Panel, panels_of
-from workbench.reporting.answers import caveats, choice, precisions, provenance, speed, weakness
+from workbench.reporting.answers import caveats, choice, hosts, precisions, provenance, speed, weakness
 from workbench.reporting.markup import Parts, tag
 from workbench.reporting.side_files import save_files
 from workbench.schema.options import ReportOptions
@@ -27,13 +28,16 @@ def _for_each_panel(heading: str, answer: Callable[[Panel, ReportOptions], Parts
 
 
 class Report:
+    latest: ClassVar["Report | None"] = None  # whose verdict a rendered notebook stores
+
     def __init__(self, runs: pd.DataFrame, options: ReportOptions) -> None:
         self.runs, self.options = runs, options
         self.panels = panels_of(runs, options)
+        Report.latest = self
 
     verdict = _for_each_panel("What do I ship?", choice.verdict)
     main_plot = _for_each_panel("", choice.main_plot)
-    table = _for_each_panel("", choice.main_table)
+    _tables = _for_each_panel("", choice.main_table)
     threshold = _for_each_panel("Which confidence threshold?", choice.threshold)
     precision = _for_each_panel("What does lower precision cost and gain?", precisions.trade)
     untried = _for_each_panel("What could be faster still?", precisions.worth_trying)
@@ -44,6 +48,10 @@ class Report:
     costs = _for_each_panel("What else takes time?", speed.costs)
     thread_scaling = _for_each_panel("Do more threads help?", speed.thread_scaling)
     distributions = _for_each_panel("How steady is the latency?", speed.distributions)
+
+    def table(self) -> None:
+        self._tables()
+        _show("How do the hosts compare?", "".join(hosts.between_hosts(self.runs, self.options)))
 
     def provenance(self) -> None:
         _show("How do I repeat this?", "".join(provenance.repeat(self.runs, self.options)))

@@ -38,10 +38,9 @@ def _main_figure(panels: list[Panel], options: ReportOptions) -> Figure | None:
         return None
     heights = [plot_height(panel.measured) for panel in panels]
     figure = Figure((WIDTH, sum(heights)), layout="constrained")
-    limits = options.model_dump(include={"end_to_end", "max_latency_ms", "min_ap"})
     # Subfigures are laid out apart, so a later panel cannot move the labels of an earlier one.
     for part, panel in zip(
         figure.subfigures(len(panels), squeeze=False, height_ratios=heights).flat, panels, strict=True
     ):
-        plot(panel.measured, part.subplots(), highlight=panel.advice.best, title=panel.title, **limits)
+        plot(panel.measured, part.subplots(), highlight=panel.advice.best, title=panel.title, **options.limits)
     return figure

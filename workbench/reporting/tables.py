@@ -7,16 +7,17 @@ import pandas as pd
 from pandas.io.formats.style import Styler
 
 from workbench.analysis.budget import latency_columns
-from workbench.analysis.comparison import TOO_CLOSE, contrast
+from workbench.analysis.comparison import BASELINE, TOO_CLOSE, Contrast, contrast, plain_choices
 from workbench.analysis.frame import as_runs
-from workbench.analysis.gaps import BASELINE
-from workbench.analysis.wording import folder_labels, rounded, row_label
+from workbench.analysis.wording import folder_labels, rounded
+from workbench.reporting.latex import TextTable
 from workbench.runtimes import RUNTIMES
 from workbench.schema.precision import FULL
 from workbench.system.errors import InputError
 from workbench.system.markdown import markdown_text
 
 RATIO = f"Ratio to {BASELINE}"
+PLAIN_RATIO = f"{RATIO} in {FULL}"
 INTERVALS = "Ranges are 95% intervals."
 MARKS = {
     "★": "★ is the verdict's row.",
@@ -37,7 +38,7 @@ CELL_STYLES: list[Any] = [
 
 
 def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
-    """A line for each model with the runtimes side by side: latency, its ratio to ONNX Runtime's, and AP.
+    """A line for each model with the runtimes side by side: latency, its ratio to ONNX Runtime's fp32, and AP.
 
     runs: Rows of `wb.sweep` or `wb.load`.
     end_to_end: Count pre- and post-processing in the latency.
@@ -45,10 +46,17 @@ def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
     if (runs := as_runs(runs)).empty:
         raise InputError("There are no rows to put in a table.")
     cells = side_by_side(runs, end_to_end)
-    return styled(cells).set_caption(table_legend(cells))
+    shown = _without_own_precision(cells)
+    return styled(cells).hide(cells.columns.difference(shown.columns), axis="columns").set_caption(table_legend(shown))
+
+
+def _without_own_precision(cells: pd.DataFrame) -> pd.DataFrame:
+    """Released programs may read the ratio within each precision. A reader is shown one baseline for each model."""
+    return cells.drop(columns=RATIO, level=0, errors="ignore") if PLAIN_RATIO in cells else cells
 
 
 def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
+    runs = runs.reset_index(drop=True)
     runs = runs.assign(folder=runs.record.map(folder_labels(runs.record)))
     keys = ["model"] if set(runs.precision) == {FULL} else ["model", "precision"]
     keys += [name for name in ("threads", "host") if runs[name].nunique() > 1]
@@ -58,7 +66,9 @@ def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
         raise InputError("This table holds the same row twice. Drop the duplicates first.")
     heading = latency_heading(end_to_end)
     datasets = [name for name in runs.data.unique() if name]
-    lines = []
+    plain, lines = {}, []
+    for _, own in runs.groupby("folder" if "folder" in keys else "host") if "precision" in keys else []:
+        plain |= plain_choices(own)
     for values, group in runs.groupby(keys, sort=False):
         line = {("", key.capitalize()): str(value) for key, value in zip(keys, values, strict=True)}
         measured = {row.runtime: row for row in group.itertuples() if row.status == "ok"}
@@ -69,12 +79,14 @@ def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
             line[heading, row.runtime] = latency_cell(row, end_to_end)
             if row.runtime != BASELINE and BASELINE in measured:
                 line[RATIO, row.runtime] = ratio_cell(row, measured[BASELINE], end_to_end)
+            if row.Index in plain:
+                line[PLAIN_RATIO, row.runtime] = ratio_cell(row, plain[row.Index], end_to_end)
             line["AP", row.runtime] = ap_cell(row) + (f"\n{row.data}" if row.data and len(datasets) > 1 else "")
         lines.append(line)
     cells = pd.DataFrame(lines).fillna("")
     named = [("", key.capitalize()) for key in keys]
     runtimes = sorted(runs.runtime.unique(), key=[*RUNTIMES, *runs.runtime].index)
-    order = [(part, runtime) for part in (heading, RATIO, "AP") for runtime in runtimes]
+    order = [(part, runtime) for part in (heading, RATIO, PLAIN_RATIO, "AP") for runtime in runtimes]
     cells = cells.reindex(columns=named + [column for column in order if column in cells.columns])
     if set(runs.weights[runs.status == "ok"]) == {"untrained"}:  # said once, and not for each runtime
         cells = cells.drop(columns=[column for column in cells if column[0] == "AP"])
@@ -100,7 +112,10 @@ def ap_cell(row: Any) -> str:
 
 
 def ratio_cell(row: Any, base: Any, end_to_end: bool = False) -> str:
-    against = contrast(row, base, end_to_end)
+    return contrast_cell(contrast(row, base, end_to_end))
+
+
+def contrast_cell(against: Contrast) -> str:
     before, after = "≈ " if against.latency_verdict == TOO_CLOSE else "", "" if against.paired else "*"
     return f"{before}{against.latency_ratio:.2f}{after}\n{against.ratio_low:.2f}–{against.ratio_high:.2f}"
 
@@ -113,37 +128,13 @@ def table_legend(cells: pd.DataFrame) -> str:
 
 def styled(cells: pd.DataFrame) -> Styler:
     """Cells of text, escaped, with the first column to the left and the numbers to the right."""
-    styler = cells.style.hide().format(escape="html").format_index(escape="html", axis="columns")
+    styler = TextTable(cells).hide().format(escape="html").format_index(escape="html", axis="columns")
     centred: list[Any] = [{"selector": "th.level0", "props": "text-align: center"}] if cells.columns.nlevels > 1 else []
     return styler.set_table_styles(CELL_STYLES + centred)
 
 
-def comparison_text(comparison: pd.DataFrame) -> str:
-    """The result of comparing two folders, for a terminal."""
-
-    def interval(row: Any, columns: list[str], spec: str) -> str:
-        value, low, high = (format(getattr(row, column), spec) for column in columns)
-        return "" if pd.isna(getattr(row, columns[0])) else f"{value} ({low} to {high})"
-
-    lines = [
-        {
-            "row": row_label(row, comparison),
-            "latency, after / before": interval(row, ["latency_ratio", "ratio_low", "ratio_high"], ".2f"),
-            "speed": row.latency_verdict,
-            "AP, after - before": interval(row, ["ap_difference", "ap_difference_low", "ap_difference_high"], "+.1f"),
-            "accuracy": row.ap_verdict,
-        }
-        for row in comparison.itertuples()
-    ]
-    changes = dict.fromkeys(change for changes in comparison.differences for change in changes.split("; ") if change)
-    return (
-        f"{pd.DataFrame(lines).to_markdown(index=False, tablefmt='simple')}\n\n"
-        "Intervals are 95%. The timings come from separate runs, and are not paired.\n"
-        f"What differs: {'; '.join(changes) or 'nothing in host, versions, files or data'}."
-    )
-
-
 def markdown(cells: pd.DataFrame) -> str:
+    cells = _without_own_precision(cells)
     flat = cells.map(lambda cell: markdown_text(re.sub(r"\n(.+)", r" (\1)", cell)))
     flat.columns = [markdown_text(": ".join(filter(None, column))) for column in cells.columns]
     return flat.to_markdown(index=False, disable_numparse=True)

@@ -69,11 +69,24 @@ def median(processes: Sequence[ProcessRun], end_to_end: bool = False) -> Estimat
 
 def paired_ratio(timing: Timing, baseline: Timing, end_to_end: bool = False) -> Estimate:
     """The median ratio within a round, which cancels what the machine did to both."""
+    ratios = _ratios_by_round(timing, baseline, end_to_end)
+    return _estimate(float(np.exp(np.median(np.log(ratios)))), _margin(ratios, 50))
+
+
+def plain_ratio(timing: Timing, baseline: Timing, end_to_end: bool) -> float:
+    """Paired if they took turns. Without an interval, which takes a hundred times as long."""
+    if took_turns(timing, baseline):
+        return float(np.exp(np.median(np.log(_ratios_by_round(timing, baseline, end_to_end)))))
+    own, base = (np.median(samples(each.processes, end_to_end)) for each in (timing, baseline))
+    return float(own / base)
+
+
+def _ratios_by_round(timing: Timing, baseline: Timing, end_to_end: bool) -> np.ndarray:
     own, base = (
         np.median(samples(runs, end_to_end), axis=2, keepdims=True)
         for runs in zip(*_together(timing, baseline), strict=True)
     )
-    return _estimate(float(np.median(own / base)), _margin(own / base, 50))
+    return own / base
 
 
 def took_turns(timing: Timing, baseline: Timing) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -15,6 +15,7 @@ def _no_boolean(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=1)]
 Positive = Annotated[float, BeforeValidator(_no_boolean), Field(gt=0, allow_inf_nan=False)]
+Points = Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, le=100)]
 
 
 class Options(BaseModel):
@@ -23,6 +24,8 @@ class Options(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _blank_means_default(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(fields, dict):
+            raise ValueError("names and values are needed")
         fields = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in fields.items()}
         fields = {name: value.strip() if isinstance(value, str) else value for name, value in fields.items()}
         return {
@@ -36,15 +39,31 @@ class Limits(Options):
     """What the row to ship must meet."""
 
     max_latency_ms: Positive | None = Field(None, description="Limit on the median latency.")
+    min_fps: Positive | None = Field(None, description="The fewest frames a second, end to end. Turns end_to_end on.")
     max_p90_ms: Positive | None = Field(None, description="Limit on the 90th percentile of latency.")
     max_memory_mb: Positive | None = Field(None, description="Limit on the peak memory of the process.")
     max_size_mb: Positive | None = Field(None, description="Limit on the size of the model file.")
     min_ap: float | None = Field(None, ge=0, le=100, description="The lowest acceptable AP, from 0 to 100.")
-    ap_tolerance: Annotated[float, BeforeValidator(_no_boolean)] = Field(
-        0.1, ge=0, le=100, description="AP points to give up for a faster row."
+    ap_tolerance: Points | None = Field(
+        None, description="AP points to give up for a faster row. The default is 1, or max_ap_loss if that is more."
     )
     end_to_end: bool = Field(False, description="Count pre- and post-processing in the latency.")
+
+    @model_validator(mode="after")
+    def _frames_are_whole(self) -> Self:
+        vars(self)["end_to_end"] |= self.min_fps is not None  # without marking it as given
+        return self
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """Those that were given, as arguments for `wb.recommend`."""
+        return self.model_dump(include=set(Limits.model_fields), exclude_unset=True, exclude_defaults=True)
 
 
 class ReportOptions(Limits):
     photos: int = Field(0, ge=0, le=50, description="Show this many photos on which two rows disagree.")
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The limits and the report's other options, without those that were left to their defaults."""
+        return self.model_dump(include=set(ReportOptions.model_fields), exclude_unset=True, exclude_defaults=True)

@@ -21,6 +21,7 @@ class Precision(NamedTuple):
 
 
 FULL = "fp32"
+FLOATS = (FULL, "bf16", "fp16")  # a file in any other is quantised, and runs only as it is
 PRECISIONS = {
     precision.name: precision
     for precision in [
@@ -28,5 +29,6 @@ PRECISIONS = {
         Precision("bf16", varies_by_cpu=True),
         Precision("fp16", exported=False),
         Precision("int8", calibrated=True, varies_by_cpu=True),
+        *(Precision(name, varies_by_cpu=True, exported=False) for name in ("fp8", "fp4", "int4", "int2")),
     ]
 }

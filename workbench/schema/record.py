@@ -67,6 +67,7 @@ class Record(Noticed):
     profile: list[OperatorTotal] | None = None
     accuracy: Accuracy | None = None
     scored_on: Cpu | None = None  # if the accuracy was taken over from the same bytes on another host
+    max_ap_loss: float | None = None  # of its sweep
     exif: Literal["apply", "ignore"] = "apply"
 
     @property

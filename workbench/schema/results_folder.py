@@ -1,6 +1,7 @@
 """A results folder, as one sweep writes to it."""
 
 import contextlib
+import json
 import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -43,13 +44,13 @@ class ResultsFolder:
     def save(self, row: Record) -> Record:
         """A finished row is never lost: one that other measurements replace moves to `replaced/`."""
         old = _read(row.path_in(self.path))
-        asked = {"measured_at", "command", "position"}
+        asked = {"measured_at", "command", "position", "max_ap_loss"}
         same = old is not None and old.model_dump(exclude=asked) == row.model_dump(exclude=asked)
         moment = old.measured_at if old and same else datetime.now(UTC).isoformat(timespec="milliseconds")
         row = row.model_copy(update={"measured_at": moment})
         if old and not same and old.status == "ok":
             old.save(self.path / "replaced")
-        if not (old and same and (old.command, old.position) == (row.command, row.position)):
+        if old != row:
             row.save(self.path)
         row.path_in(self._drafts).unlink(missing_ok=True)
         return row
@@ -61,10 +62,13 @@ class ResultsFolder:
         shutil.rmtree(self._drafts, ignore_errors=True)
 
     def save_options(self, options: ReportOptions) -> None:
-        write_text(self.path / "options.json", options.model_dump_json(include=set(ReportOptions.model_fields)))
+        write_text(self.path / "options.json", json.dumps(options.given))
 
     def options(self) -> ReportOptions:
-        return read_checked(ReportOptions, self.path / "options.json") or ReportOptions.model_validate({})
+        path = self.path / "options.json"
+        if (options := read_checked(ReportOptions, path)) is None and path.exists():
+            raise InputError(f"{path} is damaged, so the sweep's limits are lost. Run the sweep again, or delete it.")
+        return options or ReportOptions.model_validate({})
 
 
 def _read(path: Path) -> Record | None:

@@ -1,7 +1,6 @@
 """Model files copied into a folder, each under a readable name and with its manifest."""
 
 import itertools
-import re
 import shutil
 from pathlib import Path
 
@@ -9,15 +8,10 @@ from workbench.schema.artifact import ArtifactFile
 from workbench.schema.manifest import Manifest, manifest_path
 from workbench.system.errors import InputError
 from workbench.system.progress import say
-from workbench.system.storage import file_sha256, key_of, replacing, write_text
+from workbench.system.storage import file_sha256, file_stem, key_of, replacing, write_text
 
 NO_FILE = "Eager PyTorch has no file to ship."
 SIGNATURE = "# Exporting again keeps any edit to this file. Unedited: "
-
-
-def file_stem(*words: str) -> str:
-    """Safe on any file system, and in a shell without quotes."""
-    return "-".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII)[:60] for word in words).strip("-.")
 
 
 class Copies:

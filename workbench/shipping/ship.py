@@ -6,22 +6,23 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.frame import as_runs, record_of
-from workbench.analysis.panels import panels_of
-from workbench.analysis.recommendation import recommend
+from workbench.analysis import stored_verdict
+from workbench.analysis.frame import as_runs, folder_of, record_of
 from workbench.analysis.standing import changed_file
+from workbench.analysis.stored_verdict import StoredVerdict
+from workbench.analysis.wording import row_label
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile, last_seen
-from workbench.schema.options import Limits
+from workbench.schema.row_id import RowId
 from workbench.shipping import check
-from workbench.shipping.copies import NO_FILE, Copies, file_stem
+from workbench.shipping.copies import NO_FILE, Copies
 from workbench.shipping.device_files import write_device_files
 from workbench.shipping.replacement import replacing_shipment
 from workbench.shipping.shipment import INDEX, Shipment, ShippedRow
-from workbench.system.errors import InputError, UnavailableError, unknown
+from workbench.system.errors import InputError, UnavailableError
 from workbench.system.host import usable_cores, using_host
 from workbench.system.progress import say
-from workbench.system.storage import file_sha256, home_expanded, write_text
+from workbench.system.storage import file_sha256, file_stem, home_expanded, read_checked, write_text
 from workbench.system.worker import Worker, WorkerError
 
 
@@ -33,7 +34,8 @@ def ship(rows: pd.Series | pd.DataFrame, out: str | Path) -> Path:
     """
     if rows is None or (runs := as_runs(rows)).empty:
         raise InputError("There is no row to ship.")
-    artifacts = [_measured_file(row) for row in runs.itertuples()]
+    artifacts = [measured_file(row) for row in runs.itertuples()]
+    _say_if_not_the_verdict(runs.iloc[0])
     with replacing_shipment(target := home_expanded(out)) as folder:
         check.draw_photo(folder)
         copies, shipped, described = Copies(folder), dict[object, ShippedRow](), []
@@ -50,39 +52,7 @@ def ship(rows: pd.Series | pd.DataFrame, out: str | Path) -> Path:
     return target
 
 
-def rows_to_ship(runs: pd.DataFrame, limits: Limits, names: dict[str, Any], every: bool) -> pd.DataFrame:
-    """Of the rows with these `names`, the recommended one and, with `every`, then all others within the limits."""
-    for column, name in names.items():
-        if (named := runs[runs[column].astype(str) == str(name)]).empty:
-            raise unknown(column, str(name), runs[column].astype(str).unique())
-        runs = named
-    if len(runs) == 1:
-        _measured_file(runs.iloc[0])  # says why it cannot be shipped, before any limit does
-    has_file = runs.runtime.map(lambda runtime: bool(RUNTIMES[runtime].format.inspector))
-    if not has_file.any():
-        raise InputError(NO_FILE)
-    if not has_file.all():
-        say(f"{NO_FILE} Its rows are left out.")
-    panels = panels_of(runs := runs[has_file], limits)
-    if len(panels) > 1:
-        titles = "; ".join(panel.title for panel in panels)
-        raise InputError(f"These results have a verdict for each of: {titles}. Pick one, as with --host or --model.")
-    if (best := panels[0].advice.best) is None:
-        for row in runs[runs.stale].itertuples():
-            _measured_file(row)
-        raise InputError(str(panels[0].advice))
-    chosen, pool = runs[runs.record == best.record], runs[runs.ap.notna() == pd.notna(best.ap)]
-    own = limits.model_dump(include=set(Limits.model_fields))
-    fits = [
-        row.record
-        for _, row in pool.iterrows()
-        if every and recommend(row.to_frame().T.infer_objects(), **own).best is not None
-    ]
-    # Fastest first, since a file is shipped with the thread count of its first row.
-    return pd.concat([chosen, runs[runs.record.isin(fits) & (runs.record != best.record)].sort_values("latency_ms")])
-
-
-def _measured_file(row: Any) -> ArtifactFile:
+def measured_file(row: Any) -> ArtifactFile:
     record, name = record_of(row), f"{row.model} on {row.runtime}"
     if record.status != "ok" or record.artifact is None:
         raise InputError(f"{name} is {record.status}, so it cannot be shipped: {record.cause}")
@@ -98,10 +68,21 @@ def _measured_file(row: Any) -> ArtifactFile:
     cause = "Its file is not on this machine, or the cache was cleared or damaged"
     if changed:
         cause = f"{changed} has changed since it was measured"
-    command = record.command
+    raise InputError(f"Cannot ship {name}. {cause}. {how_to_remake(row)}")
+
+
+def how_to_remake(row: Any) -> str:
+    command = record_of(row).command
     if " --out " not in command:
-        command += f" --out {shlex.quote(str(Path(row.record).parents[1]))}"
-    raise InputError(f"Cannot ship {name}. {cause}. This makes and measures it again:\n  {command}")
+        command += f" --out {shlex.quote(str(folder_of(row)))}"
+    return f"This makes and measures it again:\n  {command}"
+
+
+def _say_if_not_the_verdict(row: pd.Series) -> None:
+    verdict = read_checked(StoredVerdict, folder_of(row) / stored_verdict.FILE)
+    if (best := verdict and verdict.decision and verdict.decision.best) and RowId.of(best) != RowId.of(row):
+        both = pd.DataFrame([RowId.of(best), RowId.of(row)])
+        say(f"This is another row than the report's: {row_label(row, both)}, where it names {row_label(best, both)}.")
 
 
 def _shipped(row: Any, name: str, artifact: ArtifactFile, folder: Path) -> ShippedRow:

@@ -8,7 +8,7 @@ from workbench.models.spec import CHECKPOINT_SUFFIXES, Spec, size_label, split_m
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.format import PROGRAM_SUFFIXES
-from workbench.schema.precision import FULL, PRECISIONS
+from workbench.schema.precision import FLOATS, FULL, PRECISIONS
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings
 from workbench.system.errors import InputError, UnavailableError, UnusableModelError
@@ -89,7 +89,7 @@ def _converted(given: Variant, precision: str) -> Variant:
             f"A {runtime.format.suffix} is compiled for its backend and cannot be converted to {precision}. "
             "Give the PyTorch model that it came from."
         )
-    elif PRECISIONS[given.precision].calibrated or (not calibrated and given.precision != FULL):
+    elif given.precision not in FLOATS or (not calibrated and given.precision != FULL):
         reason = f"This file is {given.precision} and runs as it is. {precision} is made from an {FULL} file."
     else:
         return variant.at(given.state.artifact) if calibrated else variant.ready(given.state.artifact)

@@ -35,7 +35,9 @@ def rows_of(plan: Plan, folder: ResultsFolder) -> Rows:
     for variant, host in itertools.product(plan.variants, plan.hosts):
         for threads in plan.threads(host):
             names: dict[str, Any] = variant.row_id(threads, host)._asdict() | {"host": host}
-            record = Record(**names, command=plan.settings.command(), position=len(rows))
+            record = Record(
+                **names, command=plan.settings.command(), position=len(rows), max_ap_loss=plan.settings.max_ap_loss
+            )
             state = variant.state if variant.runtime.library in host.versions else not_installed(variant.runtime)
             if isinstance(state, Failure):
                 rows.append(fail(record, state.stage, state.error, folder))
@@ -47,7 +49,7 @@ def rows_of(plan: Plan, folder: ResultsFolder) -> Rows:
 def fail(record: Record, stage: str, error: Exception, folder: ResultsFolder) -> Record:
     status, cause = status_of(error), str(error)
     if status == "unavailable" and record.model_key and record.artifact:
-        cause += f" The exported file is kept in the cache, as artifacts/{record.artifact.sha256}."
+        cause += " The exported file is kept in the cache: see the row's `file`."
     say(f"{record.model} on {record.runtime}, {record.precision}: {status}. {cause}")
     if isinstance(error, WorkerError) and error.log:
         folder.save_log(record, error.log)

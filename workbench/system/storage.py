@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pkgutil
+import re
 import sqlite3
 import time
 import uuid
@@ -29,6 +30,11 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 def home_expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for a name such as ~draft
+
+
+def file_stem(*words: str) -> str:
+    """Safe on any file system, and in a shell without quotes."""
+    return "-".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII)[:60] for word in words).strip("-.")
 
 
 def cache_dir() -> Path:

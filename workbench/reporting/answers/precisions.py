@@ -14,7 +14,7 @@ from workbench.reporting import tables
 from workbench.reporting.markup import Parts, labelled, table_html, tag
 from workbench.schema.notice import Kind
 from workbench.schema.options import ReportOptions
-from workbench.schema.precision import FULL
+from workbench.schema.precision import FULL, PRECISIONS
 
 
 def trade(panel: Panel, options: ReportOptions) -> Parts:
@@ -61,7 +61,7 @@ def worth_trying(panel: Panel, options: ReportOptions) -> Parts:
         return
     runtimes = dict.fromkeys([*panel.runs.runtime, *(option.runtime for option in left)])
     precisions = dict.fromkeys([FULL, *panel.runs.precision, *(option.precision for option in left)])
-    precisions.pop("fp16", None)  # only a user's own file has it
+    precisions = {name: None for name in precisions if PRECISIONS[name].exported}  # others come only with a user's file
     flags = ["--runtimes", ",".join(runtimes), "--precisions", ",".join(precisions)]
     record = record_of(row)
     on_real_photos = record.accuracy and not on_smoke_set(record.accuracy)

@@ -4,9 +4,9 @@ import functools
 
 import pandas as pd
 
-from workbench.analysis.comparison import pairs_along
+from workbench.analysis.comparison import BASELINE, pairs_along
 from workbench.analysis.frame import record_of
-from workbench.analysis.gaps import BASELINE, STOCK, TUNED, gap_sentences
+from workbench.analysis.gaps import STOCK, TUNED, gap_sentences
 from workbench.analysis.operators import group_shares
 from workbench.analysis.panels import Panel
 from workbench.analysis.wording import counted, rounded, span
