@@ -92,9 +92,9 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     if dry_run:
         from workbench.sweeps.dry_run import preview
 
-        rows, downloads = preview(settings)
+        rows, remarks = preview(settings)
         click.echo(rows.to_markdown(index=False, tablefmt="simple"))
-        click.echo("\n" + "\n".join(downloads or ["Nothing will be downloaded."]))
+        click.echo("\n" + "\n".join(remarks))
         return
     from workbench.sweeps.run import run_sweep
 

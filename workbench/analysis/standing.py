@@ -9,6 +9,7 @@ from typing import NamedTuple
 from workbench.models.origin import changed_origin
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import last_seen
+from workbench.schema.format import ONNX
 from workbench.schema.notice import Kind, Notice
 from workbench.schema.precision import FULL, PRECISIONS
 from workbench.schema.record import FROM_FILE, Record
@@ -84,7 +85,7 @@ def _origin(record: Record) -> tuple[tuple[object, ...], str]:
     assert record.artifact is not None
     suffix, notes = RUNTIMES[record.runtime].format.suffix, record.artifact.manifest.export
     if record.model_key and record.model_key.startswith(FROM_FILE):
-        return (suffix, None, FULL), record.model_key.removeprefix(FROM_FILE)
+        return (ONNX.suffix, None, FULL), record.model_key.removeprefix(FROM_FILE)
     if record.model_key:
         return (), record.model_key
     return (suffix, notes.get("recipe"), notes.get("weights", record.precision)), record.artifact.sha256
@@ -107,6 +108,8 @@ def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, fl
     points, low, high = loss = bootstrap.difference(twins[0], own)
     if points > max(COLLAPSE_POINTS, COLLAPSE_SHARE * (twins[0].ap or 0)):
         text = f"AP collapsed in {record.precision}: {own.ap:.1f} against {twins[0].ap:.1f} in float."
+        if PRECISIONS[record.precision].calibrated:
+            text += " Calibration is a likely cause: give `calibration` photos as varied as the scored ones."
         return loss, Notice(Kind.COLLAPSED, text)
     if low > (budget := record.artifact.manifest.export.get("max_ap_loss", math.inf)):
         text = f"It loses {points:.1f} AP ({low:.1f} to {high:.1f}), surely more than max_ap_loss of {budget:g}."

@@ -58,5 +58,5 @@ def untried(rows: pd.DataFrame) -> tuple[dict[Option, str], bool]:
     return {
         option: why
         for option, why in left.items()
-        if RUNTIMES[option.runtime].format == ONNX and (in_float or option.precision in set(rows.precision))
+        if in_float or (RUNTIMES[option.runtime].format == ONNX and option.precision in set(rows.precision))
     }, True

@@ -25,6 +25,7 @@ from workbench.system.storage import file_sha256, home_expanded, key_of
 
 VAL2017_IMAGES = 5000
 MAX_LISTED = 100
+CALIBRATION_PHOTOS, FEWEST_FOR_CALIBRATION = 50, 16
 COCO_MAX_DETECTIONS = 100  # For each photo and class.
 
 T = TypeVar("T")
@@ -88,6 +89,10 @@ class Dataset:
         )
         return [Notice(Kind.UNSURE_AP, text)]
 
+    def part(self, indices: Sequence[int]) -> "Dataset":
+        photos, truths = tuple(self.photos[i] for i in indices), tuple(self.truths[i] for i in indices)
+        return replace(self, photos=photos, truths=truths, key=key_of(self.key, list(map(int, indices))))
+
     def boxes(self, index: int) -> np.ndarray:
         """(n, 5): x, y, width, height and class index of a photo's objects. Crowds and ignored ones are left out."""
         rows = self.truths[index]
@@ -143,8 +148,8 @@ def open_dataset(
     return replace(dataset, description=description, key=key, notes=notes, max_detections=max_detections)
 
 
-def open_calibration(source: str | Path, limit: int = 50, *, exif: ExifPolicy = "apply") -> Dataset:
-    """The first photos of a dataset's train split (or its only one), of "sample", or of a plain folder, unlabelled."""
+def open_calibration(source: str | Path, limit: int = CALIBRATION_PHOTOS, *, exif: ExifPolicy = "apply") -> Dataset:
+    """Photos from all over a dataset's train split (or its only one), "sample", or a plain folder, unlabelled."""
     if source == download.NAME:
         raise InputError(f"{source} is for scoring. Calibrate on other photos, such as a folder of training images.")
     path = _place(source, "train")
@@ -154,7 +159,23 @@ def open_calibration(source: str | Path, limit: int = 50, *, exif: ExifPolicy = 
         split = Split(None, path, path.name, lambda: _unlabelled(path))
     annotations = split.read()
     name = sample.NAME if source == sample.NAME else split.name
-    return _dataset(name, annotations, _choose(annotations.images, limit, None), None, exif, photos=True)
+    return _dataset(name, annotations, _for_calibration(annotations, limit), None, exif, photos=True)
+
+
+def _for_calibration(annotations: Annotations, limit: int) -> list[ImageEntry]:
+    """Backgrounds do not show the ranges that objects reach, so they only fill up a set that would be too small."""
+    with_objects = [entry for entry in annotations.images if len(annotations.truths[str(entry.id)])]
+    backgrounds = [entry for entry in annotations.images if not len(annotations.truths[str(entry.id)])]
+    chosen = spread(with_objects, limit)
+    wanted = min(limit, max(2 * len(chosen), FEWEST_FOR_CALIBRATION)) if chosen else limit
+    return chosen + spread(backgrounds, wanted - len(chosen))
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """One from each of `count` equal stretches. Its place there is drawn, since cameras or classes may take turns."""
+    count = min(count, len(items))
+    stretches = [range(len(items) * step // count, len(items) * (step + 1) // count) for step in range(count)]
+    return [items[stretch[int(key_of(step, length=8), 16) % len(stretch)]] for step, stretch in enumerate(stretches)]
 
 
 def has_train_split(data: str | Path) -> bool:

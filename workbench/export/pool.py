@@ -9,14 +9,10 @@ from pathlib import Path
 
 import filelock
 import psutil
-from pydantic import RootModel
 
 from workbench.export.recipe import Recipe
-from workbench.lowering.convolution_choice import Tuning, measure_tuning
 from workbench.schema.artifact import ArtifactFile
-from workbench.system.host import library_versions, this_cpu, usable_cores, using_host
-from workbench.system.progress import say
-from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
+from workbench.system.host import usable_cores, using_host
 from workbench.system.worker import StandingWorker, Worker
 
 BYTES_PER_EXPORT = 4e9
@@ -84,20 +80,8 @@ def _steps(recipe: Recipe, photo: Path, path: Path, threads: int) -> Iterator[st
     if isinstance(recipe.source, ArtifactFile):
         from workbench.export import convert
 
-        yield from convert.steps(recipe, recipe.source, path, threads)
+        yield from convert.steps(recipe, recipe.source, photo, path, threads)
     else:
         from workbench.export import build
 
         yield from build.steps(recipe, photo, path, threads)
-
-
-def fastest_tuning(*, measure: bool = True) -> Tuning | None:
-    """What suits this CPU, measured once. Without `measure`, None until it has been."""
-    key = key_of(this_cpu().kind, usable_cores(), library_versions("executorch"), source_key("lowering/**/*"))
-    path, stored = cache_dir() / "host" / f"tuning-{key}.json", RootModel[Tuning]
-    if read_checked(stored, path) is None and measure:
-        say("Measuring which forms of convolution and int8 suit this CPU, once.")
-        with using_host(alone=True), Worker(time_limit=600) as worker:
-            write_text(path, stored(worker.call(measure_tuning, usable_cores())).model_dump_json())
-    choice = read_checked(stored, path)
-    return choice.root if choice else None

@@ -16,7 +16,7 @@ __all__ = ["PASSES", "PteQuantizer", "lower", "write"]
 
 
 def write(recipe: Recipe, methods: dict[str, Any], path: Path) -> dict[str, Any]:
-    lowered = lower(methods, recipe.name, convolution=recipe.convolution or "direct")  # type: ignore[arg-type]
+    lowered = lower(methods, recipe.name, convolution=recipe.convolution or "direct", threads=recipe.threads)  # type: ignore[arg-type]
     path.write_bytes(lowered.buffer)
     return lowered.notes
 
@@ -24,16 +24,20 @@ def write(recipe: Recipe, methods: dict[str, Any], path: Path) -> dict[str, Any]
 class PteQuantizer:
     def __init__(self, job: Job, samples: list[Inputs]) -> None:
         portable_lib._unsafe_reset_threadpool(job.threads)
-        self._path = job.path
-        images, recipe = [torch.from_numpy(image) for image, *_ in samples], job.recipe
-        self._lowering = Int8Lowering(job.model, images, in_float=recipe.convolution if recipe.weights_only else None)
+        self._path, recipe = job.path, job.recipe
+        [(_, self._example)] = job.model.values()
+        images = [self._tensors(sample)[job.manifest.image_input] for sample in samples]
+        self._lowering = Int8Lowering(job.model, images, (), recipe.convolution or "direct", recipe.threads)
         self.layers = self._lowering.layers
 
     def runner(self, float_layers: Collection[str]) -> Callable[[Inputs], list[np.ndarray]]:
         run = self._lowering.runner(float_layers)
-        return lambda inputs: run(torch.tensor(inputs[0]))
+        return lambda inputs: run(*self._tensors(inputs))
 
     def write(self, float_layers: Collection[str]) -> dict[str, Any]:
         lowered = self._lowering.lower(float_layers)
         self._path.write_bytes(lowered.buffer)
         return lowered.notes
+
+    def _tensors(self, inputs: Inputs) -> list[torch.Tensor]:
+        return [torch.tensor(array, dtype=like.dtype) for array, like in zip(inputs, self._example, strict=True)]

@@ -1,8 +1,8 @@
 """Everything that decides the bytes of an export, and the cache that finds them again by it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ from workbench.models.source import Source, weights_key
 from workbench.models.spec import size_label
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import Artifact, ArtifactFile
+from workbench.schema.format import ONNX
 from workbench.schema.manifest import manifest_path
 from workbench.schema.precision import PRECISIONS
 from workbench.system.errors import InputError
-from workbench.system.host import MODEL_LIBRARIES, library_versions
+from workbench.system.host import MODEL_LIBRARIES, library_versions, this_cpu
 from workbench.system.storage import (
     cache_dir,
     file_sha256,
@@ -28,8 +29,15 @@ from workbench.system.storage import (
     write_text,
 )
 
-LOADING_CODE = ("export/build", "models/loading", "models/catalogue", "processing/inputs", "processing/geometry")
-QUANTIZING_CODE = ("export/int8/*", "export/convert", "lowering/rounding", "processing/*")
+LOADING_CODE = (
+    "export/build",
+    "export/checking",
+    "models/loading",
+    "models/catalogue",
+    "processing/inputs",
+    "processing/geometry",
+)
+QUANTIZING_CODE = ("export/int8/*", "lowering/rounding", "processing/*")
 
 
 class _Index(BaseModel):
@@ -50,14 +58,9 @@ class Budget(NamedTuple):
         return key_of(self.max_ap_loss, self.dataset.exif, sorted(self.classes.items()), labels)
 
 
-def part_of(dataset: Dataset, indices: Sequence[int]) -> Dataset:
-    photos, truths = tuple(dataset.photos[i] for i in indices), tuple(dataset.truths[i] for i in indices)
-    return replace(dataset, photos=photos, truths=truths)
-
-
 @dataclass(frozen=True)
 class Recipe:
-    source: Source | ArtifactFile  # a module to export, or a user's float file to quantise
+    source: Source | ArtifactFile  # a module to export, or a user's float ONNX file to convert or quantise
     weights: Path | None
     weights_key: str
     name: str  # a runtime's `recipe_for` the precision
@@ -65,7 +68,7 @@ class Recipe:
     convolution: str | None
     calibration: tuple[Photo, ...]
     budget: Budget | None = None  # untrained weights have none
-    weights_only: bool = False  # of a tuned int8 file
+    threads: int | None = None  # on which the forms of a tuned file's layers are timed, if they are
 
     @property
     def runtime(self) -> Runtime:
@@ -75,6 +78,11 @@ class Recipe:
     @property
     def suffix(self) -> str:
         return self.runtime.format.suffix
+
+    @property
+    def converts(self) -> bool:
+        """Whether it turns the user's file into another format."""
+        return isinstance(self.source, ArtifactFile) and self.runtime.format != ONNX
 
     @property
     def sizes(self) -> tuple[tuple[int, int] | None, ...]:
@@ -91,11 +99,13 @@ class Recipe:
             code += [*LOADING_CODE, f"models/{self.source.loader}"]
         else:
             model = (self.source.manifest.model_dump(mode="json"), self.source.notices)
+            code += ["export/convert", "export/onnx/*"]
+            libraries += ONNX.libraries
         if PRECISIONS[self.precision].calibrated:
             libraries += [self.runtime.library, *self.runtime.quantizer_libraries]
             code += QUANTIZING_CODE
         photos = [photo.sha256 for photo in self.calibration]
-        tuning = (self.convolution, self.weights_only)
+        tuning = (self.convolution, self.threads and (self.threads, this_cpu().kind))
         settings = (model, self.name, self.precision, tuning, photos, self.budget and self.budget.key)
         return key_of(self.weights_key, settings, library_versions(*libraries), source_key(*code))
 

@@ -8,6 +8,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from workbench.lowering.passes.graph import is_static
 from workbench.system.errors import InputError
 
+DEPENDS_ON_DATA = (
+    "The size of this model's output depends on the data, as it does after a score threshold or NMS, and ExecuTorch "
+    "needs fixed sizes. Cut the model before its NMS, and set `nms: true` in its manifest: see docs/models.md."
+)
+
 
 def check(program: ExportedProgram) -> None:
     """Raise InputError, naming the tensor, unless a functionalised program is pure, static and fed contiguously."""

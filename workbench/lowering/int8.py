@@ -1,8 +1,8 @@
 """Which operators compute in int8, and on which grids.
 
 A layer is static where it has an int8 neighbour and calibration shows that 256 fixed values serve its tensors. What
-lies between static layers then stays in int8. Any other layer is dynamic. For a CPU whose integer kernels are slower
-than its float ones, only weights are int8.
+lies between static layers then stays in int8. Any other layer is dynamic. A layer that was timed, and found faster
+in float, keeps that form: with int8 weights, or as it is.
 """
 
 import functools
@@ -13,10 +13,11 @@ from collections.abc import Collection, Sequence
 from torch import Tensor, fx
 
 from workbench.lowering import calibration
+from workbench.lowering.convolution_forms import INTEGERS, WEIGHTS_ONLY
 from workbench.lowering.equalization import Factors, equalize
 from workbench.lowering.passes.affine import weights
 from workbench.lowering.passes.graph import Graph, arguments, aten, shape
-from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_linear, is_supported
+from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_supported
 from workbench.lowering.xnnpack.quantization import Grid, Step
 
 # These only move or pick values, so their result lies on their operand's grid.
@@ -33,18 +34,17 @@ MIN_PRODUCT = 2**24  # multiplications of an attention product. Smaller ones do 
 class Quantizer:
     """A tuned graph's layers and their statistics, from which to plan any choice of float layers."""
 
-    def __init__(self, graph: Graph, samples: Sequence[Sequence[Tensor]], factors: Factors, weights_only: bool) -> None:
-        self.graph, self.weights_only = graph, weights_only
+    def __init__(self, graph: Graph, samples: Sequence[Sequence[Tensor]], factors: Factors) -> None:
+        self.graph = graph
         self.nodes = [node for node in graph.find() if is_supported(graph, node)]
         self.carriers = {node for node in self.nodes if self._is_carrier(node)}
         self.names = self._names()
         self.every_name = list(self.names.values())  # also of the layers that int8 does not suit
-        if weights_only:
-            self.names = {node: name for node, name in self.names.items() if is_linear(node)}
-        ranged = set() if weights_only else self._wanted(self.names)
+        self.forms = self._forms()
+        self.names = {node: name for node, name in self.names.items() if self.forms[node] in (INTEGERS, WEIGHTS_ONLY)}
+        ranged = self._wanted([node for node in self.names if self.forms[node] == INTEGERS])
         self.statistics = calibration.measure(graph, {*self.names, *ranged}, samples)
-        if not weights_only:
-            equalize(graph, self.statistics, factors)
+        equalize(graph, self.statistics, factors)
         self.grid = functools.cache(self._grid)
         self.peaks = {node: float(found[0].abs().max()) for node in self.names if (found := weights(graph, node))}
         self.narrow: Collection[fx.Node] = [node for node in self.names if node.target in LAYERS and _is_narrow(node)]
@@ -63,11 +63,11 @@ class Quantizer:
     def plan(self, float_layers: Collection[str]) -> dict[fx.Node, Step]:
         """A step for each operator that is not plain float."""
         layers = {node for node, name in self.names.items() if name not in float_layers}
-        if self.weights_only:
-            return {node: Step(mean=self._mean(node), float_input=True) for node in layers - set(self.narrow)}
+        weights_only = {node for node in layers if self.forms[node] == WEIGHTS_ONLY}
+        layers -= weights_only
         wanted = self._wanted(layers)
         inner = _ancestors(layers - set(self.narrow))
-        steps: dict[fx.Node, Step] = {}
+        steps = {node: Step(mean=self._mean(node), float_input=True) for node in weights_only - set(self.narrow)}
         grids: dict[fx.Node, Grid] = {}
         for node in self.nodes:
             fed = any(source in grids for source in node.all_input_nodes)
@@ -86,6 +86,12 @@ class Quantizer:
                 if step.result:
                     grids[node] = step.result
         return steps
+
+    def _forms(self) -> dict[fx.Node, str]:
+        """Attention's products were not timed, and follow most of the layers."""
+        forms = {node: node.meta.get("form") or INTEGERS for node in self.names if node.target in LAYERS}
+        in_integers = sum(multiplications(node) * (1 if form == INTEGERS else -1) for node, form in forms.items()) >= 0
+        return dict.fromkeys(self.names, INTEGERS if in_integers else "float") | forms
 
     def _mean(self, layer: fx.Node) -> Tensor | None:
         return self.statistics[layer].mean if layer in self.statistics else None

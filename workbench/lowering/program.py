@@ -13,17 +13,19 @@ from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBac
 from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from workbench.lowering import contract, int8, passes
 from workbench.lowering.calibration import fitted
-from workbench.lowering.convolution_forms import CHOICES
+from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS, WEIGHTS_ONLY
 from workbench.lowering.equalization import Factors
+from workbench.lowering.layer_timing import Layer, layers_of, measured_forms
 from workbench.lowering.passes.graph import Graph
 from workbench.lowering.passes.strided import anchor_strided_views
 from workbench.lowering.xnnpack import execution, regions
-from workbench.lowering.xnnpack.operators import is_linear
 from workbench.lowering.xnnpack.quantization import Step
 from workbench.system.errors import InputError, UnavailableError, unknown
+from workbench.system.host import usable_cores
 
 Lowering = Literal["tuned", "stock", "portable", "cpu"]
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
@@ -46,29 +48,30 @@ def lower(
     calibration: Sequence[Tensor] | None = None,
     float_layers: Collection[str] = (),
     skip: Collection[str] = (),
+    threads: int | None = None,
 ) -> Lowered:
     """Lower each (module, example inputs) to a method of one `.pte`, in which equal weights are stored once.
 
     `convolution`, `calibration` (sample inputs, which ask for int8), `float_layers` (names in `Int8Lowering.layers`)
-    and `skip` (names in PASSES) belong to the tuned recipe. Raises InputError, naming the tensor, for a graph that
-    cannot be run again and again on fixed buffers.
+    and `skip` (names in PASSES) belong to the tuned recipe. With `convolution="auto"`, each layer's forms are timed on
+    `threads`. Raises InputError, naming the tensor, for a graph that cannot be run again and again on fixed buffers.
     """
     if recipe not in get_args(Lowering):
         raise unknown("recipe", recipe, get_args(Lowering))
-    if convolution not in CHOICES:
-        raise unknown("convolution", convolution, CHOICES)
+    if convolution not in (AUTO, *CHOICES):
+        raise unknown("convolution", convolution, (AUTO, *CHOICES))
     for name in set(skip) - set(PASSES):
         raise unknown("pass", name, PASSES)
     if calibration is not None:
         if recipe != "tuned" or "delegate_regions" in skip:
             raise InputError("int8 needs the tuned recipe, with its pass delegate_regions.")
-        return Int8Lowering(methods, calibration, skip).lower(float_layers)
+        return Int8Lowering(methods, calibration, skip, convolution, threads).lower(float_layers)
     if float_layers:
         raise InputError("float_layers belongs to int8. Pass calibration too.")
     with torch.no_grad():
         if recipe != "tuned":
             return Lowered(_serialize(_untuned(methods, recipe)), {"passes": {}, "convolution": None})
-        graphs, fired = _tuned(methods, convolution, skip)
+        graphs, fired = _tuned(methods, _Forms(convolution, False, threads), skip)
         delegates = {name: regions.extract(graphs[name], {}) for name in methods if "delegate_regions" not in skip}
         if delegates:
             fired["delegate_regions"] = sum(map(len, delegates.values()))
@@ -78,25 +81,32 @@ def lower(
 class Int8Lowering:
     """Methods that are captured, tuned and calibrated once, and then lowered with any set of layers left in float.
 
-    With `in_float`, a form of convolution, only the weights of matrix products are int8, and all arithmetic is float.
+    With `convolution="auto"`, a layer computes in integers only where that is fastest. Otherwise all do.
     """
 
     @torch.no_grad()
     def __init__(
-        self, methods: Methods, calibration: Sequence[Tensor], skip: Collection[str] = (), in_float: str | None = None
+        self,
+        methods: Methods,
+        calibration: Sequence[Tensor],
+        skip: Collection[str] = (),
+        convolution: str = DIRECT,
+        threads: int | None = None,
     ) -> None:
         self._methods = methods
-        # Winograd's transforms need more range than int8 has.
-        graphs, self._fired = _tuned(methods, in_float or "direct", skip)
-        if in_float and not any(is_linear(node) for graph in graphs.values() for node in graph.find()):
-            in_float, (graphs, self._fired) = None, _tuned(methods, "direct", skip)  # or nothing would be int8
-        self._notes = {"convolution": in_float or "direct", "weights_only": bool(in_float)}
+        graphs, self._fired = _tuned(methods, forms := _Forms(convolution, True, threads), skip)
+        in_float = 1 - forms.work[INTEGERS] / forms.work.total() if forms.work else 0
+        self._notes = {"convolution": AUTO if convolution == AUTO else DIRECT, "weights_only": in_float == 1}
+        self._notes |= {"share_faster_in_float": round(in_float, 2)}
         self._quantizers, factors = {}, Factors()
         self.layers: dict[str, int] = {}
         """The multiplications of each layer that can be int8, in the graph's order, under its module's path."""
-        for name, (_, (example, *others)) in methods.items():
-            samples = [(sample, *others) for sample in fitted(calibration, example)]
-            self._quantizers[name] = int8.Quantizer(graphs[name], samples, factors, weights_only=bool(in_float))
+        for name, (_, examples) in methods.items():
+            image = max(examples, key=lambda example: example.ndim)
+            samples = [
+                [sample if each is image else each for each in examples] for sample in fitted(calibration, image)
+            ]
+            self._quantizers[name] = int8.Quantizer(graphs[name], samples, factors)
             self._fired["calibration_images"] = max(self._fired["calibration_images"], len(samples))
             for layer, count in self._quantizers[name].layers().items():
                 self.layers.setdefault(layer, count)
@@ -143,7 +153,10 @@ class Captured(NamedTuple):
 
 def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Captured:
     """The module's graph, once it is known to keep the contract."""
-    program = torch.export.export(module, inputs, strict=False)
+    try:
+        program = torch.export.export(module, inputs, strict=False)
+    except GuardOnDataDependentSymNode:
+        raise InputError(contract.DEPENDS_ON_DATA) from None
     anchor_strided_views(program)
     functional = program.run_decompositions({})
     contract.check(functional)
@@ -169,10 +182,34 @@ def _cpu_partitioner() -> Any:
     return CPUPartitioner()
 
 
-def _tuned(methods: Methods, convolution: str, skip: Collection[str]) -> tuple[dict[str, Graph], Counter[str]]:
+class _Forms:
+    """Chooses each layer's form. Later methods follow the first, so that they can share its weights."""
+
+    def __init__(self, convolution: str, int8: bool, threads: int | None) -> None:
+        self._convolution, self._int8, self._threads = convolution, int8, threads or usable_cores()
+        self._measured: dict[tuple[object, ...], str] = {}
+        self.work = Counter[str]()  # the multiplications in each form
+
+    def __call__(self, graph: Graph) -> dict[fx.Node, str]:
+        layers, plain = layers_of(graph), INTEGERS if self._int8 else DIRECT
+        if self._convolution != AUTO:  # Winograd's transforms need more range than int8 has.
+            return {node: plain if self._int8 else Layer.of(node).form_by_rule(self._convolution) for node in layers}
+        keys = {node: (node.meta["module"], Layer.of(node).weight) for node in layers}
+        if self._measured:
+            return {node: self._measured.get(keys[node], plain) for node in layers}
+        forms = measured_forms(graph, self._int8, self._threads)
+        if self._int8 and not {INTEGERS, WEIGHTS_ONLY} & set(forms.values()):  # A file called int8 must not be float.
+            forms = dict.fromkeys(forms, INTEGERS)
+        for node, form in forms.items():
+            self._measured[keys[node]] = form
+            self.work[form] += int8.multiplications(node)
+        return forms
+
+
+def _tuned(methods: Methods, forms: _Forms, skip: Collection[str]) -> tuple[dict[str, Graph], Counter[str]]:
     graphs, fired = {name: Graph(capture(*method).functional) for name, method in methods.items()}, Counter[str]()
     for graph in graphs.values():
-        fired.update(passes.tune(graph, convolution, skip))
+        fired.update(passes.tune(graph, forms, skip))
     return graphs, fired
 
 

@@ -65,7 +65,8 @@ def artifact_of(path: Path, signature: Signature, manifest: Manifest, notices: l
         size_bytes=sum(file.stat().st_size for file in files),
         manifest=manifest,
         notices=notices,
-        **signature.model_dump(include={"weight_files", "method", "delegates", "arena_bytes"}),
+        **signature.model_dump(include={"weight_files", "method", "delegates", "arena_bytes", "has_nms"}),
+        free_size=any(None in each.shape[-3:] for each in signature.inputs[manifest.image_input :][:1]),
     )
 
 
@@ -94,7 +95,7 @@ def _check_unchanged(path: Path, stamp: tuple[int, ...]) -> None:
 
 
 def _signatures(path: Path, stamp: tuple[int, ...], helper: StandingWorker) -> list[Signature]:
-    code = source_key("models/*signature", "models/onnx_threshold")
+    code = source_key("models/*signature", "models/onnx_*")
     stored = cache_dir() / "signatures" / f"{key_of(file_sha256(path), path.suffix, code)}.json"
     known = read_checked(_Signatures, stored)
     if known is None or known.root[0].weight_files:  # which may have gone since

@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 
 from workbench.models.onnx_threshold import score_threshold
+from workbench.models.onnx_weights import tensors_of, weight_file
 from workbench.models.signature import Signature
 from workbench.schema.artifact import TensorSpec
 from workbench.schema.precision import FULL
-from workbench.system.errors import UnusableModelError
 
 NARROWEST_FIRST = ("int2", "int4", "fp4", "fp8", "int8", "bf16", "fp16")
 # ONNX's names for types. int8 shows by its operators, because tables of indices are stored in 8 bits too.
@@ -40,23 +40,16 @@ def read(path: Path) -> list[Signature]:
             name=value.name, shape=shape, dtype=onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
         )
 
-    weight_files = set()
-    for tensor in filter(onnx.external_data_helper.uses_external_data, constants.values()):
-        stored = onnx.external_data_helper.ExternalDataInfo(tensor)
-        file = path.parent / stored.location
-        if Path(stored.location).is_absolute() or ".." in Path(stored.location).parts:
-            raise UnusableModelError(f"{path} keeps weights outside its own folder, in {stored.location}.")
-        if not file.is_file() or file.stat().st_size < (stored.offset or 0) + (stored.length or 0):
-            raise UnusableModelError(f"{path} keeps its weights in {file}, which is missing or truncated.")
-        weight_files.add(stored.location)
-
+    weight_files = {name for tensor in tensors_of(graph) if (name := weight_file(tensor, path))}
+    nodes = list(_nodes(graph))
     signature = Signature(
         inputs=[spec(value) for value in graph.input if value.name not in constants],
         outputs=[spec(value) for value in graph.output],
-        precision=_precision(list(_nodes(graph)), constants.values()),
+        precision=_precision(nodes, constants.values()),
         metadata={entry.key: entry.value for entry in model.metadata_props},
         weight_files=sorted(weight_files),
-        min_score=score_threshold(graph, constants, path.parent),
+        min_score=score_threshold(graph, constants, path),
+        has_nms=any(node.op_type == "NonMaxSuppression" for node in nodes),
     )
     return [signature]
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import onnx
 
+from workbench.models.onnx_weights import embed_weights
+
 # Operators that give some of their first input's values, and those that also mask or join detections.
 PICKERS = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 CARRIERS = PICKERS | {"Compress", "Concat", "Expand", "GatherElements", "GatherND", "Mul", "Pad", "ScatterND"}
@@ -13,7 +15,7 @@ CARRIERS |= {"TopK", "Where"}
 ABOVE, BELOW = ("Greater", "GreaterOrEqual"), ("Less", "LessOrEqual")
 
 
-def score_threshold(graph: onnx.GraphProto, constants: Mapping[str, onnx.TensorProto], folder: Path) -> float | None:
+def score_threshold(graph: onnx.GraphProto, constants: Mapping[str, onnx.TensorProto], path: Path) -> float | None:
     """That of an NMS node, or a fraction that values must pass on their way to an output. None if there is neither."""
     producers = {name: node for node in graph.node for name in node.output}
 
@@ -29,7 +31,8 @@ def score_threshold(graph: onnx.GraphProto, constants: Mapping[str, onnx.TensorP
             name = producers[name].input[0]
         if name not in constants or not constants[name].data_type or math.prod(constants[name].dims) != 1:
             return None
-        value = round(float(onnx.numpy_helper.to_array(constants[name], str(folder)).item()), 4)
+        embed_weights(constants[name], path)
+        value = round(float(onnx.numpy_helper.to_array(constants[name]).item()), 4)
         return value if 0 < value < 1 else None
 
     # Masks and anchors are compared with constants too, but their values do not come out.

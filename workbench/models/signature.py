@@ -21,6 +21,7 @@ class Signature(BaseModel):
     delegates: list[str] | None = None
     arena_bytes: int | None = None
     min_score: float | None = None  # below which the graph drops detections
+    has_nms: bool = False
     refusal: str | None = None
 
     @property

@@ -1,6 +1,9 @@
 """OpenVINO's CPU plugin, on ONNX files."""
 
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -32,7 +35,7 @@ class OpenVinoSession(Session):
             "INFERENCE_PRECISION_HINT": floats,
             "PERF_COUNT": profiled,
         }
-        compiled = core.compile_model(str(artifact.path), "CPU", config)
+        compiled = core.compile_model(str(self._without_links(artifact)), "CPU", config)
         if compiled.get_property("INFERENCE_PRECISION_HINT") != floats:
             raise UnavailableError(f"OpenVINO would not compute in {floats.get_type_name()} on this CPU.")
         if in_bf16 and "bf16" not in _kernel_precisions(compiled):
@@ -49,6 +52,18 @@ class OpenVinoSession(Session):
         self._request = compiled.create_infer_request()
         self._profiled = profiled
         self._calls: list[list[OperatorTime]] = []
+
+    def _without_links(self, artifact: ArtifactFile) -> Path:
+        """OpenVINO refuses external weights behind a link, which is how the hub's cache holds every file."""
+        if not (artifact.weight_files and any(file.is_symlink() for file in artifact.files())):
+            return artifact.path
+        self._copies = tempfile.TemporaryDirectory()
+        for file in artifact.files():
+            (copy := self._copies.name / file.relative_to(artifact.path.parent)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            shutil.copyfile(file, copy)
+        return Path(self._copies.name, artifact.path.name)
 
     def _write_inputs(self, arrays: list[np.ndarray]) -> None:
         self._request.set_input_tensors(dict(enumerate(map(openvino.Tensor, arrays))))

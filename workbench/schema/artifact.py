@@ -31,6 +31,8 @@ class Artifact(Noticed):
     method: str | None = None
     delegates: list[str] | None = None  # one backend name for each partition of a .pte
     arena_bytes: int | None = None
+    has_nms: bool = False  # inside the graph
+    free_size: bool = False  # the file, or what it was made from, takes other input sizes too
     place: str | None = None
 
     @property

@@ -17,7 +17,7 @@ from workbench.system.errors import status_of
 
 
 def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
-    """The rows with the state of their files, and sentences on what will be downloaded."""
+    """The rows with the state of their files, and sentences on what is left out and what will be downloaded."""
     with contextlib.closing(connect(settings)) as machines:
         plan = make_plan(settings, machines.hosts)
     downloads = pending_downloads(settings.data, settings.images, seed=settings.seed) if plan.scores_anything else []
@@ -35,7 +35,10 @@ def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
         for host in plan.hosts
         for threads in plan.threads(host)
     ]
-    return pd.DataFrame(rows, columns=[*IDENTITY, "file"]), list(dict.fromkeys(downloads))
+    return pd.DataFrame(rows, columns=[*IDENTITY, "file"]), [
+        *plan.left_out,
+        *dict.fromkeys(downloads or ["Nothing will be downloaded."]),
+    ]
 
 
 def _state(variant: Variant) -> str:

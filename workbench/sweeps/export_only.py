@@ -10,12 +10,15 @@ from workbench.sweeps.step1_plan import make_plan
 from workbench.sweeps.step2_recipes import find_weights
 from workbench.sweeps.step3_export import export_missing
 from workbench.system.errors import UnavailableError
+from workbench.system.progress import say
 
 
 def export_to(settings: Settings, folder: Path) -> list[tuple[Variant, Path | Exception]]:
     """Each variant with its file, or with what went wrong. `workbench run --models FOLDER` runs them."""
     no_file = Failure(UnavailableError(NO_FILE))
     plan = make_plan(settings, [describe_host()]).after(lambda v: v if v.runtime.format.inspector else v.at(no_file))
+    for reason in plan.left_out:
+        say(reason)
     folder.mkdir(parents=True, exist_ok=True)
     copies = Copies(folder)
     written: list[tuple[Variant, Path | Exception]] = []

@@ -1,5 +1,7 @@
 """Variants for files that are already exported: their names, and the runtimes that may run them."""
 
+import itertools
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,12 +9,14 @@ from workbench.models.exported_files import open_file
 from workbench.models.spec import CHECKPOINT_SUFFIXES, Spec, size_label, split_method
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.artifact import ArtifactFile
-from workbench.schema.format import PROGRAM_SUFFIXES
+from workbench.schema.format import ONNX, PROGRAM_SUFFIXES, PTE
 from workbench.schema.precision import FLOATS, FULL, PRECISIONS
-from workbench.sweeps.planned_variant import Failure, Ready, Variant
+from workbench.sweeps.planned_variant import Failure, Ready, State, Variant
 from workbench.sweeps.settings import Settings
 from workbench.system.errors import InputError, UnavailableError, UnusableModelError
 from workbench.system.worker import StandingWorker
+
+CONVERTS = "executorch"  # the runtime for which an ONNX file is converted
 
 
 def program_files(spec: Spec) -> list[tuple[Path, str | None]]:
@@ -26,9 +30,18 @@ def program_files(spec: Spec) -> list[tuple[Path, str | None]]:
             files += [(file, None) for file in inside]
         elif path.suffix.lower() in PROGRAM_SUFFIXES:
             files.append((path, method))
+        elif path.suffix.lower() == ".pt":
+            raise InputError(
+                f"{path} is a pickled PyTorch model, which is never loaded here. If it is Ultralytics', this exports it "
+                f"with a free input size:\n  {free_size_export(path)}\nThen give {path.with_suffix('.onnx')}@auto."
+            )
         elif len(spec.parts) > 1 or not (path.is_dir() or path.suffix.lower() in CHECKPOINT_SUFFIXES):
             raise InputError(f"{path} is not an .onnx or .pte file, or an RF-DETR .pth checkpoint. Export it first.")
     return files
+
+
+def free_size_export(checkpoint: Path) -> str:
+    return shlex.join(["yolo", "export", f"model={checkpoint}", "format=onnx", "dynamic=True"])
 
 
 def file_variants(
@@ -46,7 +59,7 @@ def file_variants(
                         name += f"#{artifact.method}"
                     if size and (len(spec.sizes) > 1 or not spec.name):
                         name += f"@{size_label(size)}"
-                    opened.append(artifact)
+                    opened.append((name, artifact))
                     variants += [
                         Variant(name, runtime, artifact.manifest.precision, Ready(artifact))
                         for runtime in runtimes
@@ -59,8 +72,9 @@ def file_variants(
             variants += [
                 Variant(name, runtime, FULL, Failure(error)) for runtime in runtimes if runtime.format.suffix == suffix
             ]
-    if not variants:
-        able = [name for name, runtime in RUNTIMES.items() if any(_reads(runtime, file, []) for file in opened)]
+    conversions = _conversions(opened, settings)
+    if not (variants or conversions):
+        able = [name for name, runtime in RUNTIMES.items() if any(_reads(runtime, file, []) for _, file in opened)]
         raise InputError(f"None of {', '.join(settings.runtimes)} can run {spec}. These can: {', '.join(able)}.")
     by_row: dict[tuple[str, Runtime], list[Variant]] = {}
     for variant in variants:
@@ -69,7 +83,48 @@ def file_variants(
         for own in by_row.values():
             if all(variant.precision != precision for variant in own):
                 variants.append(_converted(min(own, key=lambda variant: variant.precision != FULL), precision))
+    return variants + conversions
+
+
+def _conversions(opened: list[tuple[str, ArtifactFile]], settings: Settings) -> list[Variant]:
+    """ExecuTorch's rows for each ONNX file that has no .pte beside it."""
+    if CONVERTS not in settings.runtimes:
+        return []
+    programs = [(name, file) for name, file in opened if file.path.suffix.lower() == PTE.suffix]
+    sources: dict[str, ArtifactFile] = {}
+    for name, file in sorted(opened, key=lambda pair: pair[1].manifest.precision != FULL):
+        if not any(name == other or file.path.with_suffix("") == pte.path.with_suffix("") for other, pte in programs):
+            sources.setdefault(name, file)
+    runtime, variants = RUNTIMES[CONVERTS], []
+    for (name, file), precision in itertools.product(sources.items(), settings.precisions):
+        state: State = file
+        if precision not in runtime.precisions:
+            state = Failure(not_offered(precision, runtime))
+        elif file.manifest.precision not in FLOATS:
+            state = Failure(not_convertible(f"it is already {file.manifest.precision}", "Give the float file too."))
+        elif file.has_nms:
+            remedy = "Export it without NMS (Ultralytics: nms=False), and set `nms: true` in any manifest."
+            state = Failure(not_convertible("it has NMS inside, whose output's size depends on the data", remedy))
+        variants.append(Variant(name, runtime, precision, state))
     return variants
+
+
+def not_convertible(cause: str, remedy: str = "") -> UnavailableError:
+    remedy = remedy or "Give the PyTorch model as a wb.Model, or a .pte beside the file, as in mine=a.onnx+a.pte."
+    return UnavailableError(f"This ONNX file cannot become a .pte: {cause.rstrip('.')}. {remedy}")
+
+
+def why_no_row(model: str, runtime: Runtime, own: list[Variant]) -> str:
+    """For a runtime of the sweep that has no variant of a model that was given as files."""
+    formats = {variant.runtime.format for variant in own}
+    cause = f"it runs {runtime.format.suffix} files, and none was given that is for it"
+    if not runtime.format.inspector:
+        cause = "it runs a PyTorch module, and not an exported file"
+    elif runtime.format == PTE and formats == {ONNX} and all(isinstance(variant.state, Failure) for variant in own):
+        cause = "the ONNX file cannot be read"
+    elif runtime.format == PTE and runtime.name != CONVERTS:
+        cause += f". Only {CONVERTS} converts an ONNX file"
+    return f"{model} gets no row on {runtime.name}: {cause}."
 
 
 def not_offered(precision: str, runtime: Runtime) -> UnavailableError:
@@ -87,7 +142,7 @@ def _converted(given: Variant, precision: str) -> Variant:
     if calibrated and not runtime.format.convertible:
         reason = (
             f"A {runtime.format.suffix} is compiled for its backend and cannot be converted to {precision}. "
-            "Give the PyTorch model that it came from."
+            "Give the ONNX file or the PyTorch model that it came from."
         )
     elif given.precision not in FLOATS or (not calibrated and given.precision != FULL):
         reason = f"This file is {given.precision} and runs as it is. {precision} is made from an {FULL} file."

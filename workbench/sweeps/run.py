@@ -16,10 +16,11 @@ from workbench.sweeps.row_in_progress import rows_of
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.step1_plan import make_plan
 from workbench.sweeps.step2_recipes import find_weights
-from workbench.sweeps.step3_export import export_missing
+from workbench.sweeps.step3_export import check_other_readers, export_missing
 from workbench.sweeps.step4_timing import time_rows
 from workbench.sweeps.step5_scoring import score_rows
 from workbench.system.errors import SweepError
+from workbench.system.progress import say
 from workbench.system.storage import cache_in_use
 from workbench.system.validation import documented_by, validated
 
@@ -37,11 +38,13 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
     folder = ResultsFolder(settings.folder)
     with cache_in_use(), contextlib.closing(connect(settings)) as machines:
         plan = make_plan(settings, machines.hosts)
+        for reason in plan.left_out:
+            say(reason)
         dataset = open_data(settings) if plan.scores_anything else None
         with folder.claimed():
             plan = find_weights(plan, dataset, download=True)
             folder.save_options(settings)
-            rows = rows_of(export_missing(plan), folder)
+            rows = rows_of(check_other_readers(export_missing(plan)), folder)
             rows = time_rows(rows, settings, machines, first_photo(dataset), folder)
             records = score_rows(rows, settings, machines, dataset, folder)
             folder.drop_drafts()

@@ -83,7 +83,7 @@ class Settings(ReportOptions):
         "apply", description="Whether to apply or ignore EXIF orientation."
     )
     convolution: Annotated[str, one_of("convolution", ["auto", *CHOICES])] = Field(
-        "auto", description=f"Tuned ExecuTorch's convolutions: auto, {', '.join(CHOICES)}."
+        "auto", description=f"The form of a tuned .pte's layers: auto times each, or {', '.join(CHOICES)}."
     )
     profile: bool = Field(True, description="Also profile each row, in a run of its own.")
     time_budget: Positive = Field(20, description="Seconds of timing for each row, at most, after two processes.")

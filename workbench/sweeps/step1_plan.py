@@ -11,7 +11,7 @@ from workbench.models.source import Source, sources_of, transformers_config
 from workbench.models.spec import parse_spec
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.precision import PRECISIONS
-from workbench.sweeps.given_files import file_variants, not_offered, program_files
+from workbench.sweeps.given_files import file_variants, not_offered, program_files, why_no_row
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings, check_row_count
 from workbench.system.errors import InputError, UnavailableError
@@ -30,6 +30,16 @@ class Plan:
 
     def threads(self, host: Host) -> list[int]:
         return self.settings.threads or [host.cores]
+
+    @property
+    def left_out(self) -> list[str]:
+        """Why a runtime of the sweep has no row for a model."""
+        reasons = []
+        for model in dict.fromkeys(variant.model for variant in self.variants):
+            own = [variant for variant in self.variants if variant.model == model]
+            absent = [name for name in self.settings.runtimes if all(name != each.runtime.name for each in own)]
+            reasons += [why_no_row(model, RUNTIMES[name], own) for name in absent]
+        return reasons
 
     @property
     def scores_anything(self) -> bool:
@@ -57,7 +67,7 @@ def make_plan(settings: Settings, hosts: list[Host]) -> Plan:
             return variant
         if not any(variant.runtime.library in host.versions for host in hosts):
             return variant.at(not_installed(variant.runtime))
-        if PRECISIONS[variant.precision].calibrated and not isinstance(variant.state, Ready):
+        if not isinstance(variant.state, Ready) and PRECISIONS[variant.precision].calibrated:
             # The file is made and tried here, whichever machines then run it.
             for library in (variant.runtime.library, *variant.runtime.quantizer_libraries):
                 if not importlib.util.find_spec(library):

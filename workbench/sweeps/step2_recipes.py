@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from workbench.datasets.classes import COCO_CLASSES, has_class, match_model
 from workbench.datasets.dataset import Dataset, has_train_split, open_calibration
-from workbench.export.pool import fastest_tuning
-from workbench.export.recipe import Budget, Recipe, part_of
-from workbench.lowering.convolution_choice import Tuning
+from workbench.export.recipe import Budget, Recipe
+from workbench.lowering.convolution_forms import AUTO
 from workbench.models.custom import Model
 from workbench.models.source import Source, transformers_config, weights_key, weights_path
 from workbench.schema.artifact import ArtifactFile
@@ -18,6 +17,8 @@ from workbench.schema.record import FROM_FILE
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.step1_plan import Plan
 from workbench.system.errors import InputError, UnavailableError, unknown
+from workbench.system.host import usable_cores
+from workbench.system.progress import say_once
 from workbench.system.worker import StandingWorker, WorkerError
 
 UNTRAINED_CALIBRATION_PHOTOS = 4
@@ -37,10 +38,7 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
     classes = _classes_by_model(plan, weights) if dataset or calibration else []
     if dataset:
         _check_classes(classes, dataset, settings.class_map)
-    tuned = any(isinstance(v.state, Source) and v.runtime.recipe == "tuned" for v in plan.variants)
-    tuning = Tuning(settings.convolution)
-    if tuned and settings.convolution == "auto":
-        tuning = fastest_tuning(measure=download) or tuning
+    threads = min(max(plan.threads(plan.hosts[0])), usable_cores()) if settings.convolution == AUTO else None
 
     def with_recipe(variant: Variant) -> Variant:
         if isinstance(source := variant.state, ArtifactFile):
@@ -50,9 +48,10 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
         if not isinstance(found, Weights):
             return variant.at(found) if found else variant
         name, precision = variant.runtime.recipe_for(variant.precision), PRECISIONS[variant.precision]
-        recipe = Recipe(source, *found, name, precision.stored, tuning.convolution if name == "tuned" else None, ())
+        recipe = Recipe(source, *found, name, precision.stored, None, ())
+        if name == "tuned":
+            recipe = replace(recipe, convolution=settings.convolution, threads=threads)
         if precision.calibrated:
-            recipe = replace(recipe, weights_only=name == "tuned" and tuning.weights_only)
             if calibration is None:  # the user's own file still runs as it is
                 return variant.at(Failure(UnavailableError(NO_CALIBRATION)))
             if variant.gets_ap:
@@ -76,18 +75,27 @@ def _calibration(plan: Plan, dataset: Dataset | None) -> Dataset | None:
     scored = {photo.sha256 for photo in dataset.photos} if dataset else set()
     if settings.calibration:
         calibration = open_calibration(settings.calibration, exif=settings.exif)
-        if shared := [photo.path.name for photo in calibration.photos if photo.sha256 in scored]:
+        shared = [photo.path.name for photo in calibration.photos if photo.sha256 in scored]
+        # A draw from a large set may meet a scored photo by chance. That one is left out.
+        if shared and (calibration.total == len(calibration.photos) or 2 * len(shared) > len(calibration.photos)):
             raise InputError(
                 f"{len(shared)} calibration photos, such as {shared[0]}, are also scored. Keep the two apart."
             )
-        return calibration
-    if (dataset or "data" in settings.model_fields_set) and has_train_split(settings.data):
-        train = open_calibration(settings.data, exif=settings.exif)
-        if apart := [index for index, photo in enumerate(train.photos) if photo.sha256 not in scored]:
-            return part_of(train, apart)
+        if shared:
+            say_once(f"{len(shared)} calibration photos, such as {shared[0]}, are also scored, and are left out.")
+        return _distinct(calibration, scored)
+    has_train = (dataset or "data" in settings.model_fields_set) and has_train_split(settings.data)
+    if has_train and (train := _distinct(open_calibration(settings.data, exif=settings.exif), scored)).photos:
+        return train
     if any(isinstance(variant.state, Source) for variant in waiting):
         raise InputError(NO_CALIBRATION)
     return None
+
+
+def _distinct(calibration: Dataset, scored: set[str]) -> Dataset:
+    """Without copies, which would pass for evidence, and without the photos that are scored."""
+    first = {photo.sha256: index for index, photo in reversed(list(enumerate(calibration.photos)))}
+    return calibration.part(sorted(index for sha256, index in first.items() if sha256 not in scored))
 
 
 def _label_index(classes: dict[int, str], calibration: Dataset, class_map: dict[str, str]) -> dict[int, int]:
@@ -129,7 +137,8 @@ def _classes_by_model(plan: Plan, weights: dict[str, Weights | Failure | None]) 
         if isinstance(state := variant.state, Source) and isinstance(found := weights[state.reference], Weights):
             with contextlib.suppress(WorkerError, InputError, UnavailableError):  # the export will say why
                 own[state.name] = own.get(state.name) or _classes(state, found.path)
-        if names := state.artifact.manifest.classes if isinstance(state, Ready) else own.get(variant.model):
+        file = state.artifact if isinstance(state, Ready) else state
+        if names := file.manifest.classes if isinstance(file, ArtifactFile) else own.get(variant.model):
             known.append((variant.model, names))
     return known
 

@@ -1,14 +1,26 @@
 """Step 3: make each recipe's file, unless the cache has it."""
 
 import contextlib
+import importlib.util
 from pathlib import Path
 
+from pydantic import RootModel
+
+from workbench.export.checking import check_against_onnxruntime
 from workbench.export.pool import export_all
 from workbench.export.recipe import Recipe
+from workbench.schema.format import ONNX
+from workbench.schema.notice import Notice
+from workbench.schema.precision import FULL
+from workbench.sweeps.given_files import not_convertible
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
-from workbench.sweeps.planned_variant import Failure, Variant
+from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.step1_plan import Plan
+from workbench.system.errors import InputError, UnavailableError
+from workbench.system.host import library_versions, this_cpu, using_host
 from workbench.system.progress import progress
+from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
+from workbench.system.worker import StandingWorker, WorkerError
 
 
 def export_missing(plan: Plan) -> Plan:
@@ -38,6 +50,39 @@ def export_missing(plan: Plan) -> Plan:
             return variant
         if artifact := recipe.cached():
             return variant.ready(artifact, recipe)
-        return variant.at(Failure(errors[recipe.key] or OSError("The export has gone from the cache."), "export"))
+        error = errors[recipe.key] or OSError("The export has gone from the cache.")
+        if recipe.converts and not isinstance(error, OSError):  # the file itself is sound, and its other rows stand
+            error = not_convertible(str(error).partition("\n")[0])
+        return variant.at(Failure(error, "export"))
 
     return plan.after(exported)
+
+
+def check_other_readers(plan: Plan) -> Plan:
+    """Check each float ONNX file on a runtime other than ONNX Runtime against that one, once."""
+
+    def checked(variant: Variant) -> Variant:
+        state, runtime = variant.state, variant.runtime
+        reads_too = runtime.format == ONNX and runtime.name != "onnxruntime" and variant.precision in (FULL, "fp16")
+        if not (isinstance(state, Ready) and reads_too and importlib.util.find_spec(runtime.library)):
+            return variant
+        versions = library_versions("onnxruntime", runtime.library)
+        key = key_of(state.artifact.key, runtime.name, versions, this_cpu().kind, source_key("export/checking"))
+        path, stored = cache_dir() / "signatures" / f"check-{key}.json", RootModel[list[Notice]]
+        if (notices := read_checked(stored, path)) is None:
+            try:
+                with using_host(alone=False):
+                    worker = helper.get(plan.settings.time_limit or STAGE_SECONDS)
+                    notices = stored(
+                        worker.call(check_against_onnxruntime, state.artifact, runtime.name, first_photo().pixels())
+                    )
+            except UnavailableError as error:
+                return variant.at(Failure(error, "export"))
+            except (WorkerError, InputError):  # its row will fail, and say why
+                return variant
+            write_text(path, notices.model_dump_json())
+        artifact = state.artifact.model_copy(update={"notices": state.artifact.notices + notices.root})
+        return variant.at(state._replace(artifact=artifact))
+
+    with contextlib.closing(StandingWorker()) as helper:
+        return plan.after(checked)

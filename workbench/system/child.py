@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from workbench.system import quiet
 from workbench.system.errors import InputError, UnavailableError
 
 PR_SET_PDEATHSIG = 1
@@ -39,6 +40,7 @@ def main() -> None:
         replies.write(pickle.dumps((kind, value)))
         replies.flush()
 
+    quiet.tell_parent = lambda alone: reply("alone", alone)
     held = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, ClassVar, Self
 
 import psutil
@@ -36,6 +36,7 @@ class Worker:
     """`time_limit` is in seconds, summed over the calls. A loop of our own, because pools cannot kill one call."""
 
     everyone: ClassVar[weakref.WeakSet["Worker"]] = weakref.WeakSet()
+    _suspending = threading.Lock()  # or two could suspend each other
 
     def __init__(self, time_limit: float = math.inf) -> None:
         self.owner = threading.get_ident()
@@ -99,22 +100,36 @@ class Worker:
         with contextlib.suppress(OSError, ValueError):  # a dead child is reported below, with its cause
             self._process.stdin.write(request)  # type: ignore[union-attr]
             self._process.stdin.flush()  # type: ignore[union-attr]
-        while True:
-            left = self.time_limit - used_before - (time.monotonic() - started)
-            try:
-                kind, value = self._replies.get(timeout=min(max(left, 0), threading.TIMEOUT_MAX))
-            except queue.Empty:
-                self.kill()
-                raise self._error(f"Stopped at the time limit of {self.time_limit:g} s. Raise time_limit.") from None
-            self.seconds_used = used_before + time.monotonic() - started
-            if kind == "item":
-                yield value
-            elif kind == "result":
-                return value
-            elif kind == "refusal":
-                raise value
-            else:
-                raise self._error(value or self._cause_of_death())
+        with contextlib.ExitStack() as alone:
+            while True:
+                left = self.time_limit - used_before - (time.monotonic() - started)
+                try:
+                    kind, value = self._replies.get(timeout=min(max(left, 0), threading.TIMEOUT_MAX))
+                except queue.Empty:
+                    self.kill()
+                    cause = f"Stopped at the time limit of {self.time_limit:g} s. Raise time_limit."
+                    raise self._error(cause) from None
+                self.seconds_used = used_before + time.monotonic() - started
+                if kind == "alone":
+                    alone.enter_context(self._others_suspended()) if value else alone.close()
+                elif kind == "item":
+                    yield value
+                elif kind == "result":
+                    return value
+                elif kind == "refusal":
+                    raise value
+                else:
+                    raise self._error(value or self._cause_of_death())
+
+    @contextlib.contextmanager
+    def _others_suspended(self) -> Iterator[None]:
+        with Worker._suspending, contextlib.ExitStack() as resuming:
+            for other in [worker for worker in list(Worker.everyone) if worker is not self and worker.alive]:
+                with contextlib.suppress(psutil.Error):
+                    (process := psutil.Process(other.pid)).suspend()
+                    resuming.enter_context(contextlib.suppress(psutil.Error))
+                    resuming.callback(process.resume)
+            yield
 
     def _read_replies(self) -> None:
         with self._process.stdout as replies, contextlib.suppress(Exception):  # type: ignore[union-attr]

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from workbench.export.int8.for_onnxruntime import MAX_WEIGHT
 from workbench.export.int8.onnx_ranges import grid_over, statistics
 from workbench.export.onnx.graph_tools import Feeds, find_layers, shapes_of, with_nodes
 from workbench.lowering.rounding import mean_error, round_kernels
@@ -79,7 +80,12 @@ class OpenVinoInt8:
             weight, *bias = (numpy_helper.to_array(self._constants[name]) for name in parameters)
             stored, scale = writers[node.input[1]].input[:2]
             steps = numpy_helper.to_array(self._constants[scale]).reshape(-1, 1, 1, 1)
-            codes = round_kernels(weight / steps, 127)  # Depthwise layers cannot overflow, and keep all 8 bits.
+            # Depthwise layers cannot overflow, and keep all 8 bits. NNCF's overflow fix misses other grouped ones.
+            groups = next((each.i for each in node.attribute if each.name == "group"), 1)
+            largest = 127 if groups == len(weight) and weight.shape[1] == 1 else MAX_WEIGHT
+            steps = np.maximum(steps, np.abs(weight).max(axis=(1, 2, 3), keepdims=True) / largest)
+            self._constants[scale] = numpy_helper.from_array(steps.reshape(self._constants[scale].dims), scale)
+            codes = round_kernels(weight / steps, largest)
             self._constants[stored] = numpy_helper.from_array(codes.astype(np.int8), stored)
             node.input[2:] = [name := f"{node.name}/bias"]
             corrected = sum(bias) + mean_error(weight - codes * steps, means[source])

@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from workbench.export.int8.quantize import Inputs, Job
-from workbench.export.onnx.graph_tools import find_layers, load_float
-from workbench.runtimes.protocol import conform
-from workbench.schema.artifact import ArtifactFile, TensorSpec
+from workbench.export.onnx.graph_tools import feeds_of, find_layers, load_float
+from workbench.schema.artifact import ArtifactFile
 from workbench.schema.precision import FULL
 from workbench.system.errors import UnavailableError
 from workbench.system.storage import function_named
@@ -29,8 +27,7 @@ class OnnxQuantizer:
         model = load_float(source, samples[0])
         if not find_layers(model.graph):
             raise UnavailableError("This model has no convolution or linear layer to quantise. Use fp32.")
-        specs = list(map(_spec, model.graph.input))
-        feeds = [{spec.name: conform(array, spec) for spec, array in zip(specs, each, strict=True)} for each in samples]
+        feeds = [feeds_of(model, sample) for sample in samples]
         self._scheme = function_named(SCHEMES[job.recipe.name])(model, feeds)
         self.layers = self._scheme.layers
 
@@ -43,9 +40,3 @@ class OnnxQuantizer:
     def write(self, float_layers: Collection[str]) -> dict[str, Any]:
         self._job.path.write_bytes(self._scheme.model(float_layers).SerializeToString())
         return self._notes | {"int8_layers": len(self.layers) - len(float_layers)}
-
-
-def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
-    tensor = value.type.tensor_type
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-    return TensorSpec(name=value.name, shape=tuple(side.dim_value for side in tensor.shape.dim), dtype=dtype)

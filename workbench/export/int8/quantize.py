@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from workbench.datasets.dataset import Photo
+from workbench.datasets.dataset import Photo, spread
 from workbench.detector import Detector, prepare
 from workbench.export.int8.drift import reference_of
 from workbench.export.int8.float_layers import search
-from workbench.export.recipe import Budget, Recipe, part_of
+from workbench.export.recipe import Budget, Recipe
 from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.schema.detections import Detections
 from workbench.schema.manifest import Manifest
@@ -25,9 +25,10 @@ TRIAL_MULTIPLICATIONS = 120e9
 MIN_TRIAL_PHOTOS = 4
 CAUTION = 0.9  # How sure it must be that other such photos would keep within the budget.
 NOTABLE_FLOAT_SHARE = 0.5
-WEIGHTS_ONLY = (
-    "Only weights are int8, because ExecuTorch's integer kernels are slower than float on the CPU that made this file. "
-    "For another CPU, or a smaller file, set `convolution` to direct."
+FEWEST_FOR_AN_ESTIMATE = 4  # different photos, of which half set the ranges
+FASTER_IN_FLOAT = (
+    "{:.0%} of the multiplications stay in float, which is faster than ExecuTorch's integer kernels on the CPU that "
+    "made this file. For another CPU, or a smaller file, set `convolution` to direct."
 )
 
 Inputs = list[np.ndarray]
@@ -59,7 +60,7 @@ def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[Notice
     photos, budget = job.recipe.calibration, job.recipe.budget
     # Ranges fit the photos that they come from too well, so the search judges on the others.
     count = min(RANGE_PHOTOS, max(1, len(photos) // 2) if budget else len(photos))
-    ranged = [len(photos) * step // count for step in range(count)]
+    ranged = spread(range(len(photos)), count)
     judged = [index for index in range(len(photos)) if index not in ranged] or ranged
     exif = budget.dataset.exif if budget else "apply"
 
@@ -73,13 +74,15 @@ def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[Notice
         notes |= found
     yield "writing"
     notes |= quantizer.write(notes["float_layers"])
-    return notes, [*notices, Notice(Kind.SLOW, WEIGHTS_ONLY)] if notes.get("weights_only") else notices
+    if (share := notes.get("share_faster_in_float", 0)) > NOTABLE_FLOAT_SHARE:
+        notices.append(Notice(Kind.SLOW, FASTER_IN_FLOAT.format(share)))
+    return notes, notices
 
 
 def _choose(
     quantizer: Quantizer, manifest: Manifest, budget: Budget, judged: Sequence[int]
 ) -> Generator[str, None, tuple[dict[str, Any], list[Notice]]]:
-    dataset, layers = part_of(budget.dataset, judged), quantizer.layers
+    dataset, layers = budget.dataset.part(judged), quantizer.layers
     samples = [prepare(_pixels(photo, dataset.exif), manifest) for photo in dataset.photos]
 
     def detect(float_layers: Collection[str], photos: Sequence[int]) -> dict[int, Detections]:
@@ -101,6 +104,9 @@ def _choose(
     if reference.is_blind:
         text = "The float model finds nothing in the calibration photos, so `max_ap_loss` could not steer int8."
         return notes, [Notice(Kind.UNSURE_AP, text)]
+    if (count := len(budget.dataset.photos)) < FEWEST_FOR_AN_ESTIMATE:
+        text = f"Calibration had only {count} different photo(s), too few to estimate what int8 loses on others."
+        return notes, [Notice(Kind.UNSURE_AP, f"{text} Give `calibration` some dozens.")]
     notes |= {"expected_ap_loss": round(loss, 2), "judged_by": "labels" if reference.slots else "float detections"}
     share = sum(layers[name] for name in float_layers) / sum(layers.values())
     notices = []

@@ -12,6 +12,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from workbench.models.onnx_weights import embed_weights, tensors_of
 from workbench.system.errors import UnavailableError
 
 MIN_OPSET = 13  # The first with a scale for each channel.
@@ -21,7 +22,9 @@ Feeds = dict[str, np.ndarray]
 
 def load_float(path: Path, example: Sequence[np.ndarray]) -> onnx.ModelProto:
     """The model fixed to inputs shaped like `example`, with constants folded and a name of its own for each node."""
-    model = onnx.load(path, format="protobuf")
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    for tensor in tensors_of(model.graph):
+        embed_weights(tensor, path)
     constants = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in constants]  # old exporters list weights too
     for value, array in zip(inputs, example, strict=True):
@@ -35,10 +38,11 @@ def load_float(path: Path, example: Sequence[np.ndarray]) -> onnx.ModelProto:
             model = onnx.version_converter.convert_version(model, MIN_OPSET)
         except RuntimeError as error:
             raise UnavailableError(
-                f"int8 needs opset {MIN_OPSET}, and this file's opset {opset} cannot be converted ({error})."
+                f"Opset {MIN_OPSET} is needed, and this file's opset {opset} cannot be converted ({error})."
             ) from None
     model = fold_constants(model.SerializeToString())
     _gemms_as_matmuls(model.graph)
+    _drop_idle_casts(model := onnx.shape_inference.infer_shapes(model))
     seen = Counter[str]()
     for node in model.graph.node:
         name = node.name or node.op_type
@@ -46,6 +50,14 @@ def load_float(path: Path, example: Sequence[np.ndarray]) -> onnx.ModelProto:
         node.name = name if seen[name] == 1 else f"{name}#{seen[name]}"
     model = with_nodes(model, model.graph.node, model.graph.initializer)
     return onnx.shape_inference.infer_shapes(model, data_prop=True)
+
+
+def feeds_of(model: onnx.ModelProto, inputs: Sequence[np.ndarray]) -> Feeds:
+    """By name, and in the model's own types."""
+    return {
+        value.name: array.astype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+        for value, array in zip(model.graph.input, inputs, strict=True)
+    }
 
 
 def fold_constants(serialized: bytes) -> onnx.ModelProto:
@@ -142,6 +154,18 @@ def with_nodes(
 def _replace(field: Any, items: Sequence[Any]) -> None:
     del field[:]
     field.extend(items)
+
+
+def _drop_idle_casts(model: onnx.ModelProto) -> None:
+    """Widening leaves casts from float to float. The runtime removes all but those on outputs, at which NNCF fails."""
+    nodes, floats = model.graph.node, shapes_of(model.graph)
+    kept = {value.name for value in [*model.graph.input, *model.graph.output]}
+    for cast in [node for node in nodes if node.op_type in ("Cast", "Identity")]:
+        (source,), (result,) = cast.input, cast.output
+        if source in floats and result in floats and source not in kept:
+            nodes.remove(cast)
+            for names in (each for node in nodes for each in (node.input, node.output) if source in each):
+                names[:] = [result if name == source else name for name in names]
 
 
 def _widen_halves(graph: onnx.GraphProto) -> None:

@@ -57,12 +57,16 @@ class Graph:
     need not keep the memory layout of what it replaces.
     """
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram | None = None) -> None:
         """`program` has been functionalised, by `run_decompositions({})`."""
         self.fx = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self._names = (f"constant_{i}" for i in itertools.count())
-        self._module = ""  # the path of the module that the visited node came from
+        self._origin = {"module": ""}  # of the visited node: the path of its module, and any form that it is to take
+        if program:
+            self._copy_from(program)
+
+    def _copy_from(self, program: ExportedProgram) -> None:
         state = {**program.state_dict, **program.constants}
         targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
         copies: dict[fx.Node, fx.Node] = {}
@@ -95,7 +99,7 @@ class Graph:
             if node.op != "call_function" or not node.users or (targets and node.target not in targets):
                 continue
             if all(is_static(each.meta["val"]) for each in (node, *node.all_input_nodes)):
-                self._module = node.meta.get("module", "")
+                self._origin = {"module": node.meta.get("module", ""), "form": node.meta.get("form")}
                 with self.fx.inserting_before(node):
                     yield node
 
@@ -111,6 +115,11 @@ class Graph:
         found = self.attributes[str(node.target)] if isinstance(node, fx.Node) and node.op == "get_attr" else None
         return found if isinstance(found, Tensor) else None
 
+    def placeholder(self, size: Sequence[int]) -> fx.Node:
+        node = self.fx.placeholder("source")
+        node.meta["val"] = torch.empty(list(size), device="meta")
+        return node
+
     def constant(self, tensor: Tensor) -> fx.Node:
         name = next(self._names)
         self.attributes[name] = tensor.detach().contiguous()
@@ -123,7 +132,7 @@ class Graph:
         args = tree_map_only(Tensor, self.constant, args)
         blanks = fx.node.map_arg(args, lambda n: torch.empty(shape(n), dtype=n.meta["val"].dtype, device="meta"))
         node = self.fx.call_function(operator, args, kwargs)
-        node.meta = {"val": operator(*blanks, **kwargs), "module": self._module}
+        node.meta = {"val": operator(*blanks, **kwargs), **self._origin}
         return node
 
     def reshape(self, node: fx.Node, size: Sequence[int]) -> fx.Node:

@@ -1,7 +1,7 @@
 """Convolution as a linear layer on patches, for CPUs on which XNNPACK's own convolution is slow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import fx
 
@@ -11,20 +11,25 @@ from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
 MIN_CHANNELS = 16  # With fewer, overlapping patches are copied in pieces too short to pay.
 
 
-def multiply_patches(graph: Graph) -> int:
+def suits_patches(graph: Graph, node: fx.Node) -> bool:
+    if node.target is not aten.conv2d.default or not weights(graph, node) or len(shape(node)) != 4:
+        return False
+    _, weight, _, stride, _, dilation, groups = arguments(node)
+    (_, channels, *kernel), stride = shape(weight), pair(stride)
+    already_a_product = [*kernel, *stride] == [1, 1, 1, 1]
+    too_short = (kernel[0] > stride[0] or kernel[1] > stride[1]) and channels < MIN_CHANNELS
+    return groups == 1 and pair(dilation) == [1, 1] and not (already_a_product or too_short)
+
+
+def multiply_patches(graph: Graph, layers: Collection[fx.Node]) -> int:
     """The same multiplications in XNNPACK's matrix kernel, for a copy of each patch."""
     fired = 0
     for node in graph.find(aten.conv2d.default):
-        source, _, _, stride, padding, dilation, groups = arguments(node)
-        if not (found := weights(graph, node)) or len(shape(node)) != 4 or groups != 1 or pair(dilation) != [1, 1]:
+        if node not in layers or not suits_patches(graph, node) or not (found := weights(graph, node)):
             continue
-        weight, bias = found
+        (source, _, _, stride, padding, *_), (weight, bias) = arguments(node), found
         batch, _, *counts = shape(node)
         kernel, stride = weight.shape[2:], pair(stride)
-        already_a_product = [*kernel, *stride] == [1, 1, 1, 1]
-        overlapping = kernel[0] > stride[0] or kernel[1] > stride[1]
-        if already_a_product or (overlapping and weight.shape[1] < MIN_CHANNELS):
-            continue
         patches = graph.permute(windows(graph, source, kernel, stride, pair(padding), counts), [0, 1, 3, 2, 4, 5])
         matrix = weight.permute(0, 2, 3, 1).flatten(1)
         pixels = graph.call(aten.linear.default, graph.reshape(patches, [batch, *counts, -1]), matrix, bias)

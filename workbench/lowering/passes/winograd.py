@@ -1,6 +1,7 @@
 """3x3 convolution by Winograd's minimal filtering F(4x4, 3x3) (Lavin and Gray, 2016), as matrix products."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, fx
@@ -30,19 +31,24 @@ FILTER = (
 OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
 
 
-def winograd(graph: Graph, min_channels: float) -> int:
+def suits_winograd(graph: Graph, node: fx.Node) -> bool:
+    if node.target is not aten.conv2d.default or not weights(graph, node) or len(shape(node)) != 4:
+        return False
+    _, weight, _, stride, padding, dilation, groups = arguments(node)
+    batch, _, height, width = shape(node)
+    plain = shape(weight)[2:] == [3, 3] and pair(stride) == pair(padding) == pair(dilation) == [1, 1] and groups == 1
+    return plain and batch * math.ceil(height / TILE) * math.ceil(width / TILE) >= MIN_TILES
+
+
+def winograd(graph: Graph, layers: Collection[fx.Node]) -> int:
     """A quarter of the multiplications, for more copies and four times the weights."""
     fired = 0
     for node in graph.find(aten.conv2d.default):
-        source, _, _, stride, padding, dilation, groups = arguments(node)
-        if not (found := weights(graph, node)) or len(shape(node)) != 4:
+        if node not in layers or not suits_winograd(graph, node) or not (found := weights(graph, node)):
             continue
-        weight, bias = found
+        source, (weight, bias) = arguments(node)[0], found
         batch, _, height, width = shape(node)
         rows, columns = math.ceil(height / TILE), math.ceil(width / TILE)
-        plain = weight.shape[2:] == (3, 3) and pair(stride) == pair(padding) == pair(dilation) == [1, 1] and groups == 1
-        if not plain or min(weight.shape[:2]) < min_channels or batch * rows * columns < MIN_TILES:
-            continue
         patches = windows(graph, source, (SPAN, SPAN), (TILE, TILE), (1, 1), (rows, columns))
         tiles = _convolve(graph, graph.reshape(graph.permute(patches, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1]), weight)
         tiles = graph.permute(graph.reshape(tiles, [TILE, TILE, batch, rows, columns, -1]), [2, 3, 0, 4, 1, 5])

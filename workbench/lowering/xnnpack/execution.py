@@ -22,6 +22,11 @@ ALIGNMENT = 64
 
 def load(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Callable[..., list[np.ndarray]]:
     """A function in which ExecuTorch runs the extracted regions, and PyTorch what lies between them."""
+    module = as_module(graph, delegates)
+    return lambda *inputs: [np.asarray(output) for output in module(*inputs)]
+
+
+def as_module(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Any:
     module = graph.module()
     for node, call in zip(
         *(g.find_nodes(op="call_function", target=REGION) for g in (graph.fx, module.graph)), strict=True
@@ -31,7 +36,7 @@ def load(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Callable[..
         module.add_module(name := f"region_{index}", _Region(buffer))
         call.op, call.target, call.args = "call_module", name, call.args[:1]
     module.recompile()
-    return lambda *inputs: [np.asarray(output) for output in module(*inputs)]
+    return module
 
 
 class _Region(torch.nn.Module):

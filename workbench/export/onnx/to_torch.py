@@ -1,0 +1,105 @@
+"""A float ONNX graph as a PyTorch module, for the tuned lowering.
+
+The module looks each node up in a table of operators. No source is generated, so nothing in the file runs as code.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+from workbench.export.onnx.torch_operators import NUMBER_SECOND, OPERATORS, STATIC_FROM, UnsupportedError
+from workbench.system.errors import UnavailableError
+
+
+class OnnxModule(torch.nn.Module):
+    """For inputs shaped like `example`. Whatever depends only on their shapes is computed here, once."""
+
+    def __init__(self, graph: onnx.GraphProto, example: Sequence[Tensor]) -> None:
+        super().__init__()
+        if unknown := sorted({_kind(node) for node in graph.node} - OPERATORS.keys()):
+            raise UnavailableError(f"the operator {' or '.join(unknown[:5])} is not known to the converter")
+        self._inputs, self._outputs = ([value.name for value in values] for values in (graph.input, graph.output))
+        constants = {tensor.name: _tensor(tensor) for tensor in graph.initializer}
+        values = dict(zip(self._inputs, example, strict=True))
+        self.nodes = torch.nn.ModuleDict()
+        for number, node in enumerate(graph.node):
+            step = _Node(node, constants)
+            results = step.tried_on(values)
+            if node.op_type == "Shape" or not step.variables:
+                constants |= results
+            else:
+                values |= results
+                # The name tells which layers int8 leaves in float. PyTorch puts it in code, so it is only a word.
+                self.nodes[f"{number}_{re.sub('[^A-Za-z0-9]+', '_', node.name).strip('_')[:60]}"] = step
+        for position, name in enumerate(self._outputs):
+            if name in constants:
+                self.register_buffer(f"output{position}", constants[name])
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for step in self.nodes.values():
+            values |= step(values)
+        return tuple(
+            values[name].contiguous() if name in values else self.get_buffer(f"output{position}").clone()
+            for position, name in enumerate(self._outputs)
+        )
+
+
+class _Node(torch.nn.Module):
+    def __init__(self, node: onnx.NodeProto, constants: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.kind, self.results = node.op_type, list(node.output)
+        self.attributes = {each.name: _attribute(helper.get_attribute_value(each)) for each in node.attribute}
+        if self.kind == "Split":
+            self.attributes["num_outputs"] = len(node.output)
+        self.plain: list[Any] = [None] * len(node.input)  # the arguments that are no tensors
+        self.variables: dict[int, str] = {}
+        for position, name in enumerate(node.input):
+            static = position >= STATIC_FROM.get(self.kind, len(node.input))
+            if name in constants:
+                if static or (self.kind in NUMBER_SECOND and position == 1 and not constants[name].ndim):
+                    self.plain[position] = constants[name].tolist()
+                else:
+                    self.register_buffer(f"input{position}", constants[name])
+            elif name and static:
+                raise UnavailableError(f"the size of what its {self.kind} gives depends on the data")
+            elif name:
+                self.variables[position] = name
+
+    def forward(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        arguments = [
+            values[self.variables[position]] if position in self.variables else getattr(self, f"input{position}", plain)
+            for position, plain in enumerate(self.plain)
+        ]
+        results = OPERATORS[self.kind](*arguments, **self.attributes)
+        results = [results] if isinstance(results, Tensor) else results
+        if any(self.results[len(results) :]):
+            raise UnsupportedError("further outputs")
+        return dict(zip(self.results, results, strict=False))
+
+    def tried_on(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        try:
+            return self(values)
+        except Exception as error:
+            cause = f"with {error}" if isinstance(error, UnsupportedError) else f"({str(error).splitlines()[0]})"
+            raise UnavailableError(f"the converter does not know its form of {self.kind} {cause}") from None
+
+
+def _kind(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def _tensor(tensor: onnx.TensorProto) -> Tensor:
+    return torch.from_numpy(np.array(numpy_helper.to_array(tensor)))
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, onnx.TensorProto):
+        return _tensor(value)
+    return value.decode() if isinstance(value, bytes) else value
