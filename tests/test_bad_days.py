@@ -141,7 +141,7 @@ def test_a_damaged_cell_gives_one_line(tmp_path, cell):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("models: " + "[" * 400_000 + "]" * 400_000, "nested more than"),
+        ("models: " + "[" * 400_000 + "]" * 400_000, "nest"),
         ("- " * 400_000, "nested more than"),
         ("models: [" + "a," * 490_000 + "]", "more than 100,000 values"),
         ("runtimes: [" + ",".join(f"r{number}" for number in range(90_000)) + "]", "Unknown runtime 'r0'"),

@@ -121,7 +121,9 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, blobs_onnx, blobs_data):
     where = "from workbench.system.storage import NOTEBOOKS; print(NOTEBOOKS)"
     assert subprocess.check_output([sys.executable, "-c", where], **installed).startswith(str(tmp_path / "site"))
     flags = ["--models", f"{blobs_onnx},cut.onnx", "--data", blobs_data, "--out", "out", "--time-budget", "0.001"]
-    result = subprocess.run([sys.executable, "-m", "workbench", "run", *flags], capture_output=True, **installed)
+    result = subprocess.run(
+        [sys.executable, "-m", "workbench", "run", "--runtimes=onnxruntime", *flags], capture_output=True, **installed
+    )
     assert (result.returncode, result.stderr.splitlines()[-1][:24]) == (1, "Error: 1 of 2 rows faile")
     assert pd.read_csv(tmp_path / "out/results.csv").status.tolist() == ["ok", "failed"]
     assert "scores 89.4 AP" in (page := (tmp_path / "out/report.html").read_text())

@@ -13,6 +13,7 @@ from workbench.schema.manifest import Manifest, manifest_path
 
 CLASSES = ["red", "green", "blue"]
 QUICK = {"time_budget": 0.001, "profile": False, "convolution": "direct"}
+ON_ONNX_RUNTIME = QUICK | {"runtimes": "onnxruntime"}  # which saves converting an ONNX file for ExecuTorch
 
 
 class Blobs(torch.nn.Module):

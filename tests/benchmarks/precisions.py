@@ -3,6 +3,7 @@
 python -m tests.benchmarks.precisions OUT --coco COCO                   DETR-R50; COCO has val2017 and train2017
 python -m tests.benchmarks.precisions OUT --yolo MODEL.onnx DATA.yaml   a user's own file: AP at 128 px, speed at 640
 python -m tests.benchmarks.precisions OUT --nncf COCO                   our .pte against plain `nncf.quantize`
+python -m tests.benchmarks.precisions OUT --rfdetr                      a .pte from rfdetr's ONNX file against ours
 """
 
 import argparse
@@ -24,7 +25,8 @@ from workbench.system.storage import file_sha256
 from workbench.system.worker import Worker
 
 THREADS = 2
-COMMON = {"threads": THREADS, "precisions": "fp32,bf16,int8"}
+RUNTIMES = "onnxruntime,executorch,openvino"
+COMMON = {"threads": THREADS, "precisions": "fp32,bf16,int8", "profile": False}
 
 
 def show(runs):
@@ -54,13 +56,13 @@ def write_plain_nncf(source, samples, path):
 def against_nncf(out, coco, budget):
     photos = [jobs.PhotoFile(photo.path, photo.sha256, "apply") for photo in open_calibration(coco).photos]
     for model, data in {"detr-r50@480": {"data": coco, **budget}, "rfdetr-nano": {"untrained": True}}.items():
-        runs = wb.sweep(model, calibration=coco, out=out / model, profile=False, **COMMON, **data)
+        runs = wb.sweep(model, calibration=coco, out=out / model, **COMMON, **data)
         source, ours = (
             locate(record_of(runs[(runs.runtime == runtime) & (runs.precision == precision)].iloc[0]).artifact)
             for runtime, precision in [("onnxruntime", "fp32"), ("executorch", "int8")]
         )
         with tempfile.TemporaryDirectory() as folder, Worker() as worker:
-            samples = [jobs.prepare(photo, source.manifest)[0] for photo in photos]
+            samples = [jobs.inputs_for(photo, source.manifest)[0] for photo in photos]
             worker.call(precisions.write_plain_nncf, source.path, samples, path := Path(folder, "plain.xml"))
             plain = source.model_copy(update={"path": path, "sha256": file_sha256(path)})
             rows = [ours, plain], [Configuration(runtime, THREADS) for runtime in ("executorch", "openvino")]
@@ -73,6 +75,24 @@ def against_nncf(out, coco, budget):
         )
 
 
+def export_rfdetr(folder):
+    import rfdetr
+
+    from workbench.models.loading import perturb
+
+    perturb((detector := rfdetr.RFDETRNano(pretrain_weights=None, device="cpu")).model.model)
+    detector.export(output_dir=folder)
+
+
+def from_rfdetrs_onnx(out):
+    if not (out / "vendor").exists():
+        with Worker() as worker:
+            worker.call(precisions.export_rfdetr, str(out / "vendor"))
+    models = ["rfdetr-nano", f"converted={out / 'vendor'}"]
+    runs = wb.sweep(models, runtimes="executorch", untrained=True, threads=THREADS, profile=False, out=out / "rfdetr")
+    print(wb.compare(runs, baseline="rfdetr-nano")[["model", "latency_ratio", "ratio_low", "ratio_high"]].round(3))
+
+
 if __name__ == "__main__":
     from tests.benchmarks import precisions  # by its own name, so that a child process can find its functions
 
@@ -81,25 +101,18 @@ if __name__ == "__main__":
     parser.add_argument("--coco")
     parser.add_argument("--yolo", nargs=2)
     parser.add_argument("--nncf")
-    parser.add_argument("--max-ap-loss", type=float, default=1.0, help="DETR's budget (default: %(default)s)")
+    parser.add_argument("--rfdetr", action="store_true")
+    parser.add_argument("--max-ap-loss", type=float, default=0.5, help="DETR's budget (default: %(default)s)")
     options = parser.parse_args()
     budget = {"max_ap_loss": options.max_ap_loss}
     print(describe_host().cpu)
     if coco := options.coco:
-        runtimes = "onnxruntime,executorch,openvino"
-        show(wb.sweep("detr-r50@480", runtimes=runtimes, data=coco, out=options.out / "detr", **COMMON, **budget))
+        show(wb.sweep("detr-r50@480", runtimes=RUNTIMES, data=coco, out=options.out / "detr", **COMMON, **budget))
     if options.yolo:
         file, data = options.yolo
-        for size, more in [(128, {}), (640, {"untrained": True, "calibration": data})]:
-            show(
-                wb.sweep(
-                    f"{file}@{size}",
-                    runtimes="onnxruntime,openvino",
-                    data=data,
-                    out=options.out / str(size),
-                    **COMMON,
-                    **more,
-                )
-            )
+        for size in (128, 640):
+            show(wb.sweep(f"{file}@{size}", runtimes=RUNTIMES, data=data, out=options.out / str(size), **COMMON))
     if options.nncf:
         against_nncf(options.out, options.nncf, budget)
+    if options.rfdetr:
+        from_rfdetrs_onnx(options.out)

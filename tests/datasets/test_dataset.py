@@ -51,7 +51,7 @@ def test_validation_is_scored_and_train_calibrates(tmp_path, content, save):
     for other in ("val_predictions.json", "annotations/captions_val.json", ".ipynb_checkpoints/val.json"):
         save([] if "predictions" in other else content, other, [])
     assert relative(open_dataset(tmp_path).photos, tmp_path) == ["valid/1.png", "valid/2.png"]
-    assert relative(open_calibration(tmp_path, 1).photos, tmp_path) == ["train/1.png"]
+    assert relative(open_calibration(tmp_path).photos, tmp_path) == ["train/1.png", "train/2.png"]
 
 
 def test_a_choice_of_splits_is_refused(tmp_path, content, save):
@@ -204,7 +204,7 @@ def test_calibration_on_a_plain_folder(tmp_path, save):
     with pytest.raises(InputError, match="no images"):
         open_calibration(tmp_path)
     save({"camera": "north"}, "notes.json", ["b.JPG", "a/1.png", "c.png", ".thumbnails/1.png"])
-    assert relative(open_calibration(str(tmp_path), 2).photos, tmp_path) == ["a/1.png", "b.JPG"]
+    assert relative(open_calibration(str(tmp_path)).photos, tmp_path) == ["a/1.png", "b.JPG", "c.png"]
 
 
 def test_the_sample_is_reproducible_and_apart_from_its_calibration(tmp_path, monkeypatch):
@@ -261,3 +261,12 @@ def test_ignored_objects_and_federated_labels_are_noted(content, save):
 def test_a_file_with_cocos_name_is_not_thereby_coco(content, save, shared):
     assert "COCO" not in str(open_dataset(save(content, "instances_val2017.json")).notes)
     assert "the whole of COCO val2017" in str(open_dataset(shared / "coco", 2).notes)
+
+
+def test_calibration_draws_from_the_whole_split_and_prefers_objects(content, save):
+    content["images"] = [{"id": number, "file_name": "1.png"} for number in range(600)]
+    content["annotations"] = [content["annotations"][0] | {"image_id": number} for number in range(100, 600)]
+    drawn = [photo.id for photo in open_calibration(save(content)).photos]
+    assert [number // 10 for number in drawn] == list(range(10, 60))
+    assert {number % 2 for number in drawn} == {0, 1}
+    assert drawn == [photo.id for photo in open_calibration(save(content)).photos]

@@ -80,15 +80,32 @@ def test_calibration_cancels_the_mean_error_of_rounding():
     assert errors[1] < errors[0] / 3
 
 
-def test_with_int8_weights_alone_the_convolutions_keep_their_float_form():
-    module, x = Detector(width=128).eval().requires_grad_(False), torch.randn(1, 3, 16, 16)
-    model = Int8Lowering({"forward": (module, (x,))}, [x], in_float="winograd")
-    lowered, full = model.lower(), lower({"forward": (module, (x,))}, "tuned", convolution="winograd")
-    assert list(model.layers) == ["mix", "qkv", "head"]
-    assert len(full.buffer) - len(lowered.buffer) > 0.9 * 3 * sum(
-        module.get_submodule(n).weight.numel() for n in model.layers
-    )
-    assert 1e-5 < error(run(lowered.buffer, [x])[0], module(x)[0]) < 0.02
+@pytest.mark.parametrize("wide_form", ["winograd", "matmul", "direct"])
+def test_each_layer_takes_the_form_that_was_timed_fastest(monkeypatch, wide_form):
+    """As without VNNI: integers win on the narrow layer, float on the wide one, and float with int8 weights on 1x1."""
+    fastest = {(32, 32, 3, 3): "integers", (64, 32, 3, 3): wide_form, (128, 64, 1, 1): "weights only"}
+
+    def timed(trials, threads):
+        return {(layer, form): 1 if fastest[layer.weight] == form else 2 for layer, form in trials}
+
+    monkeypatch.setattr("workbench.lowering.layer_timing.time_forms", timed)
+    layers = [
+        nn.Conv2d(32, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(64, 128, 1),
+    ]
+    module, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 32, 32, 32)
+    model = Int8Lowering({"forward": (module, (x,))}, [x], convolution="auto")
+    lowered = model.lower()
+    assert list(model.layers) == ["0", "4"]
+    assert [lowered.notes["passes"][name] for name in ("winograd", "multiply_patches")] == [
+        wide_form == "winograd",
+        wide_form == "matmul",
+    ]
+    assert lowered.notes["share_faster_in_float"] == 0.74
+    assert 1e-5 < error(run(lowered.buffer, [x])[0], module(x)) < 0.05
 
 
 def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results():

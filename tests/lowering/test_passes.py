@@ -208,7 +208,11 @@ def test_other_gathers_stay(function):
 
 
 def winograd(graph):
-    return passes.winograd(graph, min_channels=3)
+    return passes.winograd(graph, list(graph.find()))
+
+
+def multiply_patches(graph):
+    return passes.multiply_patches(graph, list(graph.find()))
 
 
 @pytest.mark.parametrize("size", [(1, 3, 16, 16), (2, 3, 13, 18), (1, 3, 67, 70)])
@@ -218,9 +222,7 @@ def test_winograd_equals_convolution(size):
     assert "conv2d" not in left
 
 
-@pytest.mark.parametrize(
-    "change", [{"stride": 2}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"kernel_size": 1}, {"out_channels": 2}]
-)
+@pytest.mark.parametrize("change", [{"stride": 2}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"kernel_size": 1}])
 def test_other_convolutions_stay(change):
     layer = nn.Conv2d(**{"in_channels": 6, "out_channels": 6, "kernel_size": 3, "padding": 1, **change})
     assert rewrite(winograd, lambda x, conv: conv(x), (1, 6, 16, 16), layer)[0] == 0
@@ -233,7 +235,7 @@ def test_other_convolutions_stay(change):
 )
 def test_a_product_of_patches_equals_convolution(size, kernel, stride, padding):
     layer = nn.Conv2d(16, 5, kernel, stride, padding)
-    fired, left = rewrite(passes.multiply_patches, lambda x, conv: conv(x), size, layer)
+    fired, left = rewrite(multiply_patches, lambda x, conv: conv(x), size, layer)
     assert fired == 1
     assert "conv2d" not in left
 
@@ -241,4 +243,27 @@ def test_a_product_of_patches_equals_convolution(size, kernel, stride, padding):
 @pytest.mark.parametrize("change", [{"dilation": 2}, {"groups": 2}, {"kernel_size": 1}, {"in_channels": 3}])
 def test_convolutions_that_patches_do_not_serve_stay(change):
     layer = nn.Conv2d(**{"in_channels": 16, "out_channels": 6, "kernel_size": 3, **change})
-    assert rewrite(passes.multiply_patches, lambda x, conv: conv(x), (1, layer.in_channels, 9, 9), layer)[0] == 0
+    assert rewrite(multiply_patches, lambda x, conv: conv(x), (1, layer.in_channels, 9, 9), layer)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("spelt", "fired"),
+    [
+        (lambda x: x * (torch.erf(x / 2**0.5) + 1) * 0.5, 1),
+        (lambda x: (0.5 * x) * (1 + torch.erf(x * 0.5**0.5)), 1),
+        (lambda x: x * (torch.erf(x / 2) + 1) * 0.5, 0),
+        (lambda x: x.abs() * (torch.erf(x / 2**0.5) + 1) * 0.5, 0),
+    ],
+)
+def test_gelu_is_recognised_and_its_lookalikes_are_not(spelt, fired):
+    count, left = rewrite(passes.recognise_idioms, spelt, (3, 4))
+    assert (count, left == ["gelu"]) == (fired, bool(fired))
+
+
+@pytest.mark.parametrize(("axis", "fired"), [(-1, 1), (-2, 0)])
+def test_attention_is_recognised_with_its_scales(axis, fired):
+    def spelt(x):
+        return ((x * 0.5) @ (x.transpose(1, 2) * 0.3) / 2).softmax(axis) @ x.sin()
+
+    count, left = rewrite(passes.recognise_idioms, spelt, (4, 512, 4))
+    assert (count, "scaled_dot_product_attention" in left) == (fired, bool(fired))

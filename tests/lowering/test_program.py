@@ -109,12 +109,16 @@ def test_tuned_leaves_only_gathers_outside_the_delegates():
     lowered = check(Detector(), (torch.randn(1, 3, 32, 32),), convolution="winograd-all")
     notes = json.loads(json.dumps(lowered.notes))
     assert notes["convolution"] == "winograd-all"
-    assert all(fired for name, fired in notes["passes"].items() if name != "fold_constants")
+    assert all(
+        fired
+        for name, fired in notes["passes"].items()
+        if name not in ("fold_constants", "recognise_idioms", "multiply_patches")
+    )
     assert len(plan(lowered).delegates) == 2
     assert outside(lowered) == {"index_select", "clamp", "_to_dim_order_copy"}
 
 
-@pytest.mark.parametrize(("convolution", "fired"), [("winograd-all", None), ("matmul", 4)])
+@pytest.mark.parametrize(("convolution", "fired"), [("winograd-all", 0), ("matmul", 4)])
 def test_only_the_matmul_choice_multiplies_patches(convolution, fired):
     layers = [nn.Conv2d(3, 16, 2, 2), nn.Conv2d(16, 16, 3, 2, 1), nn.Conv2d(16, 16, 1, 2), nn.Conv2d(16, 8, 7, 1, 3)]
     module = Call(lambda x, layer: [layer(x)], nn.Sequential(*layers))

@@ -170,7 +170,7 @@ def test_refusals(desk, tmp_path, flags, message):
 
 def test_other_bytes_are_never_shipped_under_the_old_numbers(desk, tmp_path, monkeypatch):
     model = blobs_file(tmp_path / "a.onnx", 32)
-    wb.sweep(model, untrained=True, out=tmp_path / "out", **QUICK)
+    wb.sweep(model, untrained=True, runtimes="onnxruntime", out=tmp_path / "out", **QUICK)
     assert "for timing only" in invoke("ship", tmp_path / "out", "--out", tmp_path / "first").stdout
     assert "For timing only" in (tmp_path / "first/README.md").read_text()
     blobs_file(model, 36)
@@ -221,7 +221,7 @@ def test_a_killed_ship_leaves_a_folder_that_the_next_one_mends(desk, tmp_path, s
     for step in (2, 7, 30):
         wb.ship(old, out)
         (out / "mine.txt").write_text("mine")
-        command = [sys.executable, "-c", KILLED_AT_STEP, desk, out, str(step)]
+        command = [sys.executable, "-P", "-c", KILLED_AT_STEP, desk, out, str(step)]
         assert subprocess.run(command, cwd=out if standing_in_it else tmp_path).returncode == 9
         assert standing_in_it or is_whole(out)
     wb.ship(old, out)

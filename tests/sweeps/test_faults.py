@@ -14,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 import workbench as wb
-from tests.tiny import QUICK, Blobs, manifest
+from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, manifest
 from workbench.cli import main
 from workbench.schema.results_folder import ResultsFolder
 
@@ -106,7 +106,7 @@ def test_a_row_past_its_time_limit_is_stopped(blobs_onnx, blobs_data, tmp_path):
     model.graph.input[0].name = "raw"
     onnx.save(model, endless := tmp_path / "endless.onnx")
     wb.Manifest(**manifest()).save(tmp_path / "endless.onnx.yaml")
-    [row] = wb.sweep(endless, data=blobs_data, out=tmp_path / "out", time_limit=3, **QUICK).itertuples()
+    [row] = wb.sweep(endless, data=blobs_data, out=tmp_path / "out", time_limit=3, **ON_ONNX_RUNTIME).itertuples()
     assert (row.status, row.stage, row.cause) == (
         "failed",
         "timing",
@@ -152,6 +152,7 @@ def test_ctrl_c_says_how_to_go_on(blobs_onnx, blobs_data, tmp_path):
         blobs_data,
         "--out",
         tmp_path,
+        "--runtimes=onnxruntime",
     ]
     with (tmp_path / "log").open("w") as log, subprocess.Popen(command, stderr=log) as sweep:
         wait_for(lambda: "Timing" in (tmp_path / "log").read_text() and len(psutil.Process(sweep.pid).children()) > 1)
@@ -161,7 +162,7 @@ def test_ctrl_c_says_how_to_go_on(blobs_onnx, blobs_data, tmp_path):
 
 
 def test_a_full_disk_loses_no_finished_row(blobs_onnx, blobs_data, tmp_path, monkeypatch):
-    finished = wb.sweep(blobs_onnx, data=blobs_data, images=3, out=tmp_path, **QUICK)
+    finished = wb.sweep(blobs_onnx, data=blobs_data, images=3, out=tmp_path, **ON_ONNX_RUNTIME)
     flush = os.fsync
 
     def fail_on_records(descriptor):
@@ -171,7 +172,7 @@ def test_a_full_disk_loses_no_finished_row(blobs_onnx, blobs_data, tmp_path, mon
 
     monkeypatch.setattr(os, "fsync", fail_on_records)
     flags = ["--models", blobs_onnx, "--data", blobs_data, "--out", tmp_path, "--time-budget", "0.001", "--no-profile"]
-    result = CliRunner().invoke(main, ["run", *map(str, flags)])
+    result = CliRunner().invoke(main, ["run", "--runtimes=onnxruntime", *map(str, flags)])
     assert (result.exit_code, "The disk is full" in result.stderr) == (1, True)
     assert wb.load(tmp_path).equals(finished)
     assert not list(tmp_path.rglob("*.partial"))
@@ -191,7 +192,7 @@ def logged(self, *arguments, run=rounds._Batch.run):
     print(time.time()), run(self, *arguments), print(time.time())
 
 rounds._Batch.run = logged
-runs = wb.sweep(sys.argv[1], data=sys.argv[2], out=sys.argv[3], time_budget=0.001, profile=False)
+runs = wb.sweep(sys.argv[1], data=sys.argv[2], out=sys.argv[3], runtimes="onnxruntime", time_budget=0.001, profile=False)
 assert runs.ap[0] > 80
 """
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -65,11 +66,11 @@ def test_each_runtime_leaves_the_harmful_layer_in_float_and_the_scored_photos_ha
 
 
 def test_a_users_file_is_quantised_and_left_as_it_was(asked, tmp_path):
-    onnx, pte = (blobs_file(tmp_path / "mine" / name) for name in ("a.onnx", "a.pte"))
-    before = {path: path.read_bytes() for path in onnx.parent.iterdir()}
-    runs = wb.sweep([onnx, pte], runtimes="onnxruntime,executorch", precisions="fp32,int8", **asked)
+    first, pte = (blobs_file(tmp_path / "mine" / name) for name in ("a.onnx", "a.pte"))
+    before = {path: path.read_bytes() for path in first.parent.iterdir()}
+    runs = wb.sweep(f"{first}+{pte}", runtimes="onnxruntime,executorch", precisions="fp32,int8", **asked)
     rows = runs.set_index(["runtime", "precision"])
-    assert {path: path.read_bytes() for path in onnx.parent.iterdir()} == before
+    assert {path: path.read_bytes() for path in first.parent.iterdir()} == before
     assert rows.ap["onnxruntime", "int8"] > rows.ap["onnxruntime", "fp32"] - 5
     assert not rows.stale.any()
     assert rows.status["executorch", "int8"] == "unavailable"
@@ -77,7 +78,8 @@ def test_a_users_file_is_quantised_and_left_as_it_was(asked, tmp_path):
 
     quantised = shutil.copy(rows.file["onnxruntime", "int8"], tmp_path / "q.onnx")
     wb.Manifest(**manifest()).save(tmp_path / "q.onnx.yaml")
-    [again] = wb.sweep(quantised, precisions="int8", **asked).itertuples()
+    again, converted = wb.sweep(quantised, precisions="int8", **asked).itertuples()
+    assert (converted.status, "already int8" in converted.cause) == ("unavailable", True)
     assert (again.precision, again.artifact_sha256) == ("int8", rows.artifact_sha256["onnxruntime", "int8"])
 
 
@@ -96,7 +98,7 @@ def test_bf16_is_a_row_only_where_it_really_runs(asked, blobs_onnx):
 def test_a_model_with_no_layer_says_that_it_has_nothing_to_quantise(asked, tmp_path):
     module = Blobs()
     module.paint = torch.nn.Identity()
-    runs = wb.sweep(blobs_file(tmp_path / "a.onnx", module=module), precisions="int8", **asked)
+    runs = wb.sweep(blobs_file(tmp_path / "a.onnx", module=module), runtimes="onnxruntime", precisions="int8", **asked)
     assert "no convolution or linear layer" in runs.query("precision == 'int8'").cause.item()
 
 
@@ -104,3 +106,26 @@ def test_calibration_needs_a_photo(asked, blobs_onnx, tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(wb.InputError, match="empty"):
         wb.sweep(blobs_onnx, precisions="int8", **asked | {"calibration": tmp_path / "empty"})
+
+
+def test_copies_of_one_photo_give_no_estimate(asked, blobs_onnx, calibration, tmp_path):
+    (copies := tmp_path / "copies").mkdir()
+    for number in range(50):
+        shutil.copy(calibration / "0.png", copies / f"{number}.png")
+    row = wb.sweep(blobs_onnx, runtimes="onnxruntime", precisions="int8", **asked | {"calibration": copies}).iloc[1]
+    assert ("expected_ap_loss" in notes_of(row), "only 1 different photo" in row.warnings) == (False, True)
+
+
+def test_halves_and_weights_behind_a_link_reach_every_reader(asked, tmp_path):
+    class InHalves(Blobs):
+        """As Ultralytics exports fp16: the inputs and outputs stay in fp32."""
+
+        def forward(self, image):
+            return [output.half().float() for output in super().forward(image.half().float())]
+
+    path = blobs_file(tmp_path / "hub/a.onnx", module=InHalves())
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="a.data", size_threshold=0)
+    for file in (path, path.with_name("a.data")):
+        file.symlink_to(file.rename(tmp_path / f"blob{file.suffix}"))
+    runs = wb.sweep(path, runtimes="onnxruntime,openvino", precisions="fp32,int8", **asked)
+    assert (runs.cause.tolist(), runs.ap.min() > 80) == ([""] * 4, True)

@@ -12,7 +12,7 @@ import torch
 import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke
-from tests.tiny import QUICK, Blobs, blobs_file, manifest, opened, to_onnx
+from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, blobs_file, manifest, opened, to_onnx
 from workbench.measure.machines import ThisMachine
 from workbench.models.origin import remember_origin
 from workbench.models.source import sources_of, weights_key
@@ -37,7 +37,7 @@ def test_a_file_that_is_swapped_and_put_back_poisons_nothing(tmp_path, blobs_dat
         finally:
             model.write_bytes(good)
 
-    asked = QUICK | {"models": model, "data": blobs_data, "out": tmp_path / "out"}
+    asked = ON_ONNX_RUNTIME | {"models": model, "data": blobs_data, "out": tmp_path / "out"}
     with monkeypatch.context() as patch:
         patch.setattr(ThisMachine, "detect", while_training)
         assert "was changed" in wb.sweep(**asked).cause[0]
@@ -74,7 +74,7 @@ def test_a_folder_that_only_holds_the_baselines_record_does_not_pass(tmp_path):
 
 
 def test_strict_fails_after_saving(tmp_path, blobs_onnx, blobs_data):
-    asked = QUICK | {"models": blobs_onnx, "data": blobs_data, "out": tmp_path, "strict": True}
+    asked = ON_ONNX_RUNTIME | {"models": blobs_onnx, "data": blobs_data, "out": tmp_path, "strict": True}
     with pytest.raises(SweepError, match="Nothing fits"):
         wb.sweep(**asked, max_latency_ms=1e-6)
     assert wb.sweep(**asked).equals(wb.load(tmp_path))
@@ -87,7 +87,12 @@ def test_each_size_of_a_dynamic_file_is_exported_with_its_own_manifest(tmp_path)
     axes = {"input_names": ["image"], "dynamic_axes": {"image": {2: "height", 3: "width"}}}
     model = to_onnx(Blobs(), tmp_path / "a.onnx", torch.rand(1, 3, 32, 32), **axes)
     wb.Manifest(**manifest()).save(tmp_path / "a.onnx.yaml")
-    assert invoke("export", "--models", f"{model}@32+64", "--out", tmp_path / "carry").exit_code == 0
+    assert (
+        invoke(
+            "export", "--models", f"{model}@32+64", "--runtimes", "onnxruntime", "--out", tmp_path / "carry"
+        ).exit_code
+        == 0
+    )
     listed = invoke("run", "--models", tmp_path / "carry", "--untrained", "--dry-run").stdout
     assert ("a.onnx@32 " in listed, "a.onnx@64 " in listed) == (True, True)
 

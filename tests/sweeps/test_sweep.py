@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import workbench as wb
-from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
+from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, blobs_file, manifest, write_dataset
 from workbench.analysis.frame import record_of
 from workbench.measure.machines import ThisMachine
 from workbench.sweeps.settings import Settings
@@ -88,7 +88,7 @@ def test_a_row_can_be_drawn_explained_and_explored(runs, blobs_data):
 
 def test_only_what_changed_is_measured_again(tmp_path, cache, detected):
     model, data = blobs_file(tmp_path / "a.onnx", 40), write_dataset(tmp_path / "data")
-    asked = QUICK | {"models": model, "data": data, "out": tmp_path / "out", "threads": 1}
+    asked = ON_ONNX_RUNTIME | {"models": model, "data": data, "out": tmp_path / "out", "threads": 1}
     first = wb.sweep(**asked, images=5)
     session = record_of(first.iloc[0]).timing.session
     more = wb.sweep(**asked)
@@ -119,7 +119,7 @@ def test_only_what_changed_is_measured_again(tmp_path, cache, detected):
 
 
 def test_untrained_weights_get_no_ap_and_need_no_data(blobs_onnx, tmp_path):
-    [row] = wb.sweep(blobs_onnx, untrained=True, data="coco-val2017", out=tmp_path, **QUICK).itertuples()
+    [row] = wb.sweep(blobs_onnx, untrained=True, data="coco-val2017", out=tmp_path, **ON_ONNX_RUNTIME).itertuples()
     assert (row.status, row.weights, record_of(row).accuracy) == ("ok", "untrained", None)
     assert "untrained" in wb.table(wb.load(tmp_path)).to_html()
 
@@ -146,6 +146,7 @@ def test_files_run_only_under_names_that_are_true_of_them(blobs_onnx, blobs_pte)
 
     everything = "onnxruntime,executorch,executorch-stock,executorch-portable,executorch-cpu,torch"
     assert rows(f"pair={blobs_onnx}+{blobs_pte}", everything) == [("pair", "onnxruntime"), ("pair", "executorch")]
-    assert rows([blobs_onnx, blobs_pte], everything) == [("blobs.onnx", "onnxruntime"), ("blobs.pte", "executorch")]
+    converted = [("blobs.onnx", "onnxruntime"), ("blobs.onnx", "executorch")]
+    assert rows([blobs_onnx, blobs_pte], everything) == [*converted, ("blobs.pte", "executorch")]
     with pytest.raises(wb.InputError, match="These can: executorch"):
         rows(blobs_pte, "executorch-cpu")

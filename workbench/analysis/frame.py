@@ -1,6 +1,5 @@
 """Records as a plain DataFrame, and the way back from a row to its record."""
 
-import contextlib
 import functools
 import re
 import statistics
@@ -47,7 +46,9 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
         records = []
         for file in files:
             try:
-                records.append((_read(file).record, file))
+                if (stored := _read(file)).record.status == "ok" and not stored.columns.get("latency_ms", 0) > 0:
+                    raise _senseless(file)
+                records.append((stored.record, file))
             except NewerFormatError:
                 raise
             except InputError as error:
@@ -157,11 +158,15 @@ def _read_unless_changed(path: Path, stamp: tuple[int, ...]) -> _Stored:
         raise InputError(
             f"{path} is left out: this workbench does not know {record.precision!r} on {record.runtime!r}."
         )
-    with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError), np.errstate(divide="raise"):
-        columns = _own_columns(record)
-        if record.status != "ok" or (record.artifact and columns["latency_ms"] > 0):
-            return _Stored(record, columns)
-    raise InputError(f"{path} is damaged: its measurements make no sense. Run its sweep again.")
+    try:
+        with np.errstate(divide="raise"):
+            return _Stored(record, _own_columns(record))
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        raise _senseless(path) from None
+
+
+def _senseless(path: Path) -> InputError:
+    return InputError(f"{path} is damaged: its measurements make no sense. Run its sweep again.")
 
 
 def _standing_columns(standing: Standing) -> dict[str, Any]:
@@ -183,7 +188,7 @@ def _own_columns(record: Record) -> dict[str, Any]:
         row |= {"height": manifest.size[0], "width": manifest.size[1]}
         if artifact.delegates is not None:
             row |= {"partitions": len(artifact.delegates), "arena_mb": (artifact.arena_bytes or 0) / 1e6}
-    if record.status == "ok" and record.timing:
+    if record.status == "ok" and record.timing and record.artifact:
         processes = record.timing.processes
         row |= dict(zip(_LATENCIES, (*latency.median(processes), *latency.percentile(processes, 90)), strict=True))
         whole = (*latency.median(processes, True), latency.percentile(processes, 90, True).value)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ def report(
         "results": [os.path.relpath(path, cwd) for path in paths],
         "out": os.path.relpath(target.resolve(), cwd),
     }
+    logging.getLogger("papermill").setLevel(logging.ERROR)  # a notebook needs no parameter cell to be a report
     cells = parameterize_notebook(cells, parameters, kernel_name="python3", language="python")
     try:
         with Worker() as worker:  # nbclient would take Ctrl-C for itself, and end in a page of errors

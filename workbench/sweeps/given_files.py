@@ -32,8 +32,8 @@ def program_files(spec: Spec) -> list[tuple[Path, str | None]]:
             files.append((path, method))
         elif path.suffix.lower() == ".pt":
             raise InputError(
-                f"{path} is a pickled PyTorch model, which is never loaded here. If it is Ultralytics', this exports it "
-                f"with a free input size:\n  {free_size_export(path)}\nThen give {path.with_suffix('.onnx')}@auto."
+                f"{path} is a pickled PyTorch model, which is never loaded here. If it is Ultralytics', this exports "
+                f"it with a free input size:\n  {free_size_export(path)}\nThen give {path.with_suffix('.onnx')}@auto."
             )
         elif len(spec.parts) > 1 or not (path.is_dir() or path.suffix.lower() in CHECKPOINT_SUFFIXES):
             raise InputError(f"{path} is not an .onnx or .pte file, or an RF-DETR .pth checkpoint. Export it first.")

@@ -225,3 +225,20 @@ def test_a_model_that_is_all_head_is_quantised_whole(tmp_path):
 def test_a_model_that_computes_nan_is_refused(tmp_path):
     with pytest.raises(InputError, match="NaN"):
         OnnxRuntimeInt8(float_model(Detector, tmp_path), [{"input": images(1)[0] * np.inf}])
+
+
+def test_openvinos_grouped_convolutions_cannot_overflow(tmp_path):
+    def build():
+        return nn.Sequential(
+            nn.Conv2d(3, 16, 1), nn.ReLU6(), nn.Conv2d(16, 16, 3, groups=2), nn.Conv2d(16, 16, 3, groups=16)
+        )
+
+    model = float_model(build, tmp_path)
+    quantised = scheme_of("openvino", model).model(())
+    assert {each.shape[1]: int(np.abs(each).max()) > 64 for each in weights(quantised, np.int8)} == {
+        3: False,
+        8: False,
+        1: True,
+    }
+    [found], [expected] = (run("openvino", each, tmp_path) for each in (quantised, model))
+    assert np.abs(found - expected).mean() < 0.05 * np.abs(expected).mean()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from torch import fx
 
-from workbench.lowering.convolution_forms import ON_PATCHES, WINOGRAD, WINOGRAD_FROM
+from workbench.lowering.convolution_forms import ON_PATCHES, WINOGRAD
 from workbench.lowering.passes.affine import fold_affine
 from workbench.lowering.passes.attention import plain_attention
 from workbench.lowering.passes.constants import fold_constants
