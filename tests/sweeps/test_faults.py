@@ -188,11 +188,13 @@ import sys, time
 import workbench as wb
 from workbench.measure import rounds
 
+ON_ONNX_RUNTIME = {"runtimes": "onnxruntime", "time_budget": 0.001, "profile": False}
+
 def logged(self, *arguments, run=rounds._Batch.run):
     print(time.time()), run(self, *arguments), print(time.time())
 
 rounds._Batch.run = logged
-runs = wb.sweep(sys.argv[1], data=sys.argv[2], out=sys.argv[3], runtimes="onnxruntime", time_budget=0.001, profile=False)
+runs = wb.sweep(sys.argv[1], data=sys.argv[2], out=sys.argv[3], **ON_ONNX_RUNTIME)
 assert runs.ap[0] > 80
 """
 

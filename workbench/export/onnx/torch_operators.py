@@ -202,7 +202,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) f
     "ConstantOfShape": lambda shape, value=None: (torch.zeros(1) if value is None else value)[0].expand(shape),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Div": lambda a, b: a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc"),
     "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "Elu": lambda x, alpha=1.0: F.elu(x, alpha),
     "Equal": torch.eq,
