@@ -93,8 +93,8 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
         from workbench.sweeps.dry_run import preview
 
         rows, remarks = preview(settings)
-        click.echo(rows.to_markdown(index=False, tablefmt="simple"))
-        click.echo("\n" + "\n".join(remarks))
+        table = [rows.to_markdown(index=False, tablefmt="simple"), ""] if len(rows) else []
+        click.echo("\n".join([*table, *remarks]))
         return
     from workbench.sweeps.run import run_sweep
 

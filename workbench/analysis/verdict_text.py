@@ -34,7 +34,9 @@ class Wording:
     def sentences(self) -> list[str]:
         doubt = None if self.objections else next(self._doubts(), None)
         gains = [self._figures(), self._against_plain(), self._threshold(), lacking(self.best)]
-        return list(filter(None, [*self.objections, self._choice(), *gains, doubt, self._cannot_choose()]))
+        return list(
+            filter(None, [*self.objections, self._choice(), *gains, doubt, self._flattery(), self._cannot_choose()])
+        )
 
     def _objections(self) -> Iterator[str]:
         """What bars a "Ship", each with what to do."""
@@ -112,6 +114,13 @@ class Wording:
             return f"it {time} ({against.ratio_low:.2f} to {against.ratio_high:.2f}), which is too close to call."
         reach = "may be within" if way == "cheaper" else "may be ahead by more than"
         return f"it {time}, is {_ap_gap(against)}, and {reach} the tolerance. More photos would tell."
+
+    def _flattery(self) -> str:
+        if not (search := record_of(self.best).search) or search.flattery < AP_TIE:
+            return ""
+        return (
+            f"Choosing among {len(search.tried)} sizes on these photos flatters its AP by about {search.flattery:.1f}."
+        )
 
     def _cannot_choose(self) -> str:
         if self.accuracy is None:

@@ -1,5 +1,7 @@
 """Files that were exported elsewhere, as artifacts."""
 
+import contextlib
+import math
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +14,14 @@ from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile, content_sha256
 from workbench.schema.manifest import Manifest
 from workbench.schema.notice import Kind, Notice
-from workbench.system.errors import InputError, UnusableModelError
+from workbench.system.errors import InputError, SizeError, UnusableModelError
 from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, stamp_of, write_text
 from workbench.system.worker import StandingWorker, WorkerError
 
 NO_DELEGATE = "This .pte has no delegate, so it runs on plain kernels, many times slower than with XNNPACK."
 # Validation keeps everything above 0.001, and AP barely moves up to here.
 HARMLESS_SCORE = 0.01
+STRIDES = (32, 56, 64, 128)
 
 
 class _Signatures(RootModel[list[Signature]]):
@@ -43,8 +46,9 @@ def open_file(
         manifest_file = manifest_file_of(path, signature.method, only_method=len(signatures) == 1)
         manifest, notices = manifest_of(path, signature, manifest_file, size, trained)
         axis = 1 if manifest.decoder == "yolo-raw" else 2
-        if manifest.trained and any(len(shape) == 3 and not shape[axis] for shape in signature.output_shapes):
-            signature = _with_widths(signature, axis, artifact_of(path, signature, manifest, []), helper)
+        open_widths = manifest.trained and any(len(shape) == 3 and not shape[axis] for shape in signature.output_shapes)
+        if (artifact := artifact_of(path, signature, manifest, [])).free_size or open_widths:
+            signature = _with_widths(signature, axis, artifact, helper)
             manifest, notices = manifest_of(path, signature, manifest_file, size, trained)
         artifacts.append(artifact_of(path, signature, manifest, notices))
     _check_unchanged(path, stamp)
@@ -74,8 +78,11 @@ def _with_widths(signature: Signature, axis: int, artifact: ArtifactFile, helper
     """A dynamic export may leave the width of its rows open. One run shows it, so that the manifest can be checked."""
     try:
         shapes = helper.get(time_limit=600).call(_output_shapes, artifact)
-    except WorkerError:  # Its rows will fail, and say why.
-        return signature
+    except WorkerError:
+        with contextlib.suppress(WorkerError):
+            if artifact.free_size and (step := helper.get(time_limit=600).call(_stride, artifact)):
+                raise SizeError(artifact.path.name, artifact.manifest.size, step) from None
+        return signature  # Its rows will fail, and say why.
     signature = signature.model_copy(deep=True)
     for output, shape in zip(signature.outputs, shapes, strict=True):
         if len(output.shape) == len(shape) == 3:
@@ -87,6 +94,22 @@ def _output_shapes(artifact: ArtifactFile) -> list[tuple[int, ...]]:
     runtime = next(each for each in RUNTIMES.values() if each.format.suffix == artifact.path.suffix.lower())
     inputs = preprocess(np.zeros((*artifact.manifest.size, 3), np.uint8), artifact.manifest)
     return [output.shape for output in runtime.session_class()(artifact, 1).run(inputs)]
+
+
+def _stride(artifact: ArtifactFile) -> int | None:
+    """For a file that fails at its size: the step of the sizes at which it runs, if that is the cause."""
+
+    def runs_at(step: int, more: int) -> bool:
+        size = tuple((math.ceil(side / step) + more) * step for side in artifact.manifest.size)
+        try:
+            _output_shapes(
+                artifact.model_copy(update={"manifest": artifact.manifest.model_copy(update={"size": size})})
+            )
+        except Exception:  # of the runtime's own kinds
+            return False
+        return True
+
+    return next((step for step in STRIDES if runs_at(step, 0) and runs_at(step, 1)), None)
 
 
 def _check_unchanged(path: Path, stamp: tuple[int, ...]) -> None:

@@ -15,7 +15,7 @@ from workbench.datasets.classes import COCO_CLASSES
 from workbench.models.catalogue import CATALOGUE, RFDETR_PROCESSING
 from workbench.models.loading import perturb
 from workbench.models.source import PLUS_LICENCE, Source
-from workbench.system.errors import InputError, UnavailableError
+from workbench.system.errors import InputError, SizeError, UnavailableError
 
 # What rfdetr takes from a checkpoint's `model_config` alone, though older checkpoints have them in `args`.
 TRAINING_SETTINGS = ("resolution", "num_select", "num_queries", "dec_layers", "num_windows", "patch_size")
@@ -27,7 +27,7 @@ def load(source: Source, weights: Path | None, size: tuple[int, int] | None) -> 
     config = detector.model_config
     size = size or (config.resolution, config.resolution)
     if any(side % (step := config.patch_size * config.num_windows) for side in size):
-        raise InputError(f"{source.name} needs a height and width that are multiples of {step}.")
+        raise SizeError(source.name, size, step)
     if config.segmentation_head:
         raise InputError(f"{source.name} is a segmentation model, and the workbench measures box detectors.")
     module = prepare_export_graph(detector.model.model, config, shape=size, device="cpu").model

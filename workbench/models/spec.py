@@ -1,4 +1,4 @@
-"""How a model is named on a command line: `[NAME=]WHAT[@SIZE[+SIZE]]`."""
+"""How a model is named on a command line: `[NAME=]WHAT[@SIZE[+SIZE]]` or `[NAME=]WHAT@auto`."""
 
 import os
 import re
@@ -22,13 +22,18 @@ class Spec:
     name: str | None
     parts: tuple[str, ...]  # one name or path, or several exported files
     sizes: tuple[tuple[int, int], ...]
+    auto: bool = False  # the sweep is to search for the size
 
     @property
     def is_path(self) -> bool:
         return self.parts[0] not in CATALOGUE and not self.parts[0].startswith(HUB_PREFIX)
 
+    def at(self, size: tuple[int, int]) -> "Spec":
+        """A name that the user gave gets the size, which tells it from the others that a search tries."""
+        return Spec(self.name and f"{self.name}@{size_label(size)}", self.parts, (size,))
+
     def __str__(self) -> str:
-        sizes = "+".join(map(size_label, self.sizes))
+        sizes = "auto" if self.auto else "+".join(map(size_label, self.sizes))
         return f"{self.name + '=' if self.name else ''}{'+'.join(self.parts)}{'@' + sizes if sizes else ''}"
 
 
@@ -60,15 +65,21 @@ def parse_spec(text: str, base: Path = Path()) -> Spec:
         if match := re.fullmatch(rf"(.+)@({_SIZE}(?:\+{_SIZE})*)", rest, re.IGNORECASE):
             sizes = dict.fromkeys(_size(size, text) for size in match[2].split("+"))
             readings.append(Spec(name, _split_files(match[1]), tuple(sizes)))
+        elif match := re.fullmatch("(.+)@auto", rest, re.IGNORECASE):
+            readings.append(Spec(name, _split_files(match[1]), (), auto=True))
     for spec in readings:
         parts = [_resolve(part, base) for part in spec.parts]
         if all(parts):
             return replace(spec, name=spec.name and spec.name.strip(), parts=tuple(map(str, parts)))
     missing = next(part for part in readings[-1].parts if not _resolve(part, base))
+    if re.fullmatch(f"@?(?:{_SIZE}|auto)", text):
+        raise InputError(f"{text!r} is a size, and a comma parts models. Write MODEL@96+128, or MODEL@auto to search.")
     if re.search(r"[/\\]|\.\w+$", missing) and not missing.startswith(HUB_PREFIX):
         raise InputError(f"There is no model file {rebase(missing, base)}. (A model on the hub is hf:ORG/NAME@SIZE.)")
     if "@" in missing or missing.startswith(HUB_PREFIX):
-        raise InputError(f"Cannot read the model {text!r}. Write NAME@480, NAME@HEIGHTxWIDTH or hf:ORG/NAME@480.")
+        raise InputError(
+            f"Cannot read the model {text!r}. Write NAME@480, NAME@HEIGHTxWIDTH, NAME@auto or hf:ORG/NAME@480."
+        )
     raise unknown("model", missing, CATALOGUE)
 
 

@@ -1,5 +1,6 @@
 """A detector in transformers' format, with its own processor's settings."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from PIL import Image
 from workbench.models.catalogue import TRANSFORMERS_FAMILIES
 from workbench.models.loading import TensorsOut, perturb
 from workbench.models.source import Source, transformers_config
-from workbench.system.errors import InputError
+from workbench.system.errors import InputError, SizeError
 
 
 def load(source: Source, weights: Path, size: tuple[int, int] | None) -> tuple[torch.nn.Module, dict[str, Any]]:
@@ -23,6 +24,11 @@ def load(source: Source, weights: Path, size: tuple[int, int] | None) -> tuple[t
     if processor.resample != Image.Resampling.BILINEAR:
         raise InputError(f"The processor of {source.name} does not resize bilinearly, and only that is implemented.")
     model = _model(source, weights)
+    backbone = getattr(model.config, "backbone_config", None)
+    if size and (windows := getattr(backbone, "num_windows", 0)):
+        step = backbone.patch_size * (math.isqrt(windows) if model_type == "lw_detr" else windows)  # type: ignore[union-attr]
+        if size[0] % step or size[1] % step:
+            raise SizeError(source.name, size, step)
     card = (metadata_load(weights / "README.md") if (weights / "README.md").is_file() else None) or {}
     queries = getattr(model.config, "num_queries", None) or model.config.num_detection_tokens
     fields = {

@@ -8,7 +8,7 @@ import pandas as pd
 from IPython.display import HTML, display
 
 from workbench.analysis.panels import Panel, panels_of
-from workbench.reporting.answers import caveats, choice, hosts, precisions, provenance, speed, weakness
+from workbench.reporting.answers import caveats, choice, hosts, precisions, provenance, sizes, speed, weakness
 from workbench.reporting.markup import Parts, tag
 from workbench.reporting.side_files import save_files
 from workbench.schema.options import ReportOptions
@@ -38,6 +38,7 @@ class Report:
     verdict = _for_each_panel("What do I ship?", choice.verdict)
     main_plot = _for_each_panel("", choice.main_plot)
     _tables = _for_each_panel("", choice.main_table)
+    _sizes = _for_each_panel("Which input size?", sizes.searches)
     threshold = _for_each_panel("Which confidence threshold?", choice.threshold)
     precision = _for_each_panel("What does lower precision cost and gain?", precisions.trade)
     untried = _for_each_panel("What could be faster still?", precisions.worth_trying)
@@ -51,6 +52,7 @@ class Report:
 
     def table(self) -> None:
         self._tables()
+        self._sizes()
         _show("How do the hosts compare?", "".join(hosts.between_hosts(self.runs, self.options)))
 
     def provenance(self) -> None:

@@ -10,6 +10,7 @@ from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import Artifact
 from workbench.schema.notice import Noticed
 from workbench.schema.row_id import RowId
+from workbench.schema.search import SizeSearch
 from workbench.system.errors import InputError
 from workbench.system.host import Cpu, Host
 from workbench.system.storage import key_of, write_text
@@ -68,6 +69,7 @@ class Record(Noticed):
     accuracy: Accuracy | None = None
     scored_on: Cpu | None = None  # if the accuracy was taken over from the same bytes on another host
     max_ap_loss: float | None = None  # of its sweep
+    search: SizeSearch | None = None
     exif: Literal["apply", "ignore"] = "apply"
 
     @property

@@ -44,7 +44,7 @@ class ResultsFolder:
     def save(self, row: Record) -> Record:
         """A finished row is never lost: one that other measurements replace moves to `replaced/`."""
         old = _read(row.path_in(self.path))
-        asked = {"measured_at", "command", "position", "max_ap_loss"}
+        asked = {"measured_at", "command", "position", "max_ap_loss", "search"}
         same = old is not None and old.model_dump(exclude=asked) == row.model_dump(exclude=asked)
         moment = old.measured_at if old and same else datetime.now(UTC).isoformat(timespec="milliseconds")
         row = row.model_copy(update={"measured_at": moment})

@@ -8,6 +8,7 @@ from workbench.models.source import Source
 from workbench.runtimes import Runtime
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.row_id import RowId
+from workbench.schema.search import SizeSearch
 from workbench.system.host import Host
 
 
@@ -33,6 +34,7 @@ class Variant:
     runtime: Runtime
     precision: str
     state: State
+    search: SizeSearch | None = None  # that chose its size
 
     @property
     def id(self) -> tuple[str, str, str]:

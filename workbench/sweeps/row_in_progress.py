@@ -38,6 +38,7 @@ def rows_of(plan: Plan, folder: ResultsFolder) -> Rows:
             record = Record(
                 **names, command=plan.settings.command(), position=len(rows), max_ap_loss=plan.settings.max_ap_loss
             )
+            record.search = variant.search
             state = variant.state if variant.runtime.library in host.versions else not_installed(variant.runtime)
             if isinstance(state, Failure):
                 rows.append(fail(record, state.stage, state.error, folder))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,12 @@ from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.machines_and_data import connect, first_photo, open_data
 from workbench.sweeps.row_in_progress import rows_of
 from workbench.sweeps.settings import Settings
+from workbench.sweeps.size_search.ladders import own_side
+from workbench.sweeps.size_search.scout import Scout
+from workbench.sweeps.size_search.search import finalists_of
 from workbench.sweeps.step1_plan import make_plan
 from workbench.sweeps.step2_recipes import find_weights
-from workbench.sweeps.step3_export import check_other_readers, export_missing
+from workbench.sweeps.step3_export import make_files
 from workbench.sweeps.step4_timing import time_rows
 from workbench.sweeps.step5_scoring import score_rows
 from workbench.system.errors import SweepError
@@ -37,14 +41,21 @@ def sweep(models: Sequence[str | Path | Model] | str | Path | Model | None = Non
 def run_sweep(settings: Settings) -> pd.DataFrame:
     folder = ResultsFolder(settings.folder)
     with cache_in_use(), contextlib.closing(connect(settings)) as machines:
-        plan = make_plan(settings, machines.hosts)
-        for reason in plan.left_out:
-            say(reason)
+        plan = make_plan(settings, machines.hosts, may_search=True)
+        sides = {spec: own_side(spec, plan) for spec in plan.searches}
         dataset = open_data(settings) if plan.scores_anything else None
         with folder.claimed():
             plan = find_weights(plan, dataset, download=True)
             folder.save_options(settings)
-            rows = rows_of(check_other_readers(export_missing(plan)), folder)
+            plan = make_files(plan, dataset, machines)
+            for spec, side in sides.items():
+                assert dataset is not None
+                finalists = finalists_of(Scout(spec, plan, dataset, machines, folder), side)
+                known = {variant.id for variant in finalists}  # a size may also have been asked for by name
+                plan = replace(plan, variants=[each for each in plan.variants if each.id not in known] + finalists)
+            for reason in plan.left_out:
+                say(reason)
+            rows = rows_of(plan, folder)
             rows = time_rows(rows, settings, machines, first_photo(dataset), folder)
             records = score_rows(rows, settings, machines, dataset, folder)
             folder.drop_drafts()

@@ -56,7 +56,7 @@ Listed = BeforeValidator(as_list)
 
 class Settings(ReportOptions):
     models: Annotated[list[str | Model], FailFast(), Listed] = Field(
-        [*QUICKSTART_MODELS], min_length=1, description="Names, hf:ORG/NAME@SIZE, or paths."
+        [*QUICKSTART_MODELS], min_length=1, description="Names, hf:ORG/NAME or paths, each with @SIZE or @auto."
     )
     runtimes: Annotated[list[Annotated[str, one_of("runtime", RUNTIMES)]], FailFast(), Listed] = Field(
         ["onnxruntime", "executorch"], min_length=1, description=f"From {', '.join(RUNTIMES)}."
@@ -90,6 +90,7 @@ class Settings(ReportOptions):
     time_limit: Positive | None = Field(None, description="Seconds after which a stage of a row is stopped.")
     strict: bool = Field(False, description="Fail, after saving, if any row fails or no row fits the limits.")
     cluster: str | None = Field(None, description="Address of a Dask scheduler.")
+    device: str | None = Field(None, description="Also time the rows on this ssh host, whose verdict then leads.")
     out: str | None = Field(None, description="Folder for the results.")
 
     @model_validator(mode="after")

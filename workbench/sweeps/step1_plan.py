@@ -3,12 +3,12 @@
 import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from workbench.models.custom import Model
 from workbench.models.source import Source, sources_of, transformers_config
-from workbench.models.spec import parse_spec
+from workbench.models.spec import Spec, parse_spec
 from workbench.runtimes import RUNTIMES, Runtime
 from workbench.schema.precision import PRECISIONS
 from workbench.sweeps.given_files import file_variants, not_offered, program_files, why_no_row
@@ -24,6 +24,7 @@ class Plan:
     settings: Settings
     hosts: list[Host]
     variants: list[Variant]
+    searches: list[Spec] = field(default_factory=list)  # the models with @auto, which have no variants yet
 
     def after(self, stage: Callable[[Variant], Variant]) -> "Plan":
         return replace(self, variants=list(map(stage, self.variants)))
@@ -35,31 +36,37 @@ class Plan:
     def left_out(self) -> list[str]:
         """Why a runtime of the sweep has no row for a model."""
         reasons = []
-        for model in dict.fromkeys(variant.model for variant in self.variants):
-            own = [variant for variant in self.variants if variant.model == model]
+        models: dict[str, list[Variant]] = {}
+        for variant in self.variants:
+            models.setdefault(variant.search.model if variant.search else variant.model, []).append(variant)
+        for model, own in models.items():
             absent = [name for name in self.settings.runtimes if all(name != each.runtime.name for each in own)]
             reasons += [why_no_row(model, RUNTIMES[name], own) for name in absent]
         return reasons
 
     @property
     def scores_anything(self) -> bool:
-        return any(variant.gets_ap for variant in self.variants)
+        return bool(self.searches) or any(variant.gets_ap for variant in self.variants)
 
 
-def make_plan(settings: Settings, hosts: list[Host]) -> Plan:
+def make_plan(settings: Settings, hosts: list[Host], *, may_search: bool = False) -> Plan:
     """The variants, with the user's own files read and understood. Nothing is downloaded."""
     variants: list[Variant] = []
     trained = not settings.untrained
     models = [model if isinstance(model, Model) else parse_spec(model) for model in settings.models]
+    if (searches := [model for model in models if isinstance(model, Spec) and model.auto]) and not may_search:
+        raise InputError(f"Only a sweep can search {searches[0]}. Here, give a size.")
+    if searches and settings.untrained:
+        raise InputError("@auto goes by AP, which untrained weights do not have. Give sizes, as in @320+480.")
     with contextlib.closing(StandingWorker()) as helper:
-        for model in models:
+        for model in (model for model in models if model not in searches):
             if isinstance(model, Model):
                 variants += _exported_variants(model.source(trained), settings)
             elif files := program_files(model):
                 variants += file_variants(model, files, settings, helper)
             else:
                 variants += [v for s in sources_of(model, trained) for v in _exported_variants(s, settings)]
-    plan = Plan(settings, hosts, _without_repeats(variants))
+    plan = Plan(settings, hosts, _without_repeats(variants), searches)
     check_row_count(len(plan.variants) * sum(len(plan.threads(host)) for host in hosts))
 
     def if_installed(variant: Variant) -> Variant:

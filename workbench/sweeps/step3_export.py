@@ -6,9 +6,11 @@ from pathlib import Path
 
 from pydantic import RootModel
 
+from workbench.datasets.dataset import Dataset
 from workbench.export.checking import check_against_onnxruntime
 from workbench.export.pool import export_all
 from workbench.export.recipe import Recipe
+from workbench.measure.machines import Machines
 from workbench.schema.format import ONNX
 from workbench.schema.notice import Notice
 from workbench.schema.precision import FULL
@@ -21,6 +23,11 @@ from workbench.system.host import library_versions, this_cpu, using_host
 from workbench.system.progress import progress
 from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
 from workbench.system.worker import StandingWorker, WorkerError
+
+
+def make_files(plan: Plan, dataset: Dataset | None, machines: Machines) -> Plan:
+    """Export what is missing, and check what can be checked before any timing."""
+    return check_other_readers(export_missing(plan))
 
 
 def export_missing(plan: Plan) -> Plan:

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import math
 import signal
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -13,6 +14,20 @@ class InputError(ValueError):
 
 class UnusableModelError(InputError):
     """A model file is damaged, or cannot be run. Its rows fail, and the other rows go on."""
+
+
+class SizeError(InputError):
+    """A model takes only sides that are multiples of `step`."""
+
+    def __init__(self, model: str, size: tuple[int, int], step: int) -> None:
+        super().__init__(model, size, step)
+        self.step = step
+
+    def __str__(self) -> str:
+        model, size, step = self.args
+        options = (dict.fromkeys(max(1, way(side / step)) * step for side in size) for way in (math.floor, math.ceil))
+        below, above = ("x".join(map(str, sides)) for sides in options)
+        return f"{model} needs a height and width that are multiples of {step}. Try @{below}, @{above} or @auto."
 
 
 class UnavailableError(RuntimeError):

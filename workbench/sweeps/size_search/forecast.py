@@ -1,0 +1,62 @@
+"""What any size would cost on any runtime and precision, from the few rows that were timed."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from workbench.sweeps.size_search.ladders import Size, pixels
+from workbench.sweeps.size_search.scout import PLAIN, Costs, Option
+
+# Of the plain row's latency, until an option has been timed. Low, so that no size is ruled out too soon.
+HOPED_FOR = {"int8": 0.4, "bf16": 0.55}
+HOPED_FOR_IN_FLOAT = 0.85
+
+
+class Forecast:
+    def __init__(self, options: Sequence[Option]) -> None:
+        self.options = list(options)
+        self._plain: dict[Size, pd.Series] = {}
+        self._ratios: dict[Option, dict[Size, pd.Series]] = {}
+
+    def learn(self, timed: Mapping[tuple[Size, Option], Costs]) -> None:
+        """From rows that took turns with the plain row of their size."""
+        costs = {row: pd.Series(dict(each)) for row, each in timed.items()}
+        self._plain |= {size: each for (size, option), each in costs.items() if option == PLAIN}
+        for (size, option), each in costs.items():
+            if (size, PLAIN) in costs:
+                self._ratios.setdefault(option, {})[size] = each / costs[size, PLAIN]
+
+    def is_timed(self, size: Size, option: Option) -> bool:
+        return size in self._ratios.get(option, {})
+
+    def rows(self, size: Size, slack: float = 1) -> pd.DataFrame:
+        """A line for each option, fastest first, with the columns that limits read. `slack` stretches the times."""
+        plain = self._plain_at(size)
+        rows = pd.DataFrame([plain * self._ratio(option, size) for option in self.options])
+        rows[["latency_ms", "p90_ms"]] *= slack
+        rows["end_to_end_ms"] = rows.latency_ms + slack * plain.processing_ms
+        rows["end_to_end_p90_ms"] = rows.p90_ms + slack * plain.processing_ms
+        return rows.assign(option=pd.Series(self.options, dtype=object)).sort_values("latency_ms", kind="stable")
+
+    def _plain_at(self, size: Size) -> pd.Series:
+        """Every cost is about linear in the number of pixels, between and beyond the sizes that were timed."""
+        if size in self._plain:
+            return self._plain[size]
+        near, *others = sorted(self._plain, key=lambda other: _distance(size, other))
+        far = next((other for other in others if _distance(near, other) > 0.4), None)
+        if far is None:  # the machine's noise would decide the slope
+            return self._plain[near] * pixels(size) / pixels(near)
+        slope = ((self._plain[far] - self._plain[near]) / (pixels(far) - pixels(near))).clip(lower=0)
+        least = self._plain[near] * min(1, pixels(size) / pixels(near))
+        return (self._plain[near] + slope * (pixels(size) - pixels(near))).clip(lower=least)
+
+    def _ratio(self, option: Option, size: Size) -> pd.Series | float:
+        if timed := self._ratios.get(option):
+            return timed[min(timed, key=lambda other: _distance(size, other))]
+        hope = HOPED_FOR.get(option.precision, HOPED_FOR_IN_FLOAT)
+        return pd.Series({"latency_ms": hope, "p90_ms": hope}).reindex(list(Costs.model_fields), fill_value=hope / 2)
+
+
+def _distance(one: Size, other: Size) -> float:
+    return abs(np.log(pixels(one) / pixels(other)))

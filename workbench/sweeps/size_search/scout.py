@@ -1,0 +1,158 @@
+"""Cheap measurements of one model at any size, made with the sweep's own steps and kept in its caches."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel
+
+from workbench.datasets.classes import match_model
+from workbench.datasets.dataset import Dataset, spread
+from workbench.measure.accuracy_pass import AccuracyPass
+from workbench.measure.machines import Machines
+from workbench.measure.rounds import Configuration
+from workbench.measure.side_by_side import time_side_by_side
+from workbench.models.spec import Spec
+from workbench.schema import latency
+from workbench.schema.accuracy import Resamples
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.precision import FULL
+from workbench.schema.record import Timing
+from workbench.schema.results_folder import ResultsFolder
+from workbench.scoring import bootstrap, scores
+from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
+from workbench.sweeps.planned_variant import Failure, Ready, Variant
+from workbench.sweeps.size_search.ladders import Size
+from workbench.sweeps.step1_plan import Plan, make_plan
+from workbench.sweeps.step2_recipes import find_weights
+from workbench.sweeps.step3_export import make_files
+from workbench.system.errors import SizeError
+from workbench.system.host import using_host
+from workbench.system.storage import key_of, read_checked, write_text
+from workbench.system.worker import WorkerError
+
+RESAMPLES = 200
+SECONDS_OF_TIMING = 2  # for each row
+
+
+class Option(NamedTuple):
+    """A way to run any one size."""
+
+    runtime: str
+    precision: str
+
+
+PLAIN = Option("onnxruntime", FULL)  # AP in fp32 is the same on every runtime, so this one scouts for all
+
+
+class Costs(BaseModel):
+    latency_ms: float
+    p90_ms: float
+    processing_ms: float
+    peak_memory_mb: float
+    size_mb: float
+
+
+class Scout:
+    def __init__(self, spec: Spec, plan: Plan, dataset: Dataset, machines: Machines, folder: ResultsFolder) -> None:
+        self.spec, self.plan, self.dataset = spec, plan, dataset
+        self._machines, self._folder = machines, folder
+        self.variants: dict[tuple[Size, Option], Variant] = {}
+        self._scores: dict[tuple[Size, int], Resamples | None] = {}
+
+    def make(self, wanted: Sequence[tuple[Size, Option]], *, finalists: bool = False) -> None:
+        """Export these, side by side. Raises SizeError if the model needs another step between its sizes."""
+        wanted = [row for row in wanted if finalists or row not in self.variants]
+        planned = {}
+        for size in dict.fromkeys(size for size, _ in wanted):
+            planned |= {
+                (size, option): variant for option, variant in self._planned(size).items() if (size, option) in wanted
+            }
+        plan = find_weights(replace(self.plan, variants=list(planned.values())), self.dataset, download=True)
+        made = make_files(plan, self.dataset if finalists else None, self._machines).variants
+        for variant in made:
+            if isinstance(variant.state, Failure) and isinstance(variant.state.error, SizeError):
+                raise variant.state.error
+        self.variants |= dict(zip(planned, made, strict=True))
+
+    def _planned(self, size: Size) -> dict[Option, Variant]:
+        settings = self.plan.settings
+        asked: dict[str, object] = {
+            "models": [str(self.spec.at(size))],
+            "runtimes": [*{PLAIN.runtime, *settings.runtimes}],
+        }
+        asked["precisions"] = [*{FULL, *settings.precisions}]
+        variants = make_plan(settings.model_copy(update=asked), self.plan.hosts).variants
+        # The user's own file runs as it is, also in fp16 or int8, and then stands in for fp32.
+        as_given = {
+            Option(each.runtime.name, FULL): each
+            for each in variants
+            if isinstance(each.state, Ready) and each.precision != "bf16"
+        }
+        return as_given | {Option(each.runtime.name, each.precision): each for each in variants}
+
+    def file(self, size: Size, option: Option = PLAIN) -> ArtifactFile | None:
+        variant = self.variants.get((size, option))
+        return variant.state.artifact if variant and isinstance(variant.state, Ready) else None
+
+    def score(self, size: Size, photos: int) -> Resamples | None:
+        """On that many photos from all over the dataset. None if the model does not run at this size."""
+        if (size, photos) not in self._scores:
+            self._scores[size, photos] = self._scored(artifact, photos) if (artifact := self.file(size)) else None
+        return self._scores[size, photos]
+
+    def _scored(self, artifact: ArtifactFile, photos: int) -> Resamples | None:
+        settings, part = self.plan.settings, self.dataset.part(spread(range(len(self.dataset.photos)), photos))
+        classes = match_model(artifact.manifest.classes, part.classes, settings.class_map)
+        job = AccuracyPass(artifact, PLAIN.runtime, self.plan.hosts[:1], part, classes)
+        try:
+            found = job.detections(self._machines, str(self.spec), settings.time_limit or STAGE_SECONDS)
+        except WorkerError:
+            return None
+        with using_host(alone=False):
+            matches = scores.evaluate(part, [each.relabelled(classes.index) for each in found]).matches
+            return bootstrap.resample(matches, RESAMPLES)
+
+    def costs(self, rows: Collection[tuple[Size, Option]]) -> dict[tuple[Size, Option], Costs]:
+        """Briefly timed side by side, each at its best thread count. A resumed run finds them in its folder."""
+        host, photo = self.plan.hosts[0], first_photo(self.dataset)
+        trials = [
+            (row, file, threads) for row in rows if (file := self.file(*row)) for threads in self.plan.threads(host)
+        ]
+        key = key_of(host.model_dump(), photo.sha256, [(row, file.key, threads) for row, file, threads in trials])
+        path = self._folder.path / "search" / f"{key}.json"
+        if (stored := read_checked(_Timed, path)) is None:
+            files, configurations = (
+                [file for _, file, _ in trials],
+                [Configuration(row[1].runtime, n) for row, _, n in trials],
+            )
+            limits = {
+                "time_budget": min(SECONDS_OF_TIMING, self.plan.settings.time_budget),
+                "time_limit": self.plan.settings.time_limit or STAGE_SECONDS,
+            }
+            timings = time_side_by_side(self._machines, host, files, configurations, photo, key=key, **limits)
+            stored = _Timed(
+                costs=[
+                    None if isinstance(each, Exception) else _costs(each, file)
+                    for each, file in zip(timings, files, strict=True)
+                ]
+            )
+            write_text(path, stored.model_dump_json())
+        timed = [(row, costs) for (row, _, _), costs in zip(trials, stored.costs, strict=True) if costs]
+        return dict(sorted(timed, key=lambda pair: -pair[1].latency_ms))  # so that each row's fastest stays
+
+
+class _Timed(BaseModel):
+    costs: list[Costs | None]
+
+
+def _costs(timing: Timing, file: ArtifactFile) -> Costs:
+    calls, processes = latency.samples(timing.processes), timing.processes
+    return Costs(
+        latency_ms=float(np.median(calls)),
+        p90_ms=float(np.percentile(calls, 90)),
+        processing_ms=float(np.median(latency.samples(processes, end_to_end=True) - calls)),
+        peak_memory_mb=max(process.peak_memory_mb for process in processes),
+        size_mb=file.size_bytes / 1e6,
+    )
