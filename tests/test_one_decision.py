@@ -25,7 +25,7 @@ from workbench.shipping.shipment import Shipment
 def shipped(monkeypatch):
     """What `workbench ship` chooses. Invented rows have no file to copy."""
     monkeypatch.setattr("workbench.shipping.selection.measured_file", lambda row: None)
-    monkeypatch.setattr("workbench.shipping.ship.ship", lambda rows, out: None)
+    monkeypatch.setattr("workbench.shipping.ship.ship", lambda rows, out, **targets: None)
 
     def shipped(*words):
         found = re.search(r"Shipped (m\d on \w+)", invoke(*words).stdout)

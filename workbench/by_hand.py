@@ -15,7 +15,6 @@ import pandas as pd
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
-from workbench.datasets.classes import match_model
 from workbench.detector import Detector, named
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.machines import Machines
@@ -173,11 +172,10 @@ def evaluate(
     with _stage([runner], chosen) as ([row], machines, folder):
         assert isinstance(row, Row)  # or the runner would not have loaded
         dataset = open_data(chosen)
-        classes = match_model(runner.manifest.classes, dataset.classes, chosen.class_map)
+        job = AccuracyPass(row.artifact, runner.runtime, machines.hosts, dataset, chosen.class_map)
         photos = progress(dataset.photos, f"{runner.model} on {runner.runtime}", unit="image")
         found = [runner._detector()(read_photo(photo.path, dataset.exif), decoder=decoder) for photo in photos]
         row.artifact.verify()
-        job = AccuracyPass(row.artifact, runner.runtime, machines.hosts, dataset, classes)
         accuracy = job.score(found, folder.path)
         runs = _frame([folder.save(row.having(accuracy=accuracy).record)], folder)
         return Evaluation(

@@ -151,7 +151,8 @@ def ship(folders: tuple[Path, ...], out: Path, every: bool, **flags: Any) -> Non
 
     limits = _given(flags)
     names = {name: limits.pop(name) for name in IDENTITY if name in limits}
-    shipping.ship(chosen := rows_to_ship(folders, limits, names, every), out)
+    chosen, options = rows_to_ship(folders, limits, names, every)
+    shipping.ship(chosen, out, min_precision=options.min_precision, min_recall=options.min_recall)
     for row in chosen.itertuples():
         click.echo(f"Shipped {row_label(row, chosen)}{', for timing only' if row.weights == 'untrained' else ''}.")
     click.echo(f"The commands are in {out / 'README.md'}.")

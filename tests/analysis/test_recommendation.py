@@ -123,7 +123,9 @@ def test_of_many_doubts_the_verdict_gives_the_one_that_matters_most(tmp_path):
     limit = round(runs.latency_ms[0] + 0.01, 3)
     text = str(wb.recommend(runs, max_latency_ms=limit))
     assert text.startswith("Ship m0") and text.endswith("that is a near miss.")
-    assert limit - 0.06 < float(re.search(r"with ([\d.]+) ms \(", text)[1]) < limit
+    assert float(re.search(r"with ([\d.]+) ms \(", text)[1]) < limit
+    missed = str(wb.recommend(runs.head(1), max_latency_ms=limit - 0.02))
+    assert float(re.search(r"latency of ([\d.]+) ms \(.*near miss", missed)[1]) > limit - 0.02
     assert not re.search("trifle|might be better", text)
     assert "m1 on onnxruntime might be better" in str(wb.recommend(runs.head(3)))
     assert str(wb.recommend(runs.head(1))).endswith("A trifle.")

@@ -55,7 +55,8 @@ def test_int8_is_flagged_when_it_collapses_or_is_untested(tmp_path):
     rows += [record(name, 5, ap, precision="int8") for name, ap in (("a", 39), ("b", 20), ("c", None))]
     assert wb.load(saved(tmp_path, *rows)).warnings.tolist()[2:] == [
         "",
-        "AP collapsed in int8: 20.0 against 40.0 in float.",
+        "AP collapsed in int8: 20.0 against 40.0 in float. "
+        "Calibration is a likely cause: give `calibration` photos as varied as the scored ones.",
         "The accuracy of int8 is untested.",
     ]
 

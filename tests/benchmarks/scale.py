@@ -15,7 +15,6 @@ from pathlib import Path
 import psutil
 
 import workbench as wb
-from workbench.datasets.classes import match_model
 from workbench.datasets.dataset import open_dataset
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.sweeps.export_only import export_to
@@ -48,8 +47,7 @@ def exported(model, folder):
 def accuracy_pass(artifact, dataset, folder, cluster=None):
     """From a cold process and an empty cache: seconds of detecting and of scoring, and the AP."""
     with contextlib.closing(connect(Settings(cluster=cluster))) as machines, empty_cache():
-        classes = match_model(artifact.manifest.classes, dataset.classes, {})
-        job = AccuracyPass(artifact, "onnxruntime", machines.hosts, dataset, classes)
+        job = AccuracyPass(artifact, "onnxruntime", machines.hosts, dataset, {})
         started = time.perf_counter()
         detections = job.detections(machines, "Detecting", 3600)
         detected = time.perf_counter()

@@ -7,6 +7,7 @@ import pandas as pd
 from workbench.analysis.frame import as_runs, record_of
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.row_id import IDENTITY, RowId
+from workbench.system.errors import InputError
 
 CURVE = ["threshold", "threshold_precision", "threshold_recall", "f1"]
 
@@ -21,8 +22,13 @@ def class_ap(runs: pd.DataFrame | pd.Series) -> pd.DataFrame:
     return pd.DataFrame(lines, columns=[*IDENTITY, "category", "ap", "objects"]).astype({"objects": "Int64"})
 
 
-def threshold_curve(runs: pd.DataFrame | pd.Series) -> pd.DataFrame:
-    """A line for each scored row and confidence `threshold`: its precision, recall and F1 at IoU 0.5, from 0 to 1."""
+def threshold_curve(runs: pd.DataFrame | pd.Series, *, by_class: bool = False) -> pd.DataFrame:
+    """A line for each scored row and confidence `threshold`: its precision, recall and F1 at IoU 0.5, from 0 to 1.
+
+    by_class: A curve for each `category`, with its number of `objects`, in place of one for all classes pooled.
+    """
+    if by_class:
+        return _class_curves(runs)
     lines = [
         (*names, threshold, precision, recall, 2 * precision * recall / (precision + recall or 1))
         for names, accuracy in _scored(runs)
@@ -30,6 +36,23 @@ def threshold_curve(runs: pd.DataFrame | pd.Series) -> pd.DataFrame:
         for threshold, precision, recall in zip(curve.threshold, curve.precision, curve.recall, strict=True)
     ]
     return pd.DataFrame(lines, columns=[*IDENTITY, *CURVE])
+
+
+def _class_curves(runs: pd.DataFrame | pd.Series) -> pd.DataFrame:
+    lines = []
+    for names, accuracy in _scored(runs):
+        if accuracy.by_class and not accuracy.class_curves:
+            raise InputError(
+                f"The record of {names.model} is from a release that kept no curves by class. Sweep again."
+            )
+        for category, curve in accuracy.class_curves.items():
+            objects = accuracy.objects[category]
+            points = reversed(list(zip(curve.threshold, curve.kept, curve.hits, strict=True)))
+            lines += [
+                (*names, category, objects, at, hits / kept, hits / objects, 2 * hits / (kept + objects))
+                for at, kept, hits in points
+            ]
+    return pd.DataFrame(lines, columns=[*IDENTITY, "category", "objects", *CURVE])
 
 
 def lacking_classes(accuracy: Accuracy) -> tuple[list[str], float]:

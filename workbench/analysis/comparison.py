@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.analysis.frame import as_row, as_runs, load, record_of
 from workbench.analysis.wording import row_label
 from workbench.schema import latency
+from workbench.schema.accuracy import Accuracy
 from workbench.schema.precision import FULL
 from workbench.schema.record import Record
 from workbench.schema.row_id import IDENTITY, VARIANT, RowId
@@ -37,6 +38,8 @@ class Contrast(NamedTuple):
     ap_difference_high: float
     ap_verdict: str
     differences: str
+    added_error: str = ""  # the kind of mistake that costs the row most beyond what it costs the other
+    added_error_ap50: float = math.nan
 
 
 COLUMNS = [*IDENTITY, "baseline", *Contrast._fields]
@@ -86,14 +89,24 @@ def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = 
     speed = "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else TOO_CLOSE
 
     difference, low, high, quality = math.nan, math.nan, math.nan, "not measured"
+    added: tuple[Any, ...] = ()
     if own.accuracy and theirs.accuracy:
         if own.accuracy.resamples.dataset_key != theirs.accuracy.resamples.dataset_key:
             quality = "other data"
         elif own.accuracy.resamples.ap is not None:
             difference, low, high = bootstrap.difference(own.accuracy.resamples, theirs.accuracy.resamples)
             quality = "better" if low > 0 else "worse" if high < 0 else TOO_CLOSE
+            added = _added_error(own.accuracy, theirs.accuracy)
             quality = quality if abs(difference) > AP_TIE else TOO_CLOSE
-    return Contrast(*ratio, speed, paired, difference, low, high, quality, "; ".join(changes))
+    return Contrast(*ratio, speed, paired, difference, low, high, quality, "; ".join(changes), *added)
+
+
+def _added_error(own: Accuracy, theirs: Accuracy) -> tuple[Any, ...]:
+    if not (own.errors and theirs.errors):
+        return ()
+    added = {kind: cost - theirs.errors.costs[kind] for kind, cost in own.errors.costs.items()}
+    kind = max(added, key=added.__getitem__)
+    return (kind, added[kind]) if added[kind] > AP_TIE else ()
 
 
 def regressions(comparison: pd.DataFrame, tolerance: float = 0, ap_tolerance: float = 0) -> pd.DataFrame:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.budget import Limit, latency_columns, limits_of, misses_of
+from workbench.analysis.class_thresholds import Target
 from workbench.analysis.comparison import AP_TIE, Contrast, contrast
 from workbench.analysis.frame import record_of
 from workbench.schema import latency
@@ -22,6 +23,7 @@ class Contest:
     def __init__(self, runs: pd.DataFrame, chosen: Limits) -> None:
         self.scored = bool(runs.ap.notna().any())
         self.runs = runs[runs.ap.notna()] if self.scored else runs
+        self.target = Target.of(chosen)
         self.end_to_end, self.limits = chosen.end_to_end, limits_of(chosen)
         self.by_speed = not self.scored or [limit.column for limit in self.limits] == ["ap"]
         self.tolerance = default_tolerance(runs) if chosen.ap_tolerance is None else chosen.ap_tolerance

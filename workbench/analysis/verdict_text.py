@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from workbench.analysis import class_thresholds
 from workbench.analysis.breakdown import lacking_classes, on_smoke_set
 from workbench.analysis.budget import Limit, latency_columns
 from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, Contrast, contrast, plain_choices
@@ -89,6 +90,9 @@ class Wording:
     def _threshold(self) -> str:
         if not (threshold := self.accuracy and self.accuracy.threshold):
             return ""
+        if (target := self.contest.target) and self.accuracy and self.accuracy.class_curves:
+            doubts = class_thresholds.doubts(class_thresholds.class_thresholds(self.accuracy, target), most=2)
+            return f"Each class gets its own threshold, for {target}{f': {doubts}' if doubts else '.'}"
         rough = ", a rough guess from so few photos" if threshold.doubt else ""
         return f"Use a threshold of {threshold.value:.7g} (F1 {threshold.f1:.2f}){rough}."
 

@@ -33,6 +33,7 @@ class Split(NamedTuple):
     path: Path  # what a user gives to choose it
     name: str
     read: Callable[[], Annotations]
+    list_photos: Callable[[], list[Path]] | None = None  # where that is quicker than reading
 
 
 def repair(rows: np.ndarray) -> list[str]:

@@ -66,6 +66,8 @@ def _members(archive: zipfile.ZipFile, path: Path) -> dict[str, zipfile.ZipInfo]
             with suppress(UnicodeError):  # macOS writes UTF-8 without saying so.
                 name = name.encode("cp437").decode()
         place = PureWindowsPath(name)  # It knows both kinds of slash.
+        if not name.strip("/"):  # Dropbox lists the root itself.
+            continue
         if place.anchor or ".." in place.parts:
             raise InputError(f"{path} is refused: its member {name!r} points outside the zip.")
         if stat.S_ISLNK(member.external_attr >> 16):

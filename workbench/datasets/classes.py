@@ -129,7 +129,8 @@ def _finder(names: Sequence[str]) -> Callable[[str], list[int]]:
 
 
 def _newest_name(name: str) -> str:
-    return OLDER_SPELLINGS.get(plain_name(name), plain_name(name))
+    plain = re.sub(r"^class(?=\d+$)", "", plain_name(name))  # Tools call an unnamed class 0, class0 or class_0.
+    return OLDER_SPELLINGS.get(plain, plain)
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
 """The photos that a run is scored on, with their true boxes."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,10 +9,10 @@ from typing import TypeVar, get_args
 
 import numpy as np
 
-from workbench.datasets import download, sample
+from workbench.datasets import download, health, sample
 from workbench.datasets.annotations import AREA, CLASS, CROWD, Annotations, Split
 from workbench.datasets.archives import unpacked
-from workbench.datasets.classes import COCO_CLASSES
+from workbench.datasets.classes import COCO_CLASSES, ClassMatch, has_class, match_model
 from workbench.datasets.coco_fields import ImageEntry
 from workbench.datasets.layouts import choose_split, find_splits
 from workbench.datasets.layouts.coco import read_annotations
@@ -25,6 +25,7 @@ from workbench.system.storage import file_sha256, home_expanded, key_of
 
 VAL2017_IMAGES = 5000
 MAX_LISTED = 100
+ANY_OBJECT = "item"  # the one class of a model that Ultralytics trained with single_cls
 CALIBRATION_PHOTOS, FEWEST_FOR_CALIBRATION = 50, 16
 COCO_MAX_DETECTIONS = 100  # For each photo and class.
 
@@ -56,6 +57,7 @@ class Dataset:
     file_names: dict[str, str] = field(repr=False)  # By image id, of the whole split.
     categories: dict[str, int | None] = field(repr=False)  # The file's category id -> class index, if it is a class.
     smoke_set: bool = False
+    findings: tuple[Notice, ...] = ()  # of the look at its health
 
     @property
     def image_ids(self) -> frozenset[str]:
@@ -76,22 +78,43 @@ class Dataset:
 
     @property
     def notices(self) -> list[Notice]:
-        """What holds even a perfect model's AP down."""
+        """What would distort even a perfect model's AP."""
         counts = [
             np.bincount(self.boxes(index)[:, CLASS].astype(int)).max(initial=0) for index in range(len(self.photos))
         ]
         if (most := max(counts)) <= self.max_detections:
-            return []
+            return [*self.findings]
         text = (
             f"{sum(count > self.max_detections for count in counts):,} of the {len(counts):,} photos have up to "
             f"{most:,} objects of one class, and only {self.max_detections:,} detections of a class count, so no model "
             f"can find them all. Raise max_detections (--max-detections) to {most} or more."
         )
-        return [Notice(Kind.UNSURE_AP, text)]
+        return [*self.findings, Notice(Kind.UNSURE_AP, text)]
 
     def part(self, indices: Sequence[int]) -> "Dataset":
         photos, truths = tuple(self.photos[i] for i in indices), tuple(self.truths[i] for i in indices)
         return replace(self, photos=photos, truths=truths, key=key_of(self.key, list(map(int, indices))))
+
+    def clipped(self) -> "Dataset":
+        """With the labels cut at their photos' edges. It keeps its key, since the objects are the same."""
+        return replace(self, truths=tuple(map(_clipped, self.truths, self.photos)))
+
+    def for_model(self, classes: Mapping[int, str], class_map: Mapping[str, str]) -> tuple["Dataset", ClassMatch]:
+        """As a model with these classes is scored on it, and which of its classes is which."""
+        dataset = self
+        named = has_class(dict(enumerate(self.classes)), ANY_OBJECT) or any(
+            has_class(classes, name) for name in class_map
+        )
+        if list(classes.values()) == [ANY_OBJECT] and self.classes and not named:
+            dataset = replace(
+                self,
+                classes=[ANY_OBJECT],
+                truths=tuple(rows * (np.arange(rows.shape[1]) != CLASS) for rows in self.truths),
+                key=key_of(self.key, ANY_OBJECT),
+                description=f"{self.description}, as one class",
+                notes=[*self.notes, "The model was trained with single_cls, so the classes are merged into one."],
+            )
+        return dataset, match_model(classes, dataset.classes, class_map)
 
     def boxes(self, index: int) -> np.ndarray:
         """(n, 5): x, y, width, height and class index of a photo's objects. Crowds and ignored ones are left out."""
@@ -117,7 +140,7 @@ def open_dataset(
     if max_detections < 1:
         raise InputError(f"max_detections must be at least 1, not {max_detections}.")
     path = _place(data, "val")
-    split = choose_split(find_splits(path), "val", path)
+    split = choose_split(splits := find_splits(path), "val", path)
     name = str(data) if data in (sample.NAME, download.NAME) else split.name
     annotations = split.read()
     entries = _choose(annotations.images, images, seed)
@@ -129,6 +152,9 @@ def open_dataset(
         download.fetch_photos([entry.file_name for entry in entries])
     dataset = _dataset(name, annotations, entries, seed, exif, photos)
 
+    for train in (each for each in splits if photos and each.role == "train" and each is not split):
+        leaks = health.of_leaks({photo.path: photo.sha256 for photo in dataset.photos}, train)
+        dataset = replace(dataset, findings=(*dataset.findings, *leaks))
     if data == sample.NAME:
         dataset = replace(dataset, smoke_set=True, notes=[sample.NOTE, *dataset.notes])
     notes = dataset.notes
@@ -238,10 +264,10 @@ def _unlabelled(folder: Path) -> Annotations:
 def _dataset(
     name: str, annotations: Annotations, entries: list[ImageEntry], seed: int | None, exif: ExifPolicy, photos: bool
 ) -> Dataset:
-    notes = list(annotations.notes)
+    notes, changes = list(annotations.notes), []
     if photos or annotations.fractions:
         checked = _check_all(lambda entry: _photo(entry, annotations.find_photo, exif), entries)
-        chosen = tuple(photo for photo, _ in checked)
+        chosen, changes = tuple(photo for photo, _ in checked), [shape.change for _, shape in checked]
         if turned := sum(shape.reoriented for _, shape in checked):
             policy = "applied" if exif == "apply" else "ignored"
             notes.append(
@@ -253,6 +279,7 @@ def _dataset(
     if annotations.fractions:
         truths = tuple(map(_in_pixels, truths, chosen))
     content = [(str(photo.id), photo.sha256, rows.tolist()) for photo, rows in zip(chosen, truths, strict=True)]
+    names = [photo.path.name or f"image {photo.id}" for photo in chosen]
     return Dataset(
         name=name,
         description=_describe(name, len(chosen), len(annotations.images), seed),
@@ -265,7 +292,18 @@ def _dataset(
         truths=truths,
         file_names={str(entry.id): entry.file_name for entry in annotations.images},
         categories=annotations.categories,
+        findings=(*health.of_boxes(truths, names), *health.of_reading(changes if photos else [], names)),
     )
+
+
+def _clipped(rows: np.ndarray, photo: Photo) -> np.ndarray:
+    limits = (photo.width or np.inf, photo.height or np.inf)
+    corners = np.stack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
+    cut = ((inside := corners.clip(0, limits)) != corners).any(axis=(0, 2))
+    rows = rows.copy()
+    rows[cut, :4] = np.hstack([inside[0], inside[1] - inside[0]])[cut]
+    rows[cut, AREA] = np.minimum(rows[cut, AREA], rows[cut, 2] * rows[cut, 3])
+    return rows
 
 
 def _in_pixels(fractions: np.ndarray, photo: Photo) -> np.ndarray:

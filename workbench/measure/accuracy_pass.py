@@ -1,7 +1,7 @@
 """The accuracy pass: run an artifact over a dataset, and score what it finds."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import InitVar, asdict, dataclass
 from pathlib import Path
 
 from workbench.datasets import classes
@@ -16,9 +16,11 @@ from workbench.runtimes import RUNTIMES
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
+from workbench.schema.manifest import Manifest
 from workbench.schema.notice import Kind, Notice
 from workbench.schema.precision import PRECISIONS
-from workbench.scoring import bootstrap, scores, threshold
+from workbench.scoring import bootstrap, mistakes, scores, threshold
+from workbench.scoring.confusion import swapped_names
 from workbench.system.host import Host, library_versions, using_host
 from workbench.system.progress import progress
 from workbench.system.storage import key_of, source_key
@@ -33,13 +35,21 @@ def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:
     return [other for other in hosts if other.versions == host.versions and (any_cpu or other.cpu == host.cpu)]
 
 
+def as_scored(dataset: Dataset, manifest: Manifest, class_map: Mapping[str, str]) -> tuple[Dataset, ClassMatch]:
+    """Labels are clipped to the photo if the detections are, and only then."""
+    return (dataset.clipped() if manifest.clip else dataset).for_model(manifest.classes, class_map)
+
+
 @dataclass
 class AccuracyPass:
     artifact: ArtifactFile
     runtime: str
     hosts: Sequence[Host]  # any of which may do any photo
     dataset: Dataset
-    classes: ClassMatch
+    class_map: InitVar[Mapping[str, str]]
+
+    def __post_init__(self, class_map: Mapping[str, str]) -> None:
+        self.dataset, self.classes = as_scored(self.dataset, self.artifact.manifest, class_map)
 
     @property
     def detections_key(self) -> str:
@@ -53,9 +63,14 @@ class AccuracyPass:
         data = (self.dataset.key, self.dataset.description, self.dataset.notes)
         scoring = (
             library_versions("pycocotools"),
-            source_key("datasets/*", "scoring/*", "measure/accuracy_pass", "measure/contradictions"),
+            source_key("datasets/*", "scoring/*", "measure/accuracy_pass", "measure/contradictions", "measure/gallery"),
         )
         return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
+
+    @property
+    def model_names(self) -> dict[int, str]:
+        """The model's name for each of the dataset's classes that it has."""
+        return {index: self.artifact.manifest.classes[slot] for slot, index in self.classes.index.items()}
 
     def detections(self, machines: Machines, label: str, time_limit: float) -> list[Detections]:
         """For each photo, with the model's own class slots."""
@@ -71,11 +86,14 @@ class AccuracyPass:
 
     def score(self, detections: list[Detections], folder: Path) -> Accuracy:
         notices = contradictions(self.artifact, detections)
+        names = {slot: self.dataset.classes[index] for slot, index in self.classes.index.items()}
         detections = [found.relabelled(self.classes.index) for found in detections]
         with using_host(alone=False):
             evaluation = scores.evaluate(self.dataset, detections)
             resamples = bootstrap.resample(evaluation.matches)
-        save_gallery(folder, self.key, self.dataset, detections)
+            best = threshold.best_threshold(evaluation.matches)
+            errors = mistakes.summarise(self.dataset, detections, best.value if best else 0)
+            notices += swapped_names(self.dataset, detections, self.model_names)
         if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
             notices.append(Notice(Kind.COLLAPSED, COLLAPSED))
         notices += classes.lacking_notices(self.classes, evaluation.by_class, evaluation.objects)
@@ -83,7 +101,7 @@ class AccuracyPass:
         if most > (top_k := self.artifact.manifest.top_k):
             text = f"A photo has {most:,} objects, and the manifest's top_k keeps {top_k:,} detections."
             notices.append(Notice(Kind.UNSURE_AP, text))
-        best = threshold.best_threshold(evaluation.matches)
+        save_gallery(folder, self.key, self.dataset, detections, best)
         return Accuracy(
             key=self.key,
             data=self.dataset.description,
@@ -100,4 +118,9 @@ class AccuracyPass:
             objects=evaluation.objects,
             threshold=best,
             curve=threshold.curve(evaluation.matches, best),
+            class_curves=dict(
+                zip(evaluation.by_class, map(threshold.class_curve, evaluation.matches.classes), strict=True)
+            ),
+            class_of_slot=names,
+            errors=errors,
         )

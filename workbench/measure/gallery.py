@@ -1,23 +1,32 @@
 """A row's confident detections beside the truth, kept in the results folder for looking at photos."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
+from workbench.datasets.annotations import CLASS, CROWD
 from workbench.datasets.dataset import Dataset
 from workbench.processing.photos import ExifPolicy
+from workbench.schema.accuracy import Threshold
 from workbench.schema.detections import Detections
 from workbench.system.storage import read_checked, write_text
 
-LOWEST_SCORE = 0.3
+LOWEST_SCORE = 0.1  # or half the row's threshold, if that is less
+FAINT_ONES = 30  # kept in each photo, below the threshold
 
 
 class ScoredPhoto(BaseModel):
     path: Path
     truth: list[list[float]]  # x, y, width, height, class index
+    ignored: list[list[float]] = []  # the same and the kind, of crowds and ignored objects
     found: list[list[float]]  # x, y, width, height, score, class index
+
+    def labels(self) -> np.ndarray:
+        """(n, 7), as a dataset holds them, but without their areas."""
+        return np.array([[*row[:5], 0, *(row[5:] or [0])] for row in self.truth + self.ignored]).reshape(-1, 7)
 
     def confident(self, min_score: float) -> Detections:
         return Detections.from_rows(self.found).above(min_score)
@@ -26,27 +35,37 @@ class ScoredPhoto(BaseModel):
 class Gallery(BaseModel):
     classes: list[str]
     exif: ExifPolicy
+    lowest_score: float = 0.3  # as formats 1 and 2 had it
     photos: list[ScoredPhoto] = Field(validation_alias=AliasChoices("photos", "exhibits"))  # as format 1 had it
+
+    def file_names(self) -> list[str]:
+        """Each photo's path below the folder that all share."""
+        root = os.path.commonpath([photo.path.parent for photo in self.photos])
+        return [photo.path.relative_to(root).as_posix() for photo in self.photos]
 
 
 def gallery_path(folder: Path, accuracy_key: str) -> Path:
     return folder / "detections" / f"{accuracy_key}.json"
 
 
-def save_gallery(folder: Path, accuracy_key: str, dataset: Dataset, detections: Sequence[Detections]) -> None:
-    photos = [
-        ScoredPhoto(
-            path=photo.path,
-            truth=dataset.boxes(index).round(1).tolist(),
-            found=np.asarray(found.above(LOWEST_SCORE)[:100]).round(2).tolist(),
+def save_gallery(
+    folder: Path, accuracy_key: str, dataset: Dataset, detections: Sequence[Detections], best: Threshold | None
+) -> None:
+    threshold = best.value if best else 1
+    lowest, photos = min(LOWEST_SCORE, threshold / 2), []
+    for photo, labels, found in zip(dataset.photos, dataset.truths, detections, strict=True):
+        rows = np.asarray(found.above(lowest)[: len(found.above(threshold)) + FAINT_ONES])
+        rows = np.column_stack([rows[:, :4].round(2), rows[:, 4:].round(7)])
+        labels, real = labels[:, [*range(CLASS + 1), CROWD]].round(2), labels[:, CROWD] == 0
+        photos.append(
+            ScoredPhoto(
+                path=photo.path, truth=labels[real, :-1].tolist(), ignored=labels[~real].tolist(), found=rows.tolist()
+            )
         )
-        for index, (photo, found) in enumerate(zip(dataset.photos, detections, strict=True))
-    ]
-    gallery = Gallery(classes=dataset.classes, exif=dataset.exif, photos=photos)
+    gallery = Gallery(classes=dataset.classes, exif=dataset.exif, lowest_score=lowest, photos=photos)
     write_text(gallery_path(folder, accuracy_key), gallery.model_dump_json())
 
 
 def read_gallery(folder: Path, accuracy_key: str) -> Gallery | None:
-    """None where the folder was copied without its detections, or to a machine without the photos."""
-    gallery = read_checked(Gallery, gallery_path(folder, accuracy_key))
-    return gallery if gallery and all(scored.path.is_file() for scored in gallery.photos) else None
+    """None where the folder was copied without its detections."""
+    return read_checked(Gallery, gallery_path(folder, accuracy_key))

@@ -1,5 +1,6 @@
 """How well-known exports lay out their outputs, and the manifest that reads each. docs/models.md shows this table."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ class Family(NamedTuple):
     manifest: tuple[str, ...]
 
 
+UNDECODED = (
+    "YOLOX and NanoDet export such rows undecoded, as offsets from their cells in strides, which no manifest reads. "
+    "Export the model with its decoding: YOLOX has --decode_in_inference, and for NanoDet, end `forward` with it."
+)
 _LETTERBOX = ("resize: letterbox", "antialias: false")
 _IMAGENET = ("mean: [0.485, 0.456, 0.406]", "std: [0.229, 0.224, 0.225]")
 
@@ -50,13 +55,22 @@ def mask_coefficients(shapes: Sequence[Shape]) -> int:
     return next((shape[1] or 0 for shape in shapes[1:] if len(shape) == 4), 0)
 
 
-def suggestions(shapes: Sequence[Shape], classes: int | None) -> str:
+def suggestions(shapes: Sequence[Shape], classes: int | None, size: tuple[int, int] | None = None) -> str:
     """For a refusal: the manifests of the families whose outputs have these shapes."""
     return "".join(
         f"\nThe outputs are shaped like those of {family.name}, which is read with:"
         + "".join(f"\n    {line}" for line in family.manifest)
         for family in fitting(shapes, classes)
+    ) + (
+        f"\nIt has a row for each cell of its grids. {UNDECODED}"
+        if size and has_a_row_for_each_cell(shapes, size)
+        else ""
     )
+
+
+def has_a_row_for_each_cell(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:
+    cells = [math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in (8, 16, 32, 64)]
+    return any(len(shape) == 3 and shape[1] in (cells[0], sum(cells[:3]), sum(cells)) for shape in shapes)
 
 
 def fitting(shapes: Sequence[Shape], classes: int | None) -> list[Family]:

@@ -83,7 +83,7 @@ def manifest_of(
         questions = "".join(f"{name}:  # {QUESTIONS[name]}\n" for name in missing)
         hints = f" It is an export of {recognised['family']}." if recognised else ""
         if {"decoder", "columns"} & set(missing):
-            hints += suggestions(signature.output_shapes, len(fields.get("classes", ())))
+            hints += suggestions(signature.output_shapes, len(fields.get("classes", ())), defaults.get("size"))
         raise InputError(
             f"Cannot tell the {' and '.join(missing)} of {path}. It has {signature}.{hints}\n"
             f"Fill this in and save it as {manifest_file}:\n\n{questions}{known}"
@@ -95,7 +95,9 @@ def manifest_of(
     try:
         _check_outputs(signature, manifest, listed=isinstance(written.get("classes"), list))
     except InputError as error:
-        raise InputError(f"{path}: {error}{suggestions(signature.output_shapes, manifest.slots)}") from None
+        raise InputError(
+            f"{path}: {error}{suggestions(signature.output_shapes, manifest.slots, manifest.size)}"
+        ) from None
     notices = [Notice(Kind.UNSURE_AP, GUESSED)] if guessed else []
     if not _precision_holds(path, signature, manifest):
         text = f"{manifest_file.name} says `precision: {manifest.precision}`, but the file is {signature.precision}"
@@ -128,11 +130,13 @@ def _from_inputs(path: Path, signature: Signature) -> tuple[dict[str, Any], dict
     ranks = [len(tensor.shape) for tensor in signature.inputs]
     position = ranks.index(max(ranks)) if ranks else 0
     if max(ranks, default=0) not in (3, 4) or signature.inputs[position].shape[:-3] not in ((), (1,), (None,)):
-        raise InputError(f"An input of {path} must be one RGB image, or a batch of one. It has {signature}.")
+        raise InputError(f"An input of {path} must be one image, or a batch of one. It has {signature}.")
     image = signature.inputs[position]
     shape = image.shape[-3:]
-    last = shape[2] == 3 and shape[0] != 3
+    last = shape[2] in (1, 3) and shape[0] not in (1, 3)
     defaults: dict[str, Any] = {"layout": "nhwc" if last else "nchw"}
+    if shape[2 if last else 0] == 1:
+        defaults["channels"] = "grey"
     if None not in (size := shape[:2] if last else shape[1:]):
         defaults["size"] = size
     if image.dtype == "uint8":  # raw pixels: any normalisation is inside the graph

@@ -9,6 +9,7 @@ from workbench.processing.geometry import Placement, place
 from workbench.schema.manifest import Processing
 
 LETTERBOX_GREY = 114
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as OpenCV and Pillow make grey
 STRIP_ROWS = 32  # A strip stays in the CPU's cache through all its steps, which halves the time.
 
 Strips = Iterator[tuple[slice, np.ndarray]]  # Some rows of a resized photo, and their pixels as (3, rows, width).
@@ -20,14 +21,16 @@ def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
     inner = place((photo.shape[0], photo.shape[1]), processing)
     resize = _antialiased if processing.antialias else _interpolated
     strips = resize(photo, inner.height, inner.width)  # first, so that the image reuses the memory that this frees
-    mean, std = np.reshape([processing.mean, processing.std], (2, 3, 1, 1))
+    planes = 1 if processing.channels == "grey" else 3
+    mean, std = np.reshape([processing.mean, processing.std], (2, 3, 1, 1))[:, :planes]
     gain, offset = (processing.scale / std).astype(np.float32), (mean / std).astype(np.float32)
-    image = np.empty((3, height, width), np.float32)
+    image = np.empty((planes, height, width), np.float32)
     if (inner.height, inner.width) != processing.size:
         image[:] = LETTERBOX_GREY * gain - offset
     inside = image[:, inner.top : inner.top + inner.height, inner.left : inner.left + inner.width]
     for rows, pixels in strips:
         strip = inside[:, rows]
+        pixels = np.tensordot(LUMA, pixels, 1) if planes == 1 else pixels
         strip[:] = pixels[::-1] if processing.channels == "bgr" else pixels
         if processing.scale == 1:
             strip.round(out=strip)  # so that they can be narrowed to uint8 without loss

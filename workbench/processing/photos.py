@@ -18,6 +18,7 @@ ExifPolicy = Literal["apply", "ignore"]
 AnyPhoto = str | os.PathLike[str] | bytes | np.ndarray  # a path, the bytes of a file, or (height, width, 3) RGB uint8
 
 MAX_PIXELS = 80_000_000
+FEW_BITS = 64  # The high byte of 16-bit levels stays under this where they fill at most 14 bits.
 # What shows a photo upright, for each EXIF orientation.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -37,6 +38,7 @@ class Shape:
     width: int
     height: int
     orientation: int
+    change: str = ""  # what reading does to its colours, if anything: a key of `datasets.health.CHANGES`
 
     @property
     def reoriented(self) -> bool:
@@ -70,8 +72,16 @@ def check_photo(path: Path) -> Shape:
     with _opened(path) as image:
         width, height = image.size
         image.draft(None, (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
-        _rgb(image)
-        return Shape(width, height, _orientation(image))
+        deep = image.mode.startswith("I") or any(";16" in str(tile.args) for tile in image.tile)  # type: ignore[attr-defined]
+        extra_bands = image.format == "TIFF" and image.getexif().get(ExifTags.Base.ExtraSamples) is not None
+        rgb, change = _rgb(image), ""
+        if deep and np.asarray(rgb).max() < FEW_BITS:
+            change = "few bits"
+        elif image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
+            change = "fourth band" if extra_bands else "transparency"
+        elif extra_bands and not image.has_transparency_data:
+            change = "dropped band"
+        return Shape(width, height, _orientation(image), change)
 
 
 def is_readable(path: Path) -> bool:

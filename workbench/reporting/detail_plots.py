@@ -1,5 +1,6 @@
 """The figures behind the main one. Each takes `ax=None` and returns the Axes."""
 
+import itertools
 import textwrap
 from typing import Any
 
@@ -9,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
+from workbench.analysis.failures import error_costs
 from workbench.analysis.frame import record_of
 from workbench.analysis.operators import PLAIN
 from workbench.analysis.wording import rounded, row_label
@@ -139,23 +141,38 @@ def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes
     return ax
 
 
+def plot_errors(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes:
+    """The AP50 that mending each kind of mistake would gain, for rows or for lines of `wb.error_costs`."""
+    lines = drawable(runs if "kind" in runs else error_costs(runs), "kind", "ap50_gain")
+    lines["row"] = [plain(row_label(line, lines.drop(columns="record"))) for line in lines.itertuples()]
+    gains = lines.pivot_table("ap50_gain", "kind", "row", sort=False)
+    return _bars(
+        gains, dict(zip(gains, itertools.cycle([INK, "#999999"]))), "AP50 that mending it would gain", "{:.1f}", ax
+    )
+
+
 def plot_groups(groups: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Milliseconds in each group of operators, with a bar for each runtime in the columns."""
-    groups = groups[groups.any(axis=1)]
-    ax = new_axes(ax, 1 + len(groups) * max(0.45, 0.17 * groups.shape[1]))
-    places, thickness = np.arange(len(groups)), 0.8 / groups.shape[1]
+    groups = groups[groups.any(axis=1)].rename(PLAIN)
+    return _bars(groups, {name: runtime_style(name)["color"] for name in groups}, "Time in one call (ms)", rounded, ax)
+
+
+def _bars(table: pd.DataFrame, colours: dict[str, str], measure: str, figures: Any, ax: Axes | None) -> Axes:
+    """For each line of the table, a bar for each column."""
+    ax = new_axes(ax, 1 + len(table) * max(0.4, 0.17 * table.shape[1]))
+    places, thickness = np.arange(len(table)), 0.8 / table.shape[1]
     handles = []
-    for index, runtime in enumerate(groups):
-        look = {
-            "color": runtime_style(runtime)["color"],
+    for index, name in enumerate(table):
+        look: dict[str, Any] = {
+            "color": colours[name],
             "hatch": ["", "///", "...", "xx"][index % 4],
             "edgecolor": "white",
         }
-        bars = ax.barh(places - 0.4 + (index + 0.5) * thickness, groups[runtime], thickness, label=runtime, **look)
-        ax.bar_label(bars, fmt=rounded, padding=2, fontsize=8)
+        bars = ax.barh(places - 0.4 + (index + 0.5) * thickness, table[name], thickness, label=name, **look)
+        ax.bar_label(bars, fmt=figures, padding=2, fontsize=8)
         handles.append(bars)
-    ax.set(xlabel="Time in one call (ms)", ylim=(len(groups) - 0.5, -0.5))
-    ax.set_yticks(places, [textwrap.fill(PLAIN.get(name, name), 16) for name in groups.index])
+    ax.set(xlabel=measure, ylim=(len(table) - 0.5, -0.5))
+    ax.set_yticks(places, [textwrap.fill(name, 16) for name in table.index])
     ax.grid(False, axis="y")
     ax.margins(x=0.14)
     add_legend(ax, handles)

@@ -7,18 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from workbench.analysis.frame import as_row, folder_of, record_of
-from workbench.analysis.wording import row_label
+from workbench.analysis.frame import as_row, record_of
 from workbench.measure import jobs
-from workbench.measure.gallery import Gallery, read_gallery
 from workbench.processing.photos import ExifPolicy, pixels_of, read_photo
-from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
+from workbench.reporting.style import PALETTE, new_axes, plain
 from workbench.schema.artifact import locate
 from workbench.schema.detections import BOX, Detections
-from workbench.scoring.agreement import count_pairs, overlaps
 from workbench.system.errors import InputError
 from workbench.system.host import usable_cores, using_host
 from workbench.system.storage import file_sha256, home_expanded
@@ -73,34 +69,3 @@ def draw_boxes(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping
         backing = {"facecolor": "white", "edgecolor": colour, "pad": 1, "alpha": 0.85}
         ax.text(max(x, 0), max(y, 0), name, fontsize=7, va="top", bbox=backing, clip_on=True)
     return ax
-
-
-def gallery_of(row: Any) -> Gallery | None:
-    accuracy = record_of(row).accuracy
-    return read_gallery(folder_of(row), accuracy.key) if accuracy else None
-
-
-def disagreements(first: Gallery, second: Gallery) -> list[int]:
-    """Positions of the photos on which one has a confident detection that the other lacks, the worst first."""
-    counts = []
-    for one, other in zip(first.photos, second.photos, strict=True):
-        ours, theirs = one.confident(CONFIDENT), other.confident(CONFIDENT)
-        counts.append(len(ours) + len(theirs) - 2 * count_pairs(overlaps(ours, theirs) >= 0.5))
-    return sorted((position for position, count in enumerate(counts) if count), key=lambda position: -counts[position])
-
-
-def photo_figure(
-    rows: pd.DataFrame, galleries: list[Gallery], position: int, min_score: float = CONFIDENT, width: float = WIDTH
-) -> Figure:
-    """One scored photo as each row saw it, with the true boxes dashed in white."""
-    pixels = read_photo(galleries[0].photos[position].path, galleries[0].exif)
-    down, across = (len(rows), 1) if width < WIDTH else (1, len(rows))
-    height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.4
-    figure = Figure((width, height * down), layout="constrained")
-    axes = figure.subplots(down, across, squeeze=False).flat
-    for ax, row, gallery in zip(axes, rows.itertuples(), galleries, strict=True):
-        scored = gallery.photos[position]
-        for x, y, *sides, _ in scored.truth:
-            ax.add_patch(Rectangle((x, y), *sides, fill=False, edgecolor="white", linestyle="--", linewidth=0.9))
-        draw_boxes(ax, pixels, scored.confident(min_score), dict(enumerate(gallery.classes)), row_label(row, rows))
-    return figure

@@ -13,7 +13,8 @@ from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
 from workbench.analysis import stored_verdict
-from workbench.analysis.frame import load
+from workbench.analysis.class_thresholds import Target
+from workbench.analysis.frame import load, record_of
 from workbench.schema.options import ReportOptions
 from workbench.schema.results_folder import ResultsFolder
 from workbench.system.errors import InputError
@@ -38,10 +39,16 @@ def report(
     notebook: One of your own, to render in place of the standard one. It finds the folders in `results`.
     """
     paths = [home_expanded(folder).resolve() for folder in folders]
-    load(paths)  # so that a bad folder gives its own message, and not a notebook's traceback
+    runs = load(paths)  # so that a bad folder gives its own message, and not a notebook's traceback
     source = home_expanded(notebook) if notebook else NOTEBOOKS / "sweep.ipynb"
     cells = _read(source)
-    chosen = validated(ReportOptions, ResultsFolder(paths[0]).options().given | options)
+    chosen = validated(ReportOptions, ResultsFolder(paths[0]).options().overridden(options))
+    if Target.of(chosen) and not any(
+        (accuracy := record_of(row).accuracy) and accuracy.class_curves for row in runs.itertuples()
+    ):
+        raise InputError(
+            "These records have no curves by class, which thresholds for each need. Sweep again, with data."
+        )
     target = home_expanded(out) if out else home_expanded(folders[0]) if len(paths) == 1 else Path("results/merged")
     target.mkdir(parents=True, exist_ok=True)
     # A user's notebook runs in its own folder, as in Jupyter. Relative paths do not show where that is.

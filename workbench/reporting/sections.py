@@ -44,16 +44,22 @@ class Report:
     untried = _for_each_panel("What could be faster still?", precisions.worth_trying)
     profile = _for_each_panel("Why is one runtime slower?", speed.gaps)
     published = _for_each_panel("Beside the published table", speed.published)
-    accuracy = _for_each_panel("Where is it weak?", weakness.weak_spots)
-    photos = _for_each_panel("Photos on which two rows disagree", weakness.disagreements)
+    _mistakes = _for_each_panel("Which mistakes cost most?", weakness.mistakes)
+    _weak_spots = _for_each_panel("Where is it weak?", weakness.weak_spots)
+    photos = _for_each_panel("Which photos fail?", weakness.worst_photos)
     costs = _for_each_panel("What else takes time?", speed.costs)
     thread_scaling = _for_each_panel("Do more threads help?", speed.thread_scaling)
     distributions = _for_each_panel("How steady is the latency?", speed.distributions)
 
+    # These two show several, so that a notebook of an earlier release gets the newer ones too.
     def table(self) -> None:
         self._tables()
         self._sizes()
         _show("How do the hosts compare?", "".join(hosts.between_hosts(self.runs, self.options)))
+
+    def accuracy(self) -> None:
+        self._mistakes()
+        self._weak_spots()
 
     def provenance(self) -> None:
         _show("How do I repeat this?", "".join(provenance.repeat(self.runs, self.options)))

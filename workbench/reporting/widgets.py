@@ -1,5 +1,6 @@
 """Controls for exploring results in JupyterLab. Reports hold none."""
 
+import functools
 import html
 import math
 from typing import Any
@@ -8,19 +9,21 @@ import ipywidgets
 import pandas as pd
 from matplotlib.figure import Figure
 
-from workbench.analysis.frame import as_runs
+from workbench.analysis.frame import as_runs, dataset_keys
+from workbench.analysis.panels import panels_of
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.stored_verdict import options_for
 from workbench.analysis.wording import row_label
-from workbench.measure.gallery import LOWEST_SCORE
-from workbench.reporting.drawing import CONFIDENT, gallery_of, photo_figure
 from workbench.reporting.main_plot import plot, plot_height
+from workbench.reporting.marked_photos import View, photo_figure, worst_first
 from workbench.reporting.style import WIDTH, image_bytes
 from workbench.schema.options import Limits
+from workbench.scoring.mistakes import KINDS
 from workbench.system.errors import InputError
 from workbench.system.validation import documented_by, validated
 
 SCREEN_DPI = 100
+ANY = "any"
 
 
 @documented_by(Limits)
@@ -30,7 +33,7 @@ def explorer(runs: pd.DataFrame, **limits: Any) -> ipywidgets.Tab:
     if runs.empty:
         raise InputError("No row was measured, so there is nothing to explore.")
     chosen = validated(Limits, options_for(runs).limits | limits)
-    return ipywidgets.Tab([_budget_tab(runs, chosen), _photo_tab(runs)], titles=["Budget", "Photos"])
+    return ipywidgets.Tab([_budget_tab(runs, chosen), _photo_tab(runs, chosen)], titles=["Budget", "Photos"])
 
 
 def _budget_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.VBox:
@@ -78,29 +81,62 @@ def _budget_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.VBox:
     return ipywidgets.VBox([_line([budget, end_to_end, rate]), _line(list(filters.values())), picture, verdict])
 
 
-def _photo_tab(runs: pd.DataFrame) -> ipywidgets.Widget:
-    galleries = {row.Index: gallery for row in runs.itertuples() if (gallery := gallery_of(row))}
-    if not galleries:
+def _photo_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.Widget:
+    views = {row.Index: view for row in runs.itertuples() if (view := View.of(row, row_label(row, runs)))}
+    if not views:
         return ipywidgets.Label("These rows have no scored photos on this machine.")
-    options = [(row_label(runs.loc[index], runs), index) for index in galleries]
-    left = ipywidgets.Dropdown(options=options, description="Left")
-    right = ipywidgets.Dropdown(options=options, value=options[-1][1], description="Right")
-    count = min(len(gallery.photos) for gallery in galleries.values())
-    position = ipywidgets.IntSlider(1, min=1, max=count, description="Photo", continuous_update=False)
-    score = ipywidgets.FloatSlider(
-        CONFIDENT, min=LOWEST_SCORE, max=1, step=0.05, description="Min. score", continuous_update=False
+    winners = [panel.subject.name for panel in panels_of(runs, chosen) if panel.subject is not None]
+    datasets, first = dataset_keys(runs), next(index for index in [*winners, *views] if index in views)
+    row = ipywidgets.Dropdown(
+        options=[(view.name, index) for index, view in views.items()], value=first, description="Row"
     )
-    picture = _picture()
+    other = ipywidgets.Dropdown(description="Against")
+    position = ipywidgets.IntSlider(1, min=1, description="Photo", continuous_update=False)
+    score = ipywidgets.FloatSlider(max=1, step=0.01, description="Min. score", continuous_update=False)
+    kind = ipywidgets.Dropdown(options=[ANY, *KINDS], description="Kind")
+    category = ipywidgets.Dropdown(description="Class")
+    caption, picture, busy = ipywidgets.Label(), _picture(), []
+
+    def choose_row(_: object = None) -> None:
+        """Only a row of the same dataset can stand beside it."""
+        view = views[row.value]
+        busy.append(True)
+        others = [
+            (each.name, index)
+            for index, each in views.items()
+            if index != row.value and datasets[index] == datasets[row.value]
+        ]
+        other.options, other.value = [("no other row", -1), *others], -1
+        category.options, category.value = [(ANY, ""), *((name, name) for name in view.gallery.classes)], ""
+        score.min, score.value = view.gallery.lowest_score, view.threshold
+        busy.clear()
+        update()
+
+    @functools.lru_cache(maxsize=1)
+    def chosen_photos(own: int, against: int, lowest: float, *filters: Any) -> tuple[list[View], list[int]]:
+        shown = [views[own]._replace(threshold=lowest), *([views[against]] if against >= 0 else [])]
+        worst = worst_first(shown, *filters)
+        faultless = [] if any(filters) else sorted(set(range(len(shown[0].gallery.photos))) - set(worst))
+        return shown, worst + faultless
 
     def update(_: object = None) -> None:
-        chosen = [left.value, right.value]
-        figure = photo_figure(runs.loc[chosen], [galleries[index] for index in chosen], position.value - 1, score.value)
-        picture.value = image_bytes(figure, dpi=SCREEN_DPI)
+        if busy:
+            return
+        filters = (None if kind.value == ANY else kind.value, category.value or None)
+        shown, positions = chosen_photos(row.value, other.value, score.value, *filters)
+        position.max = max(len(positions), 1)
+        if not positions:
+            caption.value, picture.value = "No photo has such a mistake.", b""
+            return
+        place = positions[position.value - 1]
+        caption.value = f"{shown[0].gallery.file_names()[place]}: {position.value} of {len(positions)}, the worst first"
+        picture.value = image_bytes(photo_figure(shown, place), dpi=SCREEN_DPI)
 
-    for control in (left, right, position, score):
+    row.observe(choose_row, "value")
+    for control in (other, position, score, kind, category):
         control.observe(update, "value")
-    update()
-    return ipywidgets.VBox([_line([left, right]), _line([position, score]), picture])
+    choose_row()
+    return ipywidgets.VBox([_line([row, other]), _line([position, score]), _line([kind, category]), caption, picture])
 
 
 def _picture() -> ipywidgets.Image:

@@ -39,6 +39,25 @@ class Threshold(BaseModel):
     doubt: str | None = None  # a sentence, if the photos are too few to trust it
 
 
+class ClassCurve(BaseModel):
+    """One class at IoU 0.5: of the `kept` detections that score at least each threshold, `hits` find an object."""
+
+    threshold: list[float]  # falling
+    kept: list[int]
+    hits: list[int]
+
+
+class Confusion(BaseModel):
+    category: str
+    predicted: str
+    count: int
+
+
+class Errors(BaseModel):
+    costs: dict[str, float]  # the AP50 that mending each kind of mistake would gain
+    confusions: list[Confusion]  # the commonest, at the row's threshold
+
+
 class Accuracy(Noticed):
     key: str
     data: str  # a phrase such as "the first 50 of 5,000 images of coco-val2017"
@@ -54,6 +73,9 @@ class Accuracy(Noticed):
     objects: dict[str, int] = {}  # in each class of `by_class`
     threshold: Threshold | None = None
     curve: Curve | None = None
+    class_curves: dict[str, ClassCurve] = {}  # from format 3 on, as are the next two
+    class_of_slot: dict[int, str] = {}  # the dataset's name for each of the model's slots that it has
+    errors: Errors | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -23,6 +23,15 @@ def _height_and_width(size: Any) -> Any:
     return sides * 2 if len(sides) == 1 else sides
 
 
+def _for_each_channel(values: Any) -> Any:
+    values = list(values) if isinstance(values, list | tuple) else [values]
+    return values * 3 if len(values) == 1 else values
+
+
+def _spelling(channels: Any) -> str:
+    return str(channels).lower().replace("gray", "grey").removesuffix("scale")
+
+
 def _names_by_slot(classes: Any) -> Any:
     return dict(enumerate(classes)) if isinstance(classes, list | tuple) else classes
 
@@ -50,9 +59,9 @@ class Processing(BaseModel):
     resize: Literal["stretch", "letterbox"] = "stretch"
     antialias: bool = True
     scale: Spread = 1 / 255
-    mean: tuple[float, float, float] = (0, 0, 0)
-    std: tuple[Spread, Spread, Spread] = (1, 1, 1)
-    channels: Literal["rgb", "bgr"] = "rgb"
+    mean: Annotated[tuple[float, float, float], BeforeValidator(_for_each_channel)] = (0, 0, 0)
+    std: Annotated[tuple[Spread, Spread, Spread], BeforeValidator(_for_each_channel)] = (1, 1, 1)
+    channels: Annotated[Literal["rgb", "bgr", "grey"], BeforeValidator(_spelling)] = "rgb"
     layout: Literal["nchw", "nhwc"] = "nchw"
     batched: bool = True
     image_input: Position = 0
@@ -68,7 +77,8 @@ class Processing(BaseModel):
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        shape = (3, *self.size) if self.layout == "nchw" else (*self.size, 3)
+        planes = 1 if self.channels == "grey" else 3
+        shape = (planes, *self.size) if self.layout == "nchw" else (*self.size, planes)
         return (1, *shape) if self.batched else shape
 
     @property

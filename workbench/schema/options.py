@@ -6,6 +6,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from workbench.system.errors import InputError
+
+TARGETS = ("min_precision", "min_recall")  # the limits that choose thresholds, and no row
+
 
 def _no_boolean(value: Any) -> Any:
     if isinstance(value, bool):
@@ -16,6 +20,7 @@ def _no_boolean(value: Any) -> Any:
 Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=1)]
 Positive = Annotated[float, BeforeValidator(_no_boolean), Field(gt=0, allow_inf_nan=False)]
 Points = Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, le=100)]
+Share = Annotated[Positive, Field(le=1)]
 
 
 class Options(BaseModel):
@@ -47,10 +52,16 @@ class Limits(Options):
     ap_tolerance: Points | None = Field(
         None, description="AP points to give up for a faster row. The default is 1, or max_ap_loss if that is more."
     )
+    min_precision: Share | None = Field(
+        None, description="Give each class the threshold that reaches this, from 0 to 1."
+    )
+    min_recall: Share | None = Field(None, description="The same for recall. Give one of the two.")
     end_to_end: bool = Field(False, description="Count pre- and post-processing in the latency.")
 
     @model_validator(mode="after")
-    def _frames_are_whole(self) -> Self:
+    def _together(self) -> Self:
+        if self.min_precision and self.min_recall:
+            raise InputError("One threshold sets both precision and recall. Give min_precision or min_recall.")
         vars(self)["end_to_end"] |= self.min_fps is not None  # without marking it as given
         return self
 
@@ -61,7 +72,12 @@ class Limits(Options):
 
 
 class ReportOptions(Limits):
-    photos: int = Field(0, ge=0, le=50, description="Show this many photos on which two rows disagree.")
+    photos: int = Field(0, ge=0, le=50, description="Show this many of the winner's worst photos.")
+
+    def overridden(self, options: dict[str, Any]) -> dict[str, Any]:
+        """What was given, under `options`. A target for the thresholds replaces one of either kind."""
+        replaced = TARGETS if options.keys() & TARGETS else ()
+        return {name: value for name, value in self.given.items() if name not in replaced} | options
 
     @property
     def given(self) -> dict[str, Any]:

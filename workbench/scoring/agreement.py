@@ -7,12 +7,16 @@ from scipy.optimize import linear_sum_assignment
 from workbench.schema.detections import Detections
 
 
-def overlaps(first: Detections, second: Detections) -> np.ndarray:
-    """(n, m) IoU; zero where the classes differ."""
+def box_overlaps(first: np.ndarray, second: np.ndarray, crowds: bool = False) -> np.ndarray:
+    """(n, m) IoU or, if the second are crowds, the share of each first box that lies inside them."""
     if not len(first) or not len(second):
         return np.zeros((len(first), len(second)))
-    boxes = [np.array(found.boxes, dtype=np.float64) for found in (first, second)]
-    return iou(*boxes, [False] * len(second)) * (first.classes[:, None] == second.classes)
+    return iou(np.array(first, np.float64), np.array(second, np.float64), [crowds] * len(second))
+
+
+def overlaps(first: Detections, second: Detections) -> np.ndarray:
+    """(n, m) IoU; zero where the classes differ."""
+    return box_overlaps(first.boxes, second.boxes) * (first.classes[:, None] == second.classes)
 
 
 def count_pairs(alike: np.ndarray) -> int:

@@ -108,13 +108,13 @@ def _optimism(matches: Matches) -> float:
     for index in range(len(classes)):
         own, hands = np.divmod(np.flatnonzero(owners == index), deals)
         hits, reported, counts = hit[:, own], counted[:, own], (object_owners == index).sum(axis=0)
-        apart = [_class_ap(hits[:, hands == hand], reported[:, hands == hand], n) for hand, n in enumerate(counts)]
-        gains.append(np.mean(apart) - _class_ap(hits, reported, counts.sum()))
+        apart = [class_ap(hits[:, hands == hand], reported[:, hands == hand], n) for hand, n in enumerate(counts)]
+        gains.append(np.mean(apart) - class_ap(hits, reported, counts.sum()))
     return round(float(np.mean(gains)) * deals / (deals - 1), 5)  # The hands together keep a share of the optimism.
 
 
-def _class_ap(hit: np.ndarray, counted: np.ndarray, objects: int) -> float:
-    """Unweighted AP of one class, from its (10, d) matches."""
+def class_ap(hit: np.ndarray, counted: np.ndarray, objects: int) -> float:
+    """Unweighted AP of one class, from its (IoU thresholds, d) matches."""
     peaks = hit.any(axis=0)
     reported = counted.cumsum(axis=1, dtype=np.int32)[:, peaks]
     return float(_area(hit[:, peaks].cumsum(axis=1).T, reported.T, objects).mean())

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from workbench.datasets.coco_fields import Prediction, check_box_convention, rea
 from workbench.datasets.dataset import Dataset, open_dataset
 from workbench.datasets.layouts.paths import parts_of, portable
 from workbench.schema.detections import Detections
-from workbench.scoring.agreement import overlaps
+from workbench.scoring.confusion import swapped_names
 from workbench.scoring.scores import evaluate
 from workbench.system.errors import InputError
 from workbench.system.storage import home_expanded
@@ -27,9 +26,23 @@ def score_file(
     """The 12 metrics, and sentences on what they rest on. `subset` is for `open_dataset`."""
     dataset = open_dataset(data, photos=False, **subset)
     detections, notes = read_predictions(home_expanded(path), dataset, class_map or {})
-    notes += _confusion(dataset, detections)
+    notes += [notice.text for notice in swapped_names(dataset, detections)]
+    labels = [Detections.from_rows(np.insert(dataset.boxes(at), 4, 1, axis=1)) for at in range(len(detections))]
+    if _overhangs(dataset, labels) and any(map(len, detections)) and not _overhangs(dataset, detections):
+        dataset = dataset.clipped()
+        notes.append("Some labels reach past their photo and no prediction does, so the labels are clipped too.")
     notes = [f"Scored on {dataset.description}.", *dataset.notes, *dataset.warnings, *notes]
     return evaluate(dataset, detections).metrics, notes
+
+
+def _overhangs(dataset: Dataset, boxes: list[Detections]) -> bool:
+    """By more than a pixel, in any photo whose size is known."""
+    return any(
+        (each.boxes[:, :2] < -1).any()
+        or (each.boxes[:, :2] + each.boxes[:, 2:] > (photo.width + 1, photo.height + 1)).any()
+        for each, photo in zip(boxes, dataset.photos, strict=True)
+        if photo.width and photo.height
+    )
 
 
 def read_predictions(path: Path, dataset: Dataset, class_map: Mapping[str, str]) -> tuple[list[Detections], list[str]]:
@@ -157,25 +170,3 @@ def _classes(
                 "If they hold a model's class indices, change those to the ids of the annotation file."
             )
     return [-1 if (own := index[each]) is None else own for each in categories], notes
-
-
-def _confusion(dataset: Dataset, detections: list[Detections]) -> list[str]:
-    """Says so if the boxes are right and their classes are not, as when two tools number the classes differently."""
-    pairs: Counter[tuple[int, int]] = Counter()
-    for index, found in enumerate(detections):
-        truths = dataset.boxes(index)
-        objects = Detections(truths[:, :4], np.ones(len(truths)), np.zeros(len(truths), int))
-        near = overlaps(objects, replace(found, classes=np.zeros(len(found), int))) >= 0.5
-        for truth, own in zip(truths, near, strict=True):
-            if own.any():
-                # Objects may overlap, so the true class wins unless another scores over twice as much.
-                votes = found.scores[own] * np.where(found.classes[own] == truth[4], 2, 1)
-                pairs[int(truth[4]), int(found.classes[own][votes.argmax()])] += 1
-    wrong = Counter({pair: count for pair, count in pairs.items() if pair[0] != pair[1]})
-    if wrong.total() < max(3, pairs.total() / 2):
-        return []
-    truth, guess = (dataset.classes[each] for each in wrong.most_common(1)[0][0])
-    return [
-        f"{wrong.total():,} of the {pairs.total():,} objects that were located have another class in the predictions, "
-        f"such as {guess!r} for {truth!r}. Check that both number the classes alike, or give names as `category`."
-    ]

@@ -1,11 +1,12 @@
-"""The one confidence threshold at which to run a detector. All classes are pooled, and a hit needs an IoU of 0.5."""
+"""Precision and recall against the confidence threshold, pooled and for each class. A hit needs an IoU of 0.5."""
 
 import numpy as np
 
-from workbench.schema.accuracy import Curve, Threshold
-from workbench.scoring.scores import Matches
+from workbench.schema.accuracy import ClassCurve, Curve, Threshold
+from workbench.scoring.scores import ClassMatches, Matches
 
 ENOUGH_PHOTOS, ENOUGH_OBJECTS = 30, 100
+POINTS = 100  # of a class's curve
 
 
 def best_threshold(matches: Matches) -> Threshold | None:
@@ -44,6 +45,24 @@ def curve(matches: Matches, best: Threshold | None) -> Curve | None:
         precision=(hits[kept - 1] / kept).tolist(),
         recall=(hits[kept - 1] / objects).tolist(),
     )
+
+
+def class_curve(matches: ClassMatches) -> ClassCurve:
+    """Where a hit has just been let through, since no other threshold gives both more precision and more recall."""
+    scores, hits = matches.score[matches.counted[0]], matches.hit[0, matches.counted[0]].cumsum()
+    ends = np.flatnonzero(np.diff(scores, append=-np.inf))
+    ends = ends[np.diff(hits[ends], prepend=0) > 0]
+    if len(ends) > POINTS:  # Those that no lower threshold matches in precision are the ones that a target picks.
+        precision = hits[ends] / (ends + 1)
+        best = ends[precision > np.append(np.maximum.accumulate(precision[::-1])[::-1][1:], 0)]
+        ends = np.union1d(_evenly(best, 3 * POINTS // 4), _evenly(ends, POINTS // 4))
+    below = np.append(scores, min(0, scores.min(initial=0)))[ends + 1]
+    thresholds = [_between(float(dropped), float(kept)) for dropped, kept in zip(below, scores[ends], strict=True)]
+    return ClassCurve(threshold=thresholds, kept=(ends + 1).tolist(), hits=hits[ends].tolist())
+
+
+def _evenly(items: np.ndarray, count: int) -> np.ndarray:
+    return items[np.linspace(0, len(items) - 1, count).round().astype(int)]
 
 
 def _ranked(matches: Matches) -> tuple[np.ndarray, np.ndarray, int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from workbench.analysis.class_thresholds import Target, class_thresholds
 from workbench.analysis.frame import record_of
 from workbench.measure.side_by_side import METHOD
 from workbench.runtimes import RUNTIMES
@@ -27,7 +28,7 @@ PACKAGES += ["psutil", "py-cpuinfo", "filelock"]
 RUNTIMES_NEED = {"executorch": ['nvidia-cuda-runtime==13.2.86; sys_platform == "linux"']}
 
 
-def write_device_files(folder: Path, rows: list[tuple[Any, ShippedRow]]) -> None:
+def write_device_files(folder: Path, rows: list[tuple[Any, ShippedRow]], aim: Target | None) -> None:
     """`rows` pairs each row of the DataFrame with what is shipped of it."""
     records = [shipped.record for _, shipped in rows]
     versions = {(library := RUNTIMES[record.runtime].library): record.host.versions[library] for record in records}
@@ -40,7 +41,9 @@ def write_device_files(folder: Path, rows: list[tuple[Any, ShippedRow]]) -> None
     write_text(folder / "requirements.txt", _requirements(versions, records[0].host.versions))
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined)
     pages.filters |= {"text": markdown_text, "quoted": shlex.quote}
-    write_text(folder / "README.md", pages.get_template("README.md.j2").render(rows=[_facts(*row) for row in rows]))
+    write_text(
+        folder / "README.md", pages.get_template("README.md.j2").render(rows=[_facts(*row, aim) for row in rows])
+    )
 
 
 def _requirements(runtimes: dict[str, str], measured: dict[str, str]) -> str:
@@ -53,13 +56,15 @@ def _requirements(runtimes: dict[str, str], measured: dict[str, str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _facts(row: Any, shipped: ShippedRow) -> dict[str, Any]:
+def _facts(row: Any, shipped: ShippedRow, aim: Target | None) -> dict[str, Any]:
     record, notes = shipped.record, row.warnings.splitlines()
     if (timing := record_of(row).timing) and timing.method != METHOD:
         notes.append("Another release measured this row, with its own processing. Measure again to be sure of the AP.")
     if accuracy := record.accuracy:
         notes += [*accuracy.notes, accuracy.threshold and accuracy.threshold.doubt]
     return row._asdict() | {
+        "aim": aim,
+        "by_class": class_thresholds(accuracy, aim) if aim and accuracy else [],
         "name": shipped.name,
         "shipped": shipped.file,
         "method": record.artifact and record.artifact.method,

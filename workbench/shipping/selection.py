@@ -12,7 +12,7 @@ from workbench.analysis.frame import load
 from workbench.analysis.panels import panels_of
 from workbench.analysis.stored_verdict import Decision, StoredVerdict
 from workbench.runtimes import RUNTIMES
-from workbench.schema.options import ReportOptions
+from workbench.schema.options import TARGETS, ReportOptions
 from workbench.schema.results_folder import ResultsFolder
 from workbench.schema.row_id import RowId
 from workbench.shipping.copies import NO_FILE
@@ -22,11 +22,16 @@ from workbench.system.progress import say
 from workbench.system.validation import validated
 
 
-def rows_to_ship(folders: Sequence[Path], limits: dict[str, Any], names: dict[str, Any], every: bool) -> pd.DataFrame:
-    """The chosen row and, with `every`, then all others within the limits. `names` are parts of a `RowId`."""
-    verdict = StoredVerdict.beside(folders[0]) if len(folders) == 1 and not (limits or names) else None
+def rows_to_ship(
+    folders: Sequence[Path], limits: dict[str, Any], names: dict[str, Any], every: bool
+) -> tuple[pd.DataFrame, ReportOptions]:
+    """The chosen row and, with `every`, all others that fit; and the limits in force. `names` are parts of a RowId."""
+    verdict = StoredVerdict.beside(folders[0]) if len(folders) == 1 and not (limits.keys() - TARGETS or names) else None
     if verdict and verdict.decision:
-        runs, options = load(verdict.folders(folders[0])), validated(ReportOptions, verdict.limits)
+        runs, options = (
+            load(verdict.folders(folders[0])),
+            validated(ReportOptions, validated(ReportOptions, verdict.limits).overridden(limits)),
+        )
         again = f"workbench report {shlex.quote(str(folders[0]))}"
         best = _of_the_verdict(verdict.decision, runs, again)
         if not verdict.is_current(folders[0]):
@@ -34,17 +39,17 @@ def rows_to_ship(folders: Sequence[Path], limits: dict[str, Any], names: dict[st
         sentence, says_ship = verdict.decision.text, verdict.decision.ship
     else:
         runs = _named(load(folders), names)
-        options = validated(ReportOptions, ResultsFolder(folders[0]).options().given | limits)
+        options = validated(ReportOptions, ResultsFolder(folders[0]).options().overridden(limits))
         advice = _advice(runs, options)
         best, sentence, says_ship = advice.best, str(advice), advice.says_ship
     if not says_ship:
         say(f"Take care. {sentence}")
     chosen = runs[runs.record == best.record]
     if not every:
-        return chosen
+        return chosen, options
     others = runs[(runs.status == "ok") & ~runs.stale & _has_file(runs) & (runs.record != best.record)]
     others = others[(others.ap.notna() == pd.notna(best.ap)) & (others.host == best.host) & fits(others, options)]
-    return pd.concat([chosen, others.sort_values("latency_ms")])  # a file takes the thread count of its first row
+    return pd.concat([chosen, others.sort_values("latency_ms")]), options  # a file takes its first row's threads
 
 
 def _of_the_verdict(decision: Decision, runs: pd.DataFrame, again: str) -> pd.Series:

@@ -7,12 +7,14 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis import stored_verdict
+from workbench.analysis.class_thresholds import Target, class_thresholds, doubts, pooled_threshold
 from workbench.analysis.frame import as_runs, folder_of, record_of
 from workbench.analysis.standing import changed_file
 from workbench.analysis.stored_verdict import StoredVerdict
-from workbench.analysis.wording import row_label
+from workbench.analysis.wording import listing, row_label
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile, last_seen
+from workbench.schema.options import Limits
 from workbench.schema.row_id import RowId
 from workbench.shipping import check
 from workbench.shipping.copies import NO_FILE, Copies
@@ -23,30 +25,41 @@ from workbench.system.errors import InputError, UnavailableError
 from workbench.system.host import usable_cores, using_host
 from workbench.system.progress import say
 from workbench.system.storage import file_sha256, file_stem, home_expanded, read_checked, write_text
+from workbench.system.validation import validated
 from workbench.system.worker import Worker, WorkerError
 
 
-def ship(rows: pd.Series | pd.DataFrame, out: str | Path) -> Path:
+def ship(
+    rows: pd.Series | pd.DataFrame,
+    out: str | Path,
+    *,
+    min_precision: float | None = None,
+    min_recall: float | None = None,
+) -> Path:
     """Write a folder that runs these rows on a device, and return its path.
 
     rows: One row, such as `recommend(runs).best`, or a DataFrame of several, of which the first is the default.
     out: A new or empty folder, or one that `ship` wrote before. Files that you added to it stay.
+    min_precision, min_recall: One of them, from 0 to 1, gives each class the threshold at which it reaches that.
     """
     if rows is None or (runs := as_runs(rows)).empty:
         raise InputError("There is no row to ship.")
     artifacts = [measured_file(row) for row in runs.itertuples()]
+    aim = Target.of(validated(Limits, {"min_precision": min_precision, "min_recall": min_recall}))
+    thresholds = [_thresholds(row, aim) if aim else {} for row in runs.itertuples()]
     _say_if_not_the_verdict(runs.iloc[0])
     with replacing_shipment(target := home_expanded(out)) as folder:
         check.draw_photo(folder)
         copies, shipped, described = Copies(folder), dict[object, ShippedRow](), []
-        for row, artifact in zip(runs.itertuples(), artifacts, strict=True):
+        for row, artifact, by_slot in zip(runs.itertuples(), artifacts, thresholds, strict=True):
             # The same file at another thread count, or on another host, is nothing more to ship.
             if (identity := (row.model, row.runtime, artifact.key)) not in shipped:
                 name = file_stem(row.model, row.runtime, row.precision)
                 name += f"-{len(shipped) + 1}" if any(name == other.name for other in shipped.values()) else ""
                 shipped[identity] = _shipped(row, name, copies.add(row.model, artifact), folder)
+                shipped[identity].thresholds = by_slot
                 described.append((row, shipped[identity]))
-        write_device_files(folder, described)
+        write_device_files(folder, described, aim)
         files = {path.relative_to(folder).as_posix(): file_sha256(path) for path in folder.rglob("*") if path.is_file()}
         write_text(folder / INDEX, Shipment(rows=list(shipped.values()), files=files).model_dump_json())
     return target
@@ -76,6 +89,22 @@ def how_to_remake(row: Any) -> str:
     if " --out " not in command:
         command += f" --out {shlex.quote(str(folder_of(row)))}"
     return f"This makes and measures it again:\n  {command}"
+
+
+def _thresholds(row: Any, aim: Target) -> dict[int, float]:
+    record = record_of(row)
+    if not (record.accuracy and record.artifact):
+        raise InputError(f"{row.model} has no AP, so no threshold can be set for {aim}.")
+    lines = class_thresholds(record.accuracy, aim)
+    if said := doubts(lines):
+        say(f"For {aim}: {said}")
+    by_class, others = {line.category: line.threshold for line in lines}, pooled_threshold(record.accuracy, aim)
+    if unscored := record.accuracy.unmatched_model_classes:
+        say(f"The data lacks {listing(unscored)}, which got {others:.7g}.")
+    return {
+        slot: by_class.get(record.accuracy.class_of_slot.get(slot, ""), others)
+        for slot in record.artifact.manifest.classes
+    }
 
 
 def _say_if_not_the_verdict(row: pd.Series) -> None:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.detector import Detector, named
 from workbench.processing.photos import AnyPhoto
 from workbench.shipping.check import check_fault
@@ -35,12 +37,18 @@ class ShippedDetector:
         elif threshold is None and not measured:
             say(f"This row has no measured threshold, so {FALLBACK_THRESHOLD} is used.")
         self.threshold = threshold if threshold is not None else measured.value if measured else FALLBACK_THRESHOLD
+        self._by_slot = self.row.thresholds if threshold is None else {}
+        self.thresholds = {artifact.manifest.classes[slot]: value for slot, value in self._by_slot.items()}
+        self.threshold = min(self._by_slot.values(), default=self.threshold)
         threads = threads or min(record.threads, usable_cores())
         self._detector = Detector.load(artifact, record.runtime, threads, record.exif)
 
     def __call__(self, photo: AnyPhoto) -> list[dict[str, Any]]:
         """Best first: `category`, `bbox` as x, y, width and height in the photo's pixels, and `score`."""
-        return list(named(self._detector(photo, self.threshold), self._detector.manifest))
+        found = self._detector(photo, self.threshold)
+        if self._by_slot:
+            found = found[found.scores >= np.array([self._by_slot.get(slot, 0) for slot in found.classes.tolist()])]
+        return list(named(found, self._detector.manifest))
 
     def check(self) -> str | None:
         """None if this machine computes the same on the folder's synthetic photo, or else what differs."""

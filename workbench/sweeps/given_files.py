@@ -23,6 +23,11 @@ def program_files(spec: Spec) -> list[tuple[Path, str | None]]:
     """The exported files that a spec names, or none if it names something to export."""
     files: list[tuple[Path, str | None]] = []
     for path, method in map(split_method, spec.parts if spec.is_path else []):
+        if _is_openvino_ir(path):
+            raise InputError(
+                f"{path} is in OpenVINO's IR, which is not read. Give the ONNX export of the same model, which "
+                f"OpenVINO runs here too. For Ultralytics: {free_size_export(Path('best.pt'))}"
+            )
         if path.is_dir() and not (path / "config.json").exists():
             inside = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in PROGRAM_SUFFIXES)
             if not inside:
@@ -38,6 +43,12 @@ def program_files(spec: Spec) -> list[tuple[Path, str | None]]:
         elif len(spec.parts) > 1 or not (path.is_dir() or path.suffix.lower() in CHECKPOINT_SUFFIXES):
             raise InputError(f"{path} is not an .onnx or .pte file, or an RF-DETR .pth checkpoint. Export it first.")
     return files
+
+
+def _is_openvino_ir(path: Path) -> bool:
+    files = list(path.glob("[!.]*")) if path.is_dir() else [path]
+    pairs = any(file.with_suffix(".xml").is_file() and file.with_suffix(".bin").is_file() for file in files)
+    return pairs and not any(file.suffix.lower() in (*PROGRAM_SUFFIXES, *CHECKPOINT_SUFFIXES, ".pt") for file in files)
 
 
 def free_size_export(checkpoint: Path) -> str:

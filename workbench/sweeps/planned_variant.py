@@ -7,6 +7,7 @@ from workbench.export.recipe import Recipe
 from workbench.models.source import Source
 from workbench.runtimes import Runtime
 from workbench.schema.artifact import ArtifactFile
+from workbench.schema.notice import Notice
 from workbench.schema.row_id import RowId
 from workbench.schema.search import SizeSearch
 from workbench.system.host import Host
@@ -46,6 +47,12 @@ class Variant:
 
     def at(self, state: State) -> "Variant":
         return replace(self, state=state)
+
+    def noting(self, notices: list[Notice]) -> "Variant":
+        if not (notices and isinstance(self.state, Ready)):
+            return self
+        artifact = self.state.artifact.model_copy(update={"notices": self.state.artifact.notices + notices})
+        return self.at(self.state._replace(artifact=artifact))
 
     def ready(self, artifact: ArtifactFile, recipe: Recipe | None = None) -> "Variant":
         """The manifest tells a session the precision, which the bytes do not where they serve several."""

@@ -47,7 +47,7 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
         with folder.claimed():
             plan = find_weights(plan, dataset, download=True)
             folder.save_options(settings)
-            plan = make_files(plan, dataset, machines)
+            plan = make_files(plan, dataset)
             for spec, side in sides.items():
                 assert dataset is not None
                 finalists = finalists_of(Scout(spec, plan, dataset, machines, folder), side)

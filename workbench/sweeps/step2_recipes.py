@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.datasets.classes import COCO_CLASSES, has_class, match_model
+from workbench.datasets.classes import COCO_CLASSES, has_class
 from workbench.datasets.dataset import Dataset, has_train_split, open_calibration
 from workbench.export.recipe import Budget, Recipe
 from workbench.lowering.convolution_forms import AUTO
@@ -55,8 +55,8 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
             if calibration is None:  # the user's own file still runs as it is
                 return variant.at(Failure(UnavailableError(NO_CALIBRATION)))
             if variant.gets_ap:
-                index = _label_index(dict(classes).get(variant.model, {}), calibration, settings.class_map)
-                budget = Budget(settings.max_ap_loss, calibration, index)
+                labels = _labels(dict(classes).get(variant.model, {}), calibration, settings.class_map)
+                budget = Budget(settings.max_ap_loss, *labels)
                 recipe = replace(recipe, calibration=calibration.photos, budget=budget)
             else:
                 recipe = replace(recipe, calibration=calibration.photos[:UNTRAINED_CALIBRATION_PHOTOS])
@@ -98,12 +98,13 @@ def _distinct(calibration: Dataset, scored: set[str]) -> Dataset:
     return calibration.part(sorted(index for sha256, index in first.items() if sha256 not in scored))
 
 
-def _label_index(classes: dict[int, str], calibration: Dataset, class_map: dict[str, str]) -> dict[int, int]:
+def _labels(classes: dict[int, str], calibration: Dataset, class_map: dict[str, str]) -> tuple[Dataset, dict[int, int]]:
     """Photos whose labels name none of the model's classes serve as unlabelled ones."""
     try:
-        return dict(match_model(classes, calibration.classes, class_map).index)
+        dataset, match = calibration.for_model(classes, class_map)
     except InputError:
-        return {}
+        return calibration, {}
+    return dataset, dict(match.index)
 
 
 def _weights(source: Source, download: bool) -> Weights | Failure | None:
@@ -149,6 +150,6 @@ def _check_classes(known: list[tuple[str, dict[int, str]]], dataset: Dataset, cl
             raise unknown("model class", name, {each for _, names in known for each in names.values()})
     for model, names in known:
         try:
-            match_model(names, dataset.classes, class_map)
+            dataset.for_model(names, class_map)
         except InputError as error:
             raise InputError(f"{model}: {error} (See `class_map` and `data`.)") from None

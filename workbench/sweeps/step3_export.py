@@ -1,38 +1,46 @@
-"""Step 3: make each recipe's file, unless the cache has it."""
+"""Step 3: make each recipe's file, unless the cache has it, and check the files before they are timed."""
 
 import contextlib
-import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import RootModel
-
 from workbench.datasets.dataset import Dataset
-from workbench.export.checking import check_against_onnxruntime
 from workbench.export.pool import export_all
 from workbench.export.recipe import Recipe
-from workbench.measure.machines import Machines
-from workbench.schema.format import ONNX
-from workbench.schema.notice import Notice
 from workbench.schema.precision import FULL
+from workbench.sweeps.early_checks import checked_on_its_runtime, is_users_module, setup_findings
 from workbench.sweeps.given_files import not_convertible
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
-from workbench.sweeps.planned_variant import Failure, Ready, Variant
+from workbench.sweeps.planned_variant import Failure, Variant
 from workbench.sweeps.step1_plan import Plan
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.host import library_versions, this_cpu, using_host
 from workbench.system.progress import progress
-from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
-from workbench.system.worker import StandingWorker, WorkerError
+from workbench.system.worker import StandingWorker
 
 
-def make_files(plan: Plan, dataset: Dataset | None, machines: Machines) -> Plan:
-    """Export what is missing, and check what can be checked before any timing."""
-    return check_other_readers(export_missing(plan))
+def make_files(plan: Plan, dataset: Dataset | None) -> Plan:
+    """Export what is missing. With a dataset, users' manifests are checked on it, before the long search for int8."""
+
+    def is_needed_first(variant: Variant) -> bool:
+        return isinstance(variant.state, Recipe) and is_users_module(variant.state) and variant.precision == FULL
+
+    with contextlib.closing(StandingWorker()) as helper:
+        plan = export_missing(plan, is_needed_first)
+        findings = setup_findings(plan, dataset, helper) if dataset else {}
+        plan = export_missing(plan)
+        # A module that has only int8 rows is checked on one of those.
+        findings |= setup_findings(plan, dataset, helper, skip=findings) if dataset else {}
+        return plan.after(
+            lambda variant: checked_on_its_runtime(variant, plan, helper).noting(findings.get(variant.model, []))
+        )
 
 
-def export_missing(plan: Plan) -> Plan:
+def export_missing(plan: Plan, wanted: Callable[[Variant], bool] = bool) -> Plan:
     """Each recipe as its artifact, or as what went wrong."""
-    recipes = {variant.state.key: variant.state for variant in plan.variants if isinstance(variant.state, Recipe)}
+    recipes = {
+        variant.state.key: variant.state
+        for variant in filter(wanted, plan.variants)
+        if isinstance(variant.state, Recipe)
+    }
     if not recipes:
         return plan
     photo, limit = Path(str(first_photo().source)), plan.settings.time_limit or STAGE_SECONDS
@@ -53,7 +61,7 @@ def export_missing(plan: Plan) -> Plan:
             bar.set_postfix_str("; ".join(under_way.values()))
 
     def exported(variant: Variant) -> Variant:
-        if not isinstance(recipe := variant.state, Recipe):
+        if not isinstance(recipe := variant.state, Recipe) or recipe.key not in recipes:
             return variant
         if artifact := recipe.cached():
             return variant.ready(artifact, recipe)
@@ -63,33 +71,3 @@ def export_missing(plan: Plan) -> Plan:
         return variant.at(Failure(error, "export"))
 
     return plan.after(exported)
-
-
-def check_other_readers(plan: Plan) -> Plan:
-    """Check each float ONNX file on a runtime other than ONNX Runtime against that one, once."""
-
-    def checked(variant: Variant) -> Variant:
-        state, runtime = variant.state, variant.runtime
-        reads_too = runtime.format == ONNX and runtime.name != "onnxruntime" and variant.precision in (FULL, "fp16")
-        if not (isinstance(state, Ready) and reads_too and importlib.util.find_spec(runtime.library)):
-            return variant
-        versions = library_versions("onnxruntime", runtime.library)
-        key = key_of(state.artifact.key, runtime.name, versions, this_cpu().kind, source_key("export/checking"))
-        path, stored = cache_dir() / "signatures" / f"check-{key}.json", RootModel[list[Notice]]
-        if (notices := read_checked(stored, path)) is None:
-            try:
-                with using_host(alone=False):
-                    worker = helper.get(plan.settings.time_limit or STAGE_SECONDS)
-                    notices = stored(
-                        worker.call(check_against_onnxruntime, state.artifact, runtime.name, first_photo().pixels())
-                    )
-            except UnavailableError as error:
-                return variant.at(Failure(error, "export"))
-            except (WorkerError, InputError):  # its row will fail, and say why
-                return variant
-            write_text(path, notices.model_dump_json())
-        artifact = state.artifact.model_copy(update={"notices": state.artifact.notices + notices.root})
-        return variant.at(state._replace(artifact=artifact))
-
-    with contextlib.closing(StandingWorker()) as helper:
-        return plan.after(checked)

@@ -1,9 +1,8 @@
 """Step 5: score each row, and save it."""
 
-from workbench.datasets.classes import match_model
 from workbench.datasets.dataset import Dataset
 from workbench.measure.accuracy_pass import AccuracyPass, peers
-from workbench.measure.gallery import gallery_path
+from workbench.measure.gallery import read_gallery
 from workbench.measure.machines import Machines
 from workbench.schema.accuracy import Accuracy
 from workbench.schema.artifact import ArtifactFile
@@ -26,9 +25,8 @@ def score_rows(
         if not (dataset and artifact.manifest.trained):
             return None
         hosts = peers(record.host, machines.hosts, artifact.manifest.precision)
-        classes = match_model(artifact.manifest.classes, dataset.classes, settings.class_map)
-        job = AccuracyPass(artifact, record.runtime, hosts, dataset, classes)
-        if gallery_path(folder.path, job.key).exists():
+        job = AccuracyPass(artifact, record.runtime, hosts, dataset, settings.class_map)
+        if read_gallery(folder.path, job.key):
             scored.update({old.accuracy.key: old.accuracy for old in folder.earlier(record) if old.accuracy})
         if job.key not in scored:
             limit = settings.time_limit or STAGE_SECONDS + SECONDS_PER_IMAGE * len(dataset.photos)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from workbench.datasets.annotations import Split
 from workbench.datasets.layouts import coco, voc, yolo
+from workbench.datasets.layouts.foreign import refuse_foreign
 from workbench.system.errors import InputError
 
 # What each needs, and its function. The first that finds a val split is used, or else the first that finds any.
@@ -16,6 +17,8 @@ LAYOUTS: dict[str, Callable[[Path], list[Split]]] = {
 
 
 def find_splits(path: Path) -> list[Split]:
+    if path.is_file():
+        refuse_foreign(path)
     first: list[Split] = []
     for find in LAYOUTS.values():
         splits = find(path)
@@ -29,6 +32,7 @@ def choose_split(splits: list[Split], role: str, path: Path) -> Split:
     """The split with that role, or else the only one."""
     candidates = [split for split in splits if split.role == role] or splits
     if not candidates:
+        refuse_foreign(path)
         raise InputError(f"{path} has no {', no '.join(LAYOUTS)}.")
     if len(candidates) > 1:
         folder = path if path.is_dir() else path.parent

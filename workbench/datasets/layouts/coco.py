@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from workbench.datasets.annotations import AREA, IGNORED, Annotations, Split, repair
 from workbench.datasets.classes import distinct_names, plain_name
 from workbench.datasets.coco_fields import Annotation, AnnotationFile, check_box_convention, read_json, validated
-from workbench.datasets.layouts.paths import SPLITS, PhotoFinder, base_of, is_hidden, split_of
+from workbench.datasets.layouts.paths import SPLITS, PhotoFinder, base_of, find_images, is_hidden, split_of
 from workbench.system.errors import InputError
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
@@ -44,7 +44,14 @@ def _split(file: Path, role: str | None) -> Split:
     base = base_of(file)
     parts = [base.parent.name, base.name] if base.name.casefold() in SPLITS else [base.name]
     name = "/".join(parts if file.stem in TOOL_FILE_NAMES else [*parts, file.stem])
-    return Split(role, file, name, partial(read_annotations, file))
+    large = os.path.isfile(file) and file.stat().st_size > PARSED_UP_TO_BYTES  # noqa: PTH113 - a closed folder too
+    return Split(
+        role, file, name, partial(read_annotations, file), partial(_photos_by_folder, base, role) if large else None
+    )
+
+
+def _photos_by_folder(base: Path, role: str | None) -> list[Path]:
+    return [base / name for name in find_images(base) if split_of(str(Path(base.name, name).parent)) == role]
 
 
 def _may_be_annotations(path: Path) -> bool:

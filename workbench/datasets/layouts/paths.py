@@ -18,6 +18,7 @@ SPLITS = {
     "test": "test", "testing": "test",
 }  # fmt: skip
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
+IMAGE_SUFFIXES |= {".jp2", ".jpeg2000", ".mpo", ".jfif"}
 PHOTO_FOLDERS = ("images", "jpegimages", "pngimages", "image", "imgs", "img")
 
 
@@ -68,12 +69,14 @@ def is_hidden(relative_path: str) -> bool:
 
 
 def counterparts(folder: Path, own: Collection[str], others: Collection[str]) -> list[Path]:
-    """Such as pets/labels/val for pets/images/val: the last part that is one of `own` becomes one of `others`."""
-    for part in (folder, *folder.parents):
-        if part.name.casefold() in own:
-            beside = sorted(part.parent.glob("*/"))
-            return [each / folder.relative_to(part) for each in beside if each.name.casefold() in others]
-    return []
+    """Such as labels/val for images/val: a part that is one of `own` becomes one of `others`. The nearest first."""
+    return [
+        beside / folder.relative_to(part)
+        for part in (folder, *folder.parents)
+        if part.name.casefold() in own
+        for beside in sorted(part.parent.glob("*/"))
+        if beside.name.casefold() in others
+    ]
 
 
 def named_by_stem(photos: Sequence[Path]) -> list[ImageEntry]:

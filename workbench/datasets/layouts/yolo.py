@@ -1,5 +1,6 @@
 """YOLO: a text file of boxes for each photo, and a data.yaml or a list of classes."""
 
+import json
 import math
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import platformdirs
 
 from workbench.datasets.annotations import Annotations, Split, by_image, repair
 from workbench.datasets.archives import is_unpacked
@@ -70,9 +72,18 @@ def _described(file: Path) -> list[Split]:
     for role, written in entries.items():
         places = [_locate(file, str(fields.get("path") or ""), str(each)) for each in written]
         if role == "val" or all(place.exists() for place in places):
-            read = partial(_read, places, file, notes)
-            splits.append(Split(role, file if role == "val" else places[0], f"{name}/{role}", read))
+            read = partial(_read, places, file, notes + _moved(file, str(fields.get("path") or ""), places[0]))
+            listing = partial(_all_photos, places, file)
+            splits.append(Split(role, file if role == "val" else places[0], f"{name}/{role}", read, listing))
     return splits
+
+
+def _moved(file: Path, root: str, place: Path) -> list[str]:
+    """A note if `path` names a dataset that is not here, and the photos beside the file stand in for it."""
+    named = paths.parts_of(root)[-1:]
+    if not "".join(named).strip(".~") or named[0] in place.parts or is_unpacked(file):
+        return []
+    return [f"{file.name} says `path: {root}`, which is not here, so the photos beside it are used."]
 
 
 def _locate(file: Path, root: str, entry: str) -> Path:
@@ -89,9 +100,19 @@ def _locate(file: Path, root: str, entry: str) -> Path:
     elif not root.strip(".") and entry.startswith("../"):  # Roboflow writes ../ before folders that lie beside it.
         places = [*beside[:1], file.parent / written, *beside]
     else:
-        places = [file.parent / written, *beside, file.parent.parent / written]
+        roots = _dataset_roots(file) if root.strip("./") else []
+        places = [file.parent / written, *(each / written for each in roots), *beside, file.parent.parent / written]
     # Links stay unresolved, because the labels lie beside the link. os.path.exists takes a closed folder for absent.
     return Path(os.path.normpath(next(filter(os.path.exists, places), places[0])))
+
+
+def _dataset_roots(file: Path) -> list[Path]:
+    """Where Ultralytics looks for a relative `path`: the working folder, and then its folder of datasets."""
+    roots = [Path.cwd(), file.parent.parent, *(each / "datasets" for each in (Path.cwd(), file.parent))]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        settings = json.loads(Path(platformdirs.user_config_dir("Ultralytics"), "settings.json").read_bytes())
+        roots.insert(1, Path(settings["datasets_dir"]))
+    return roots
 
 
 def _undescribed(folder: Path) -> list[Split]:
@@ -113,7 +134,13 @@ def _undescribed(folder: Path) -> list[Split]:
         else:  # Previews and masks would count as photos of nothing.
             notes.append(f"The photos in {name!r} are left out, because none has a label file.")
     return [
-        Split(role, own[0], paths.split_name(folder, role), partial(_read, own, names, notes[:5], nested=False))
+        Split(
+            role,
+            own[0],
+            paths.split_name(folder, role),
+            partial(_read, own, names, notes[:5], nested=False),
+            partial(_all_photos, own, names, False),
+        )
         for role, own in places.items()
     ]
 
@@ -138,7 +165,7 @@ def _label_of(photo: Path, labels: dict[str, Path]) -> Path | None:
 def _read(places: list[Path], names: Path, notes: list[str], nested: bool = True) -> Annotations:
     fields = {"names": read_lines(names)} if names.suffix.lower() not in (".yaml", ".yml") else read_yaml(names)
     categories, classes, repeats = _classes(fields, names)
-    photos = list(dict.fromkeys(photo for place in places for photo in _photos(place, names, nested)))
+    photos = _all_photos(places, names, nested)
     labels = {home: _label_files(home) for home in {photo.parent for photo in photos}}
     files = [_label_of(photo, labels[photo.parent]) for photo in photos]
 
@@ -153,6 +180,10 @@ def _read(places: list[Path], names: Path, notes: list[str], nested: bool = True
     images = paths.named_by_stem(photos)
     truths = by_image(images, rows, list(map(len, boxes)))
     return Annotations(images, truths, classes, dict(categories), notes, Path, fractions=True)
+
+
+def _all_photos(places: list[Path], names: Path, nested: bool = True) -> list[Path]:
+    return list(dict.fromkeys(photo for place in places for photo in _photos(place, names, nested)))
 
 
 def _photos(place: Path, names: Path, nested: bool) -> list[Path]:
@@ -174,7 +205,7 @@ def _classes(fields: dict[str, Any], file: Path) -> tuple[dict[str, int], list[s
     if names is None and (beside := _class_lists(file.parent)):
         names = read_lines(beside[0])
     elif names is None and count.isdecimal() and int(count) <= MAX_CLASSES:
-        names = list(map(str, range(int(count))))
+        names = [f"class_{number}" for number in range(int(count))]  # as Ultralytics names them
     elif isinstance(names, str) and os.path.isfile(file.parent / names):  # noqa: PTH113 - it may be too long for a path
         names = read_lines(file.parent / names)
     if isinstance(names, list):

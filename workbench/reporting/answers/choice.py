@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from workbench.analysis.breakdown import on_smoke_set
 from workbench.analysis.budget import fits
+from workbench.analysis.class_thresholds import Target, class_thresholds
 from workbench.analysis.comparison import Contrast, contrast, plain_choices
 from workbench.analysis.frame import folder_of, notices_of, record_of
 from workbench.analysis.panels import Panel
@@ -125,9 +126,24 @@ def threshold(panel: Panel, options: ReportOptions) -> Parts:
     row = panel.subject
     if row is None or not (accuracy := record_of(row).accuracy) or not (best := accuracy.threshold):
         return
+    if (target := Target.of(options)) and accuracy.class_curves:
+        yield tag("p", f"For {target} in each class, {panel.subject_label} runs at these thresholds.")
+        lines = [
+            [
+                f"{line.category}\n{line.doubt}".strip(),
+                f"{line.objects:,}",
+                f"{line.threshold:.7g}",
+                *("–" if share is None else f"{share:.2f}" for share in (line.precision, line.recall)),
+            ]
+            for line in class_thresholds(accuracy, target)
+        ]
+        cells = pd.DataFrame(lines, columns=["Class", "Objects", "Threshold", "Precision", "Recall"])
+        yield table_html(
+            cells, "At IoU 0.5, on the scored photos. Each clears the target by a standard error if it can."
+        )
     yield tag(
         "p",
-        f"{panel.subject_label} has its best F1, {best.f1:.2f}, at a threshold of {best.value:.7g}. There "
+        f"{panel.subject_label} has its best F1, {best.f1:.2f}, at one threshold of {best.value:.7g}. There "
         f"{best.precision:.0%} of its detections are right, and it finds {best.recall:.0%} of the objects.",
     )
     yield tag("p", best.doubt or "", "problem")

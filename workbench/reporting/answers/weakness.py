@@ -5,16 +5,26 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.comparison import AP_TIE
+from workbench.analysis.comparison import AP_TIE, contrast
+from workbench.analysis.failures import costs_of
 from workbench.analysis.frame import record_of
 from workbench.analysis.panels import Panel
 from workbench.analysis.wording import counted, listing, row_label
-from workbench.reporting import drawing
-from workbench.reporting.detail_plots import plot_classes
+from workbench.reporting.detail_plots import plot_classes, plot_errors
+from workbench.reporting.marked_photos import View, photo_figure, worst_first
 from workbench.reporting.markup import Parts, figure_html, labelled, plot_html, table_html, tag
 from workbench.schema.options import ReportOptions
+from workbench.schema.precision import FULL
 
 WORST_CLASSES = 5
+MEANINGS = {
+    "class": "wrong classes",
+    "box": "loose boxes",
+    "both": "loose boxes of a wrong class",
+    "duplicate": "duplicates",
+    "background": "false alarms on the background",
+    "missed": "missed objects",
+}
 ZERO = 0.05  # what reads as 0.0
 SIZES = {"ap_small": "small", "ap_medium": "medium", "ap_large": "large"}
 
@@ -47,19 +57,61 @@ def weak_spots(panel: Panel, options: ReportOptions) -> Parts:
         yield table_html(labelled(cells.rename(columns=headings), panel.measured), caption)
 
 
-def disagreements(panel: Panel, options: ReportOptions) -> Parts:
-    if not options.photos or len(pair := _distinct_in_accuracy(panel).head(2)) < 2:
+def mistakes(panel: Panel, options: ReportOptions) -> Parts:
+    if (row := panel.subject) is None or pd.isna(row.ap) or not (accuracy := record_of(row).accuracy):
         return
-    galleries = [gallery for row in pair.itertuples() if (gallery := drawing.gallery_of(row))]
-    if len(galleries) < 2:
-        yield tag("p", "The photos or their detections are not on this machine.", "note")
+    if not (errors := accuracy.errors):
+        yield tag("p", "These records are from a release that did not sort mistakes. A new sweep does.", "note")
         return
-    if not (positions := drawing.disagreements(*galleries)):
-        yield tag("p", f"None: {listing(row_label(row, pair) for row in pair.itertuples())} find the same objects.")
-    for position in positions[: options.photos]:
-        caption = f"{galleries[0].photos[position].path.name}: scores of {drawing.CONFIDENT} and up; truth is dashed."
-        figure_at = functools.partial(drawing.photo_figure, pair, galleries, position, drawing.CONFIDENT)
-        yield figure_html(figure_at, caption, "jpeg")
+    worst = max(errors.costs, key=errors.costs.__getitem__)
+    if errors.costs[worst] < ZERO:
+        yield tag("p", f"At IoU 0.5, {panel.subject_label} makes no mistake that costs it anything.")
+        return
+    text = f"{MEANINGS[worst].capitalize()} cost {panel.subject_label} most: "
+    text += f"mending them would gain {errors.costs[worst]:.1f} AP50."
+    confused = listing(
+        f"{each.category} for {each.predicted} ({counted(each.count, 'time')})" for each in errors.confusions[:3]
+    )
+    yield tag("p", f"{text} At its threshold it takes {confused or 'no class for another'}.")
+    shown = [row]
+    if (other := _counterpart(panel)) is not None and costs_of(other):
+        shown.append(other)
+        poorer, better = sorted(shown, key=lambda each: each.ap)
+        if (against := contrast(poorer, better)).added_error:
+            names = [row_label(each, panel.measured) for each in (poorer, better)]
+            added = f"{MEANINGS[against.added_error]}, which cost it {against.added_error_ap50:.1f} AP50 more"
+            yield tag("p", f"Against {names[1]}, {names[0]} chiefly adds {added}.")
+    caption = "Both: a wrong class on a loose box. The gains do not add up."
+    yield plot_html(functools.partial(plot_errors, pd.DataFrame(shown)), caption)
+
+
+def worst_photos(panel: Panel, options: ReportOptions) -> Parts:
+    if not options.photos or (row := panel.subject) is None:
+        return
+    if (own := View.of(row, panel.subject_label)) is None:
+        yield tag("p", "This row has no scored photos on this machine.", "note")
+        return
+    if not (positions := worst_first([own])):
+        yield tag("p", f"At its threshold, {own.name} makes no mistake in any photo.")
+    yield from _photos([own], positions[: options.photos], "")
+    if (other := _counterpart(panel)) is not None and (theirs := View.of(other, row_label(other, panel.measured))):
+        positions = worst_first([own, theirs])
+        yield tag("p", f"It differs from {theirs.name} in {counted(len(positions), 'photo')}.")
+        yield from _photos([own, theirs], positions[: options.photos], ": only what differs is marked")
+
+
+def _photos(views: list[View], positions: list[int], remark: str) -> Parts:
+    names = views[0].gallery.file_names()
+    for position in positions:
+        yield figure_html(functools.partial(photo_figure, views, position), f"{names[position]}{remark}", "jpeg")
+
+
+def _counterpart(panel: Panel) -> pd.Series | None:
+    """The row to set the winner against: its own fp32 if it is not that, or else the most accurate of the others."""
+    others = _distinct_in_accuracy(panel).iloc[1:]
+    assert panel.subject is not None
+    own = others[(others.model == panel.subject.model) & (others.precision == FULL)]
+    return None if others.empty else (others if own.empty else own).iloc[0]
 
 
 def _distinct_in_accuracy(panel: Panel) -> pd.DataFrame:

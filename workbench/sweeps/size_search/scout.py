@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from workbench.datasets.classes import match_model
 from workbench.datasets.dataset import Dataset, spread
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.machines import Machines
@@ -70,7 +69,7 @@ class Scout:
                 (size, option): variant for option, variant in self._planned(size).items() if (size, option) in wanted
             }
         plan = find_weights(replace(self.plan, variants=list(planned.values())), self.dataset, download=True)
-        made = make_files(plan, self.dataset if finalists else None, self._machines).variants
+        made = make_files(plan, self.dataset if finalists else None).variants
         for variant in made:
             if isinstance(variant.state, Failure) and isinstance(variant.state.error, SizeError):
                 raise variant.state.error
@@ -104,14 +103,13 @@ class Scout:
 
     def _scored(self, artifact: ArtifactFile, photos: int) -> Resamples | None:
         settings, part = self.plan.settings, self.dataset.part(spread(range(len(self.dataset.photos)), photos))
-        classes = match_model(artifact.manifest.classes, part.classes, settings.class_map)
-        job = AccuracyPass(artifact, PLAIN.runtime, self.plan.hosts[:1], part, classes)
+        job = AccuracyPass(artifact, PLAIN.runtime, self.plan.hosts[:1], part, settings.class_map)
         try:
             found = job.detections(self._machines, str(self.spec), settings.time_limit or STAGE_SECONDS)
         except WorkerError:
             return None
         with using_host(alone=False):
-            matches = scores.evaluate(part, [each.relabelled(classes.index) for each in found]).matches
+            matches = scores.evaluate(job.dataset, [each.relabelled(job.classes.index) for each in found]).matches
             return bootstrap.resample(matches, RESAMPLES)
 
     def costs(self, rows: Collection[tuple[Size, Option]]) -> dict[tuple[Size, Option], Costs]:

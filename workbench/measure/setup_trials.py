@@ -1,0 +1,163 @@
+"""Whether a model does surely better under another way of preparing photos than its manifest's. For a child process.
+
+Each likely alternative runs on a few photos, and only those that are ahead go on to more. Photos are scored one by
+one, which makes a paired test far sharper than one on the AP of so few.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.datasets.dataset import Dataset, spread
+from workbench.detector import Detector, Prepared
+from workbench.measure.accuracy_pass import as_scored
+from workbench.models.catalogue import IMAGENET
+from workbench.models.families import UNDECODED, has_a_row_for_each_cell
+from workbench.processing.photos import read_photo
+from workbench.schema.artifact import ArtifactFile
+from workbench.schema.detections import Detections
+from workbench.schema.manifest import Manifest
+from workbench.schema.notice import Kind, Notice
+from workbench.scoring.confusion import swapped_names
+from workbench.scoring.scores import Matches, evaluate
+
+STAGES = ((8, 3), (24, 2), (64, 1))  # photos, and the most alternatives that go on from there
+SURE = 2.5  # standard errors
+LEAST_GAIN = 2  # AP
+# Stretching also enlarges the objects, which helps many a model a little whatever it was trained with.
+LEAST_SHARE_BY_RESIZING = 0.25
+TINY_BOX = 8  # pixels of the input
+_PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
+NORMALISATIONS: list[dict[str, Any]] = [
+    {"scale": 1 / 255, **_PLAIN},
+    {"scale": 1 / 255, **IMAGENET},
+    {"scale": 1 / 255, "mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)},
+    {"scale": 1, **_PLAIN},
+    {"scale": 1, "mean": (103.53, 116.28, 123.675), "std": (1, 1, 1), "channels": "bgr"},  # Caffe's
+]
+
+
+class Score(NamedTuple):
+    ap: float
+    by_photo: np.ndarray
+
+
+def check_setup(
+    artifact: ArtifactFile, runtime: str, threads: int, dataset: Dataset, class_map: Mapping[str, str]
+) -> tuple[list[Notice], list[Notice]]:
+    """What is wrong with the manifest; and with the class names, which scoring will judge again on all photos."""
+    if not (labelled := [index for index in range(len(dataset.photos)) if len(dataset.boxes(index))]):
+        return [], []
+    chosen = np.random.RandomState(0).permutation(spread(labelled, STAGES[-1][0])).tolist()
+    trials, own = _Trials(artifact, runtime, threads, dataset.part(chosen), class_map), artifact.manifest
+    if tiny := trials.tiny_boxes():
+        return [Notice(Kind.WRONG_SETUP, tiny)], []
+    best, photos = trials.surely_better(own, [*_normalised(own), *_otherwise_arranged(own)])
+    if best is own:
+        count = len(trials.found[own.as_yaml()])
+        names = {index: own.classes[slot] for slot, index in trials.classes.index.items()}
+        return [], swapped_names(trials.dataset.part(range(count)), trials.detections(own, count), names)
+    # Two things may be wrong at once.
+    further, more_photos = trials.surely_better(best, [*_normalised(best), *_otherwise_arranged(best)])
+    best, photos = further, max(photos, more_photos if further is not best else 0)
+    changed = {name: value for name, value in best.processing().items() if value != own.processing()[name]}
+    lines = ", ".join(f"`{name}: {_as_typed(value)}`" for name, value in changed.items())
+    before, after = (trials.score(each, photos).ap for each in (own, best))
+    text = f"The manifest seems wrong: with {lines} the model gets {after:.1f} AP on {photos} of the photos, "
+    text += f"and {before:.1f} as it is. If it was trained so, put that in its manifest."
+    return [Notice(Kind.WRONG_SETUP, text)], []
+
+
+def _normalised(manifest: Manifest) -> Iterator[Manifest]:
+    other_scale = {"scale": 1 / 255 if manifest.scale > 0.5 else 1}  # for a mean and std that count the other way
+    for fields in [*NORMALISATIONS, other_scale]:
+        if manifest.channels != "grey" or len(set(fields.get("mean", [0]))) == 1:
+            yield Manifest(**dict(manifest) | fields)
+
+
+def _otherwise_arranged(manifest: Manifest) -> Iterator[Manifest]:
+    if manifest.channels != "grey":
+        yield manifest.model_copy(update={"channels": "bgr" if manifest.channels == "rgb" else "rgb"})
+    yield manifest.model_copy(update={"resize": "stretch" if manifest.resize == "letterbox" else "letterbox"})
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_typed, value))}]"
+    return value if isinstance(value, str) else f"{value:.9g}"
+
+
+class _Trials:
+    def __init__(
+        self, artifact: ArtifactFile, runtime: str, threads: int, dataset: Dataset, class_map: Mapping[str, str]
+    ) -> None:
+        self.dataset, self.classes = as_scored(dataset, artifact.manifest, class_map)
+        self.found: dict[str, list[Detections]] = {}
+        self.check_files = artifact.watch()
+        self._own = Detector.load(artifact, runtime, threads, dataset.exif)
+
+    def tiny_boxes(self) -> str | None:
+        """Boxes that are not in the input's pixels, though the manifest takes them so."""
+        manifest, inputs = self._own.manifest, self._own.prepare(self.dataset.photos[0].path).inputs
+        outputs = self._own.run(inputs)
+        boxes = Detector(manifest, lambda _: outputs)(Prepared(inputs, manifest.size))[:100].boxes
+        if not len(boxes) or np.percentile(np.abs(boxes), 95) > TINY_BOX or min(manifest.size) < 4 * TINY_BOX:
+            return None
+        cause = "If they are fractions of it, set `box_units: fraction`."
+        if has_a_row_for_each_cell([output.shape for output in outputs], manifest.size):
+            cause = f"{UNDECODED} {cause}"
+        return f"Every box lies in the top left corner of the input. {cause}"
+
+    def detections(self, manifest: Manifest, count: int) -> list[Detections]:
+        found, detector = self.found.setdefault(manifest.as_yaml(), []), Detector(manifest, self._own.run)
+        for photo in self.dataset.photos[len(found) : count]:
+            try:
+                found.append(detector(read_photo(photo.path, self.dataset.exif)).relabelled(self.classes.index))
+            except ValueError:  # An input of integers cannot hold these values, or they gave NaN.
+                found.append(Detections.from_rows([]))
+        self.check_files()
+        return found[:count]
+
+    def score(self, manifest: Manifest, count: int) -> Score:
+        found = [each[np.isfinite(each.boxes).all(axis=1)] for each in self.detections(manifest, count)]
+        evaluation = evaluate(self.dataset.part(range(len(found))), found)
+        return Score(evaluation.metrics["ap"] or 0, _by_photo(evaluation.matches))
+
+    def surely_better(self, base: Manifest, alternatives: list[Manifest]) -> tuple[Manifest, int]:
+        """The best alternative, or else `base`, and the number of photos that it took."""
+        alive = list({each.as_yaml(): each for each in alternatives if each != base}.values())
+        for stage, (count, places) in enumerate(STAGES):
+            count = min(count, len(self.dataset.photos))
+            before, scores = self.score(base, count), [self.score(each, count) for each in alive]
+            sureness = [_standard_errors(score.by_photo - before.by_photo) for score in scores]
+            ranked = sorted(range(len(alive)), key=lambda at: -scores[at].by_photo.mean())
+            last = count == len(self.dataset.photos) or stage == len(STAGES) - 1
+            for at in ranked if last else []:
+                least = LEAST_SHARE_BY_RESIZING * before.ap if alive[at].resize != base.resize else 0
+                if sureness[at] >= SURE and scores[at].ap - before.ap >= max(LEAST_GAIN, least):
+                    return alive[at], count
+            # At first, one that is a little behind may yet be better.
+            alive = [alive[at] for at in ranked[:places] if sureness[at] > (0.5 if stage else -0.5)]
+            if last or not alive:
+                break
+        return base, count
+
+
+def _by_photo(matches: Matches) -> np.ndarray:
+    """Each photo's own AP, with all its classes ranked together."""
+    photo, score = (np.concatenate([getattr(each, name) for each in matches.classes]) for name in ("photo", "score"))
+    hit, counted = (np.hstack([getattr(each, name) for each in matches.classes]) for name in ("hit", "counted"))
+    objects = np.bincount(np.concatenate([each.objects for each in matches.classes]), minlength=matches.photos)
+    order, aps = np.argsort(-score, kind="stable"), np.zeros(matches.photos)
+    for index in range(matches.photos):
+        own = order[photo[order] == index]
+        precision = hit[:, own].cumsum(axis=1) / counted[:, own].cumsum(axis=1).clip(min=1)
+        aps[index] = (precision * hit[:, own]).sum(axis=1).mean() / max(objects[index], 1)
+    return aps
+
+
+def _standard_errors(gains: np.ndarray) -> float:
+    """How far their mean lies above zero. A few photos may agree by chance, so some spread is always assumed."""
+    return float(gains.mean() / math.sqrt((gains.var() + 0.1 / len(gains) ** 2 + 1e-4) / len(gains)))

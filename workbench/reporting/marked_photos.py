@@ -1,0 +1,110 @@
+"""Scored photos with a row's hits, false alarms and misses marked, or with what two rows see differently."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.patheffects import withStroke
+
+from workbench.analysis.failures import Mark, gallery_of, marks_of, threshold_of
+from workbench.measure.gallery import Gallery
+from workbench.processing.photos import read_photo
+from workbench.reporting.style import WIDTH, plain
+from workbench.scoring.agreement import box_overlaps
+
+# They differ in line as well as in colour.
+LOOKS: dict[str, dict[str, Any]] = {
+    "hit": {"edgecolor": "#00d68f", "linewidth": 1.2},
+    "false alarm": {"edgecolor": "#ff4d00", "linewidth": 2.4},
+    "not found": {"edgecolor": "#ffe600", "linewidth": 1.8, "linestyle": (0, (3, 2))},
+}
+MOST_LABELS = 10
+
+
+class View(NamedTuple):
+    """One row's photos, at one threshold."""
+
+    name: str
+    gallery: Gallery
+    threshold: float
+
+    @classmethod
+    def of(cls, row: Any, name: str) -> "View | None":
+        """None where its detections or its photos are not on this machine."""
+        gallery = gallery_of(row)
+        here = gallery and all(photo.path.is_file() for photo in gallery.photos)
+        return cls(name, gallery, threshold_of(row)) if gallery and here else None
+
+    def marks(self, position: int) -> list[Mark]:
+        return marks_of(self.gallery, position, self.threshold)
+
+
+def look_of(mark: Mark) -> str:
+    return "hit" if mark.kind == "hit" else "not found" if mark.score is None else "false alarm"
+
+
+def marks_at(views: Sequence[View], position: int) -> list[list[Mark]]:
+    """For one view, all its marks. For two, those of each that the other lacks."""
+    marks = [view.marks(position) for view in views]
+    if len(views) == 1:
+        return marks
+    return [
+        [mark for mark in own if not any(_alike(mark, each) for each in other)] for own, other in (marks, marks[::-1])
+    ]
+
+
+def _alike(one: Mark, other: Mark) -> bool:
+    if look_of(one) != look_of(other):
+        return False
+    if look_of(one) != "false alarm":
+        return one.label == other.label
+    return one.predicted == other.predicted and box_overlaps(np.array([one.bbox]), np.array([other.bbox]))[0, 0] >= 0.5
+
+
+def worst_first(views: Sequence[View], kind: str | None = None, category: str | None = None) -> list[int]:
+    """The positions of the photos with any mistake of that kind and class or, for two views, any such difference."""
+
+    def counts(mark: Mark) -> bool:
+        return mark.kind != "hit" and kind in (None, mark.kind) and category in (None, mark.category, mark.predicted)
+
+    positions = range(len(views[0].gallery.photos))
+    mistakes = [sum(counts(mark) for marks in marks_at(views, position) for mark in marks) for position in positions]
+    return sorted(filter(mistakes.__getitem__, positions), key=lambda position: -mistakes[position])
+
+
+def photo_figure(views: Sequence[View], position: int, width: float = WIDTH) -> Figure:
+    pixels = read_photo(views[0].gallery.photos[position].path, views[0].gallery.exif)
+    down, across = (len(views), 1) if width < WIDTH else (1, len(views))
+    height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.3
+    figure = Figure((width, height * down + 0.35), layout="constrained")
+    outline = [withStroke(linewidth=3.4, foreground="black", alpha=0.55)]
+    for ax, view, marks in zip(
+        figure.subplots(down, across, squeeze=False).flat, views, marks_at(views, position), strict=True
+    ):
+        ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
+        ax.set_axis_off()
+        ax.set_title(f"{plain(view.name, 44)}, from {view.threshold:.3g}", fontsize=9)
+        for mark in marks:
+            ax.add_patch(
+                Rectangle(mark.bbox[:2], *mark.bbox[2:], fill=False, path_effects=outline, **LOOKS[look_of(mark)])
+            )  # type: ignore[arg-type, misc]
+        wrong = [mark for mark in marks if mark.kind not in ("hit", "unfound")]
+        for mark in sorted(wrong, key=lambda mark: -mark.bbox[2] * mark.bbox[3])[:MOST_LABELS]:
+            text = (
+                f"missed {mark.category}" if mark.score is None else f"{mark.kind}: {mark.predicted} {mark.score:.2f}"
+            )
+            backing = {"facecolor": "white", "edgecolor": LOOKS[look_of(mark)]["edgecolor"], "pad": 1, "alpha": 0.85}
+            ax.text(
+                max(mark.bbox[0], 0),
+                max(mark.bbox[1], 0),
+                plain(text),
+                fontsize=7,
+                va="top",
+                bbox=backing,
+                clip_on=True,
+            )
+    keys = [Patch(label=name, fill=False, path_effects=outline, **look) for name, look in LOOKS.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
+    return figure
