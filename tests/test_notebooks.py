@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import nbclient
 import nbformat
 import pytest
 
@@ -78,6 +79,65 @@ def test_a_corrected_parameter_runs_on_in_the_same_kernel():
     assert run("images = 5").images == 5
 
 
+def parameters_after(*cells):
+    namespace = {"In": ["", *cells]}
+    for cell in cells:
+        exec(cell, namespace)
+    return read_parameters(namespace, used={"images", "threads", "models"})[0]
+
+
+def test_only_the_parameter_cell_sets_parameters():
+    cell = "# Parameters\nimages = 5\nthreads = [1]\nmodels = ['a']"
+    settings = parameters_after("seed = 1", cell, "for images in range(3): pass\nthreads.append(2)\ndata = [1, 2]")
+    assert (settings.images, settings.threads, settings.seed, settings.data) == (5, [1], None, "sample")
+    assert parameters_after(cell, "1", cell.replace("images", "# images")).images is None
+    from_papermill = parameters_after(cell, "# Parameters\nimages = 7")
+    assert (from_papermill.images, from_papermill.threads) == (7, [1])
+    with pytest.raises(wb.InputError, match="no use for `min_fps`"):
+        parameters_after(f"{cell}\nmin_fps = 30")
+
+
+def test_a_typo_and_stop_give_one_line(tmp_path):
+    stop = "import _thread, threading\nthreading.Timer(0.2, _thread.interrupt_main).start()\nwb.sweep(untrained=True)"
+    cells = [code("import workbench as wb\nwb.sweep(runtimes='executorh')"), code(stop)]
+    notebook = nbclient.execute(nbformat.v4.new_notebook(cells=cells), cwd=tmp_path, allow_errors=True)
+    [typo], [stopped] = (cell.outputs[-1].traceback for cell in notebook.cells)
+    assert "Did you mean 'executorch'?" in typo and "run the cell again" in stopped
+
+
+def test_a_shared_notebook_ships_nothing_and_shows_its_formulas(results, tmp_path):
+    cells = [
+        code("import workbench as wb\nwb.ship(wb.load(results).iloc[0], 'deploy')"),
+        markdown("$t = n / f$, $5 to $9"),
+    ]
+    page = wb.report(results, notebook=written(tmp_path / "a.ipynb", *cells))
+    assert "<mi>t</mi>" in (text := page.read_text()) and "$5 to $9" in text and "deploy" not in text
+    assert not (tmp_path / "deploy").exists()
+    assert page == results / "report.html" and 'href="results/report.html"' in page._repr_html_()
+
+
+def test_stored_results_and_a_notebook_give_a_report_without_out(results, tmp_path):
+    conclude(wb.load(results), Settings(), [str(results)], written(tmp_path / "a.ipynb", markdown("Our note.")))
+    assert "Our note." in (results / "report.html").read_text()
+
+
+def shown(path):
+    return str([output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])])
+
+
+def test_explore_keeps_to_its_limits_and_explain_takes_its_winner(shared, tmp_path):
+    own = {"models": f"{shared}/yolo/yolo11n.onnx@96+128", "data": shared / "yolo", "runtimes": "onnxruntime"}
+    own |= {"time_budget": 0.001, "min_ap": 20, "out": "mine"}
+    result = papermill("explore.ipynb", tmp_path, *(word for pair in own.items() for word in ("-p", *pair)))
+    assert result.returncode == 0, result.stderr
+    assert "an AP of at least 20" in shown(tmp_path / "out.ipynb")
+    assert (result := papermill("explain.ipynb", tmp_path, "-p", "results", "mine")).returncode == 0, result.stderr
+    winner = wb.recommend(wb.load(tmp_path / "mine"), min_ap=20).best
+    assert f"{winner.model} on onnxruntime takes" in shown(tmp_path / "out.ipynb")
+    explanation = wb.explain(winner)
+    assert [explanation.operators.ms.sum(), explanation.providers.ms.sum()] == pytest.approx([winner.latency_ms] * 2)
+
+
 def test_limits_that_were_edited_after_the_sweep_reach_the_report(results, tmp_path):
     (results / "options.json").write_text('{"min_ap": 35}')
     source = "from workbench.notebook import read_parameters as r\nprint(r(globals())[0].command())"
@@ -117,14 +177,16 @@ def test_papermill_fails_when_every_row_does_and_has_saved_the_report(tmp_path):
 
 
 def test_by_hand_runs_to_its_end_without_noise(tmp_path, blobs_onnx, blobs_pte, blobs_data):
-    words = ["-p", "model", f"pair={blobs_onnx}+{blobs_pte}", "-p", "data", blobs_data, "-p", "time_budget", 0.001]
+    words = ["-p", "model", blobs_onnx, "-p", "data", blobs_data, "-p", "time_budget", 0.001, "-p", "threads", 1]
+    words += ["-p", "runtimes", "executorch,openvino"]
     assert (result := papermill("by_hand.ipynb", tmp_path, *words)).returncode == 0, result.stderr
     outputs = [output for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
     assert re.search(r"AP by the manifest: [89]\d", str(outputs)) and "ssdlite" in outputs[-1].data["text/plain"]
+    assert re.search(r"executorch +fp32 +1 .*openvino +fp32 +1 ", str(outputs))
     lines = [line for output in outputs if output.get("name") == "stderr" for line in output.text.splitlines()]
-    # Progress bars are no noise, and nor is a wait while another test times something.
-    assert [line for line in lines if line.strip() and not re.search(r"\||^Waiting for another sweep", line)] == []
+    # A line for each stage is no noise, and nor is a wait while another test times something.
+    assert [line for line in lines if line.strip() and not re.search(r"^(Exporting|Timing|Waiting|blobs)", line)] == []
 
 
 def test_init_copies_every_notebook(tmp_path):

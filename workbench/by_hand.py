@@ -20,7 +20,7 @@ from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.machines import Machines
 from workbench.measure.this_host import describe_host
 from workbench.models.custom import Model
-from workbench.processing.decoders import OwnDecoder
+from workbench.processing.decoders import OwnDecoder, postprocess
 from workbench.processing.photos import AnyPhoto, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import Session
@@ -39,7 +39,7 @@ from workbench.sweeps.step1_plan import Plan, make_plan
 from workbench.sweeps.step2_recipes import find_weights
 from workbench.sweeps.step3_export import export_missing
 from workbench.sweeps.step4_timing import time_rows
-from workbench.system.errors import InputError, SweepError
+from workbench.system.errors import InputError, SweepError, stoppable
 from workbench.system.host import using_host
 from workbench.system.progress import progress
 from workbench.system.storage import cache_in_use, home_expanded
@@ -47,6 +47,7 @@ from workbench.system.validation import validated
 from workbench.system.worker import Worker
 
 
+@stoppable()
 def export_model(
     model: str | Path | Model,
     runtime: str,
@@ -74,6 +75,7 @@ class Runner:
     settings: Those of `wb.sweep`, such as `threads`, `calibration` and `exif`.
     """
 
+    @stoppable()
     def __init__(
         self, model: str | Path | Model, runtime: str | None = None, *, precision: str | None = None, **settings: Any
     ) -> None:
@@ -89,6 +91,7 @@ class Runner:
         """What the model is fed for a photo, which is a path or a (height, width, 3) array of RGB uint8."""
         return self._detector().prepare(photo).inputs
 
+    @stoppable()
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The model's raw outputs."""
         if not self._worker.alive:
@@ -111,6 +114,11 @@ class Runner:
         lines = [(each["category"], each["score"], *each["bbox"]) for each in found]
         return pd.DataFrame(lines, columns=["category", "score", *BOX]).astype(dict.fromkeys(["score", *BOX], float))
 
+    def decode(self, *outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The manifest's decoder in the form of one of your own, to start from: corners, scores and class slots."""
+        found = postprocess(outputs, self.manifest.size, self.manifest)
+        return np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]]), found.scores, found.classes
+
     def close(self) -> None:
         """Free its process. The next call starts another."""
         self._worker.close()
@@ -126,6 +134,7 @@ class Runner:
         return worker
 
 
+@stoppable()
 def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
     """Latency with 95% intervals, and its ratio to the first runner's. They take turns, as in a sweep.
 
@@ -153,6 +162,7 @@ class Evaluation:
         return "\n".join([*self.notes, self.metrics.round(3).to_string()])
 
 
+@stoppable()
 def evaluate(
     runner: Runner,
     data: str | Path = "sample",
@@ -199,7 +209,10 @@ def _prepared(
         plan = make_plan(settings, [describe_host()])
         if len({variant.model for variant in plan.variants}) > 1 or len(settings.threads) > 1:
             raise InputError("This takes one model, at one size and thread count. `wb.sweep` takes several.")
-        wanted = [each for each in plan.variants if not precision or each.precision == settings.precisions[0]]
+        if runtime and plan.left_out:
+            raise InputError(plan.left_out[0])
+        wanted = [each for each in plan.variants if not runtime or each.runtime.name == settings.runtimes[0]]
+        wanted = [each for each in wanted if not precision or each.precision == settings.precisions[0]]
         if not wanted:
             raise InputError(f"{plan.variants[0].model} is {plan.variants[0].precision}, and not {precision}.")
         plan = export_missing(find_weights(replace(plan, variants=wanted[:1]), None, download=True))

@@ -3,6 +3,7 @@
 import errno
 import json
 import math
+import os
 import shutil
 import sys
 import warnings
@@ -113,6 +114,10 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
         rows = [row_label(row, runs) for row in runs.itertuples() if warning in row.warnings.splitlines()]
         click.echo(f"Warning for {listing(rows, 3)}: {warning}", err=True)
     _render([settings.folder])
+    if not settings.model_fields_set & {"models", "data"}:
+        command = "workbench" if shutil.which("workbench") else os.path.relpath(sys.argv[0])
+        click.echo("Next, your own model and data:")
+        click.echo(f"  {command} run --models best.onnx@auto --data data.yaml --min-fps 30 --out results/mine")
     check_outcome(runs, settings, any_failure=True)
 
 

@@ -1,4 +1,4 @@
-"""Between a notebook's parameter cell and the package."""
+"""Between a notebook's parameters and the package."""
 
 import contextlib
 import itertools
@@ -9,35 +9,49 @@ from typing import Any
 
 import pandas as pd
 import psutil
+from IPython.display import display
 
+import workbench
+from workbench.analysis.comparison import BASELINE
+from workbench.analysis.frame import load, named
+from workbench.analysis.panels import panels_of
 from workbench.analysis.stored_verdict import options_in_force
+from workbench.models.spec import parse_spec
 from workbench.reporting.commands import STARTED_IN
-from workbench.reporting.rendering import assignments, report
-from workbench.schema.options import ReportOptions
+from workbench.reporting.parameter_cells import parameters_in
+from workbench.reporting.rendering import report
+from workbench.schema.options import TARGETS, ReportOptions
+from workbench.sweeps.given_files import program_files
 from workbench.sweeps.run import check_outcome, with_earlier_rows
 from workbench.sweeps.settings import Settings, as_list, read_preset
-from workbench.system.errors import unknown
+from workbench.system.errors import InputError
+from workbench.system.progress import in_notebook
 from workbench.system.storage import home_expanded
 from workbench.system.validation import read_yaml, validated
 
+BY_HAND_USES = {"runtimes", "threads", "convolution", "exif", "time_limit", "time_budget", "out"}
+BY_HAND_USES |= {"data", "images", "seed", "class_map", "max_detections"}
+EXPLAIN_USES = Settings.model_fields.keys() - {"models", "runtimes", "precisions", "photos", "device", *TARGETS}
 
-def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> tuple[Settings, list[str]]:
-    """The settings among a notebook's variables, and the folders in its `results`.
 
-    Papermill only warns about a misspelt parameter, so the cells that begin with `# Parameters` are checked here.
+def read_parameters(
+    namespace: dict[str, Any], extra: Collection[str] = (), used: Collection[str] = Settings.model_fields
+) -> tuple[Settings, list[str]]:
+    """The settings in a notebook's parameter cell, and the folders in its `results`.
+
+    extra: The notebook's own parameters.
+    used: The settings that the notebook has a use for. Any other is refused.
     """
     known = [*Settings.model_fields, "results", "notebook", *extra]
-    for name in _parameter_names(namespace.get("In", [])):
-        if name not in known:
-            raise unknown("parameter", name, known)
-    given = {name: namespace[name] for name in Settings.model_fields if name in namespace}
+    parameters = parameters_in(namespace, known)
+    given = {name: value for name, value in parameters.items() if name in Settings.model_fields}
     for preset in _papermill_presets():
         # Only what the file really supplied, and `-p` did not override, is relative to the file.
         written, rebased = read_yaml(preset), read_preset(preset, ignore=known[len(Settings.model_fields) :])
         for name in written.keys() & given.keys() & {"models", "data", "calibration", "out"}:
             if as_list(given[name]) == as_list(written[name]):
                 given[name] = rebased[name]
-    stored = [str(folder) for folder in as_list(namespace.get("results") or [])]
+    stored = [str(folder) for folder in as_list(parameters.get("results") or [])]
     if stored and STARTED_IN not in os.environ:  # a report hands its kernel every limit itself
         unset = [
             name for name, field in Settings.model_fields.items() if given.get(name, field.default) is field.default
@@ -45,26 +59,50 @@ def read_parameters(namespace: dict[str, Any], extra: Collection[str] = ()) -> t
         given |= {
             name: value for name, value in options_in_force(home_expanded(stored[0])).given.items() if name in unset
         }
-    return validated(Settings, given), stored
+    settings = validated(Settings, given)
+    for name in settings.model_fields_set & parameters.keys() - {*used} if STARTED_IN not in os.environ else []:
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            raise InputError(f"This notebook has no use for `{name}`. Take it out, or use sweep.ipynb.")
+    return settings, stored
+
+
+def own_parameters(namespace: dict[str, Any], *names: str) -> list[Any]:
+    """The values of a notebook's `extra` parameters. One that its parameter cell does not set is None."""
+    parameters = parameters_in(namespace, [*Settings.model_fields, "results", "notebook", *names])
+    return [parameters.get(name) for name in names]
+
+
+def row_to_explain(
+    settings: Settings, stored: list[str], model: str | None, runtime: str | None, precision: str | None
+) -> pd.Series:
+    """The winner among the rows with these names. Without `stored` folders, they are measured first."""
+    if stored:
+        runs = load(stored)
+    else:
+        model = model or "rfdetr-nano"
+        runtime = runtime or ("executorch" if program_files(parse_spec(model)) else "executorch-stock")
+        asked = {"models": [model], "runtimes": [BASELINE, runtime], "precisions": precision}
+        runs, model = workbench.sweep(**dict(settings) | asked), None
+    runs = runs[~runs.on_device & (runs.threads.isin(settings.threads) | (not settings.threads))]
+    runs = named(runs, {"model": model, "runtime": runtime, "precision": precision})
+    row = panels_of(runs, settings)[0].subject
+    return runs.iloc[0] if row is None else row
 
 
 def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook: str | Path | None = None) -> None:
     """Write the report with these settings' limits. Only then raise, if the sweep counts as a failure."""
+    if STARTED_IN in os.environ:  # This is the report.
+        return
     if not stored:
         with_earlier_rows(runs, settings)
-    if settings.out or not stored:
+    if settings.out or notebook or not stored:
+        folders, out = (stored, settings.out) if stored else ([str(settings.folder)], None)
         options = settings.model_dump(include=set(ReportOptions.model_fields))
-        print("Report:", report(*stored or [str(settings.folder)], out=settings.folder, notebook=notebook, **options))
+        written = report(*folders, out=out, notebook=notebook, **options)
+        display(written) if in_notebook() else print("Report:", written)
+    else:
+        print("No report was written. Set `out` to a folder for one.")
     check_outcome(runs, settings)
-
-
-def _parameter_names(history: list[str]) -> list[str]:
-    """Those of the last parameter cell to run and, if that was Papermill's, of the notebook's own before it."""
-    cells = [assignments(cell).keys() for cell in history if cell.startswith("# Parameters")]
-    before, last = [{}.keys(), {}.keys(), *cells][-2:]
-    # The history does not tell cells apart. One that sets most of the same settings is the same cell, corrected.
-    settings = before & Settings.model_fields.keys()
-    return [*last] if 2 * len(settings & last) >= len(settings) else [*before, *last]
 
 
 def _papermill_presets() -> list[Path]:

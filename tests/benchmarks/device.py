@@ -2,24 +2,33 @@
 
 python -m tests.benchmarks.device ap RESULTS PHOTOS DATA [ship's flags]    detect.py's AP, for each shipped row
 python -m tests.benchmarks.device clock RESULTS [ship's flags]             bench.py over `workbench run`, alternating
+python -m tests.benchmarks.device ssh RESULTS [ship's flags]               --device over a local run, on loopback
+python -m tests.benchmarks.device video RESULTS [ship's flags]             detect.py's frames a second on 720p
+python -m tests.benchmarks.device memory RESULTS [ship's flags]            its memory on 1,000 and 10,000 frames
 python -m tests.benchmarks.device arm RESULTS [ship's flags]               the C++ check for aarch64, emulated
 
 These download packages. `arm` needs Debian's g++-aarch64-linux-gnu and qemu-user, and says nothing of Arm's speed.
 """
 
 import json
+import os
 import re
 import shlex
 import subprocess
 import sys
 import tempfile
+import time
 import venv
 from pathlib import Path
 
 import numpy as np
+import psutil
+from PIL import Image
 
 import workbench as wb
 from tests.devices import on_device
+from tests.shipping.test_detect import write_video
+from tests.sshd import serving
 from workbench.analysis.frame import record_of
 from workbench.schema import latency
 from workbench.shipping.shipment import Shipment
@@ -66,6 +75,63 @@ def clock(deploy):
         print(f"bench.py over workbench run, at percentile {percent} of all calls: {ratio:.3f}")
 
 
+def ssh(deploy):
+    """The device installs from the index that pip is set to here."""
+    [row], calls, added = Shipment.of(deploy).rows, ([], []), []
+    asked = {"runtimes": row.record.runtime, "untrained": True, "profile": False, "time_budget": BUDGET}
+    index = {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_"))}
+    with serving(rig := deploy.with_name("rig"), **index):
+        os.environ["PATH"] = f"{rig / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        for turn in range(TURNS):
+            seconds = []
+            for device in (None, "rig"):  # The second takes the first's rows, and adds only the device's part.
+                started = time.perf_counter()
+                runs = wb.sweep(deploy / row.file, device=device, out=deploy.with_name(f"{turn}"), **asked)
+                seconds.append(time.perf_counter() - started)
+            added.append(seconds[1] - seconds[0])
+            for own, each in zip(calls, runs.sort_values("on_device").itertuples(), strict=True):
+                own.extend(latency.samples(record_of(each).timing.processes).ravel())
+    for percent in (50, 10):
+        ratio = np.percentile(calls[1], percent) / np.percentile(calls[0], percent)
+        print(f"Through ssh over local, at percentile {percent} of all calls: {ratio:.3f}")
+    print(f"Beyond a local run's time, the first takes {added[0]:.1f} s, and later ones {np.median(added[1:]):.1f} s.")
+
+
+def video(deploy):
+    """The promise is timed on a frame of the video, before each run through it."""
+    scene = Image.open(deploy / "check/photo.png").resize((1280, 720))
+    scene.save(photo := deploy.with_name("frame.png"))
+    clip, ratios = write_video(deploy.with_name("clip.mp4"), np.array(scene), 300, moving=True), []
+    for turn in range(5):
+        on_device(
+            sys.executable,
+            deploy / "bench.py",
+            "--time-budget",
+            3,
+            "--photo",
+            photo,
+            "--out",
+            out := deploy.with_name(f"{turn}"),
+            check=False,
+        )
+        row, said = wb.load(out).iloc[0], on_device(sys.executable, deploy / "detect.py", clip).stderr
+        ratios.append(float(re.search(r"at ([\d.]+) frames", said)[1]) * row.end_to_end_ms / 1000)
+        print(
+            f"{row.preprocess_ms:.1f} + {row.latency_ms:.1f} + {row.postprocess_ms:.1f} ms. {said.strip()}", flush=True
+        )
+    print(f"Reached over promised: {np.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
+
+
+def memory(deploy):
+    for frames in (1000, 10_000):
+        clip = write_video(deploy.with_name("clip.mp4"), np.array(Image.open(deploy / "check/photo.png")), frames)
+        process, peak = psutil.Popen([sys.executable, deploy / "detect.py", clip], stdout=subprocess.DEVNULL), 0
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+        print(f"{frames:,} frames: {peak / 1e6:.0f} MB")
+
+
 def arm(deploy):
     [wheel] = re.findall(r"executorch==\S+", (deploy / "requirements.txt").read_text())
     site = deploy.with_name("aarch64")
@@ -82,4 +148,6 @@ if __name__ == "__main__":
     own = 2 if name == "ap" else 0
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([*WORKBENCH, "ship", results, "--out", f"{scratch}/deploy", *rest[own:]], check=True)
-        {"ap": ap, "clock": clock, "arm": arm}[name](Path(scratch, "deploy"), *rest[:own])
+        {"ap": ap, "clock": clock, "ssh": ssh, "video": video, "memory": memory, "arm": arm}[name](
+            Path(scratch, "deploy"), *rest[:own]
+        )

@@ -108,7 +108,7 @@ def clock(folder):
     from workbench.sweeps.export_only import export_to
     from workbench.sweeps.machines_and_data import first_photo
     from workbench.sweeps.settings import Settings
-    from workbench.system.host import usable_cores
+    from workbench.system.hardware import usable_cores
     from workbench.system.worker import Worker
 
     for variant, _ in export_to(Settings(models="detr-r50@320"), folder):

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from workbench.measure.disturbance import Counters, disturbances, read_counters
-from workbench.system.host import usable_cores, using_host
+from workbench.system.hardware import usable_cores
+from workbench.system.host import using_host
 from workbench.system.worker import Worker, WorkerError
 
 

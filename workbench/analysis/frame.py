@@ -33,7 +33,8 @@ _LOSS = ["ap_loss", "ap_loss_low", "ap_loss_high"]
 _NUMBERS += [*_THRESHOLD, *_LOSS, "max_detections"]
 _TEXTS = ["artifact_sha256", "family", "licence", "weights", "data", "host", "runtime_version", "stage", "cause"]
 _TEXTS += ["warnings", "warning_kinds", "measured_at", "file", "record"]
-COLUMNS = ["model", "runtime", "precision", "threads", "status", *_NUMBERS, *_TEXTS, "stale"]
+COLUMNS = ["model", "runtime", "precision", "threads", "status", *_NUMBERS, *_TEXTS, "stale", "on_device"]
+_NEWEST = {"warning_kinds": "", "on_device": False}
 
 
 def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
@@ -78,6 +79,9 @@ def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
 def as_runs(given: Any) -> pd.DataFrame:
     """Rows of `load` or `sweep`, or one of them."""
     runs = pd.DataFrame([given]) if isinstance(given, pd.Series) else given
+    # A table that a release saved lacks the newest columns.
+    if isinstance(runs, pd.DataFrame):
+        runs = runs.assign(**{name: blank for name, blank in _NEWEST.items() if name not in runs})
     if missing := [column for column in COLUMNS if column not in getattr(runs, "columns", [])]:
         raise InputError(
             f"This needs rows from workbench.load or workbench.sweep, with all columns: {missing[0]}, too."
@@ -107,20 +111,30 @@ def notices_of(row: Any, *kinds: Kind) -> list[Notice]:
     return [Notice(Kind(kind), text) for kind, text in lines if kind in kinds or not kinds]
 
 
+def named(runs: pd.DataFrame, names: dict[str, Any]) -> pd.DataFrame:
+    """The rows that have these values in these columns. None stands for any."""
+    for column, name in names.items():
+        if name is not None and (found := runs[runs[column].astype(str) == str(name)]).empty:
+            raise unknown(column, str(name), runs[column].astype(str).unique())
+        runs = runs if name is None else found
+    return runs
+
+
 def find_row(runs: pd.DataFrame, model: str, runtime: str, precision: str, threads: Sequence[int] = ()) -> pd.Series:
     """The row with these names, at the highest of the thread counts given or measured."""
     runs = runs[runs.threads.isin(threads)] if threads else runs
-    for column, name in zip(VARIANT, (model, runtime, precision), strict=True):
-        if (found := runs[runs[column] == name]).empty:
-            raise unknown(column, name, runs[column].unique())
-        runs = found
-    return runs.sort_values("threads").iloc[-1]
+    return named(runs, dict(zip(VARIANT, (model, runtime, precision), strict=True))).sort_values("threads").iloc[-1]
 
 
 def dataset_keys(runs: pd.DataFrame) -> pd.Series:
     """Equal for rows that were scored on the same photos and boxes, and missing for rows that were not scored."""
     accuracies = [record_of(row).accuracy for row in runs.itertuples()]
     return pd.Series([accuracy and accuracy.resamples.dataset_key for accuracy in accuracies], runs.index, object)
+
+
+def deciding(runs: pd.DataFrame) -> pd.DataFrame:
+    """Where a sweep's `device` has timed rows, only those count."""
+    return runs[on_device] if (on_device := runs.on_device.astype(bool)).any() else runs
 
 
 def folder_of(row: Any) -> Path:
@@ -179,7 +193,7 @@ def _standing_columns(standing: Standing) -> dict[str, Any]:
 
 
 def _own_columns(record: Record) -> dict[str, Any]:
-    row = record.id._asdict() | record.model_dump(include={"status", "stage", "cause", "measured_at"})
+    row = record.id._asdict() | record.model_dump(include={"status", "stage", "cause", "measured_at", "on_device"})
     row["runtime_version"] = record.host.versions.get(RUNTIMES[record.runtime].library)
     if artifact := record.artifact:
         manifest = artifact.manifest

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.analysis.frame import dataset_keys
+from workbench.analysis.frame import dataset_keys, deciding
 from workbench.analysis.recommendation import Recommendation, recommend
-from workbench.analysis.wording import folder_labels, row_label
+from workbench.analysis.wording import counted, folder_labels, row_label
 from workbench.schema.options import Limits
-from workbench.schema.row_id import IDENTITY
+from workbench.schema.row_id import IDENTITY, VARIANT
 
 
 @dataclass(frozen=True)
 class Panel:
-    title: str  # empty when there is only one
+    title: str  # empty when there is only one, of this machine
     runs: pd.DataFrame
     advice: Recommendation
 
@@ -37,8 +37,9 @@ class Panel:
 
 
 def panels_of(runs: pd.DataFrame, limits: Limits) -> list[Panel]:
-    """A panel for each host and dataset, and for each folder if two hold the same row."""
-    runs = runs.reset_index(drop=True)
+    """A panel for each host and dataset, and for each folder if two hold the same row. A device's are the only ones."""
+    everything = runs.reset_index(drop=True)
+    runs = deciding(everything)
     folders = runs.record.map(folder_labels(runs.record)) if runs.duplicated(IDENTITY).any() else ""
     keys = runs[["host", "model"]].assign(folder=folders, data=dataset_keys(runs).fillna("").where(runs.status == "ok"))
     for kin in (["host", "folder", "model"], ["host", "folder"]):  # a failed row joins its nearest relatives
@@ -48,6 +49,15 @@ def panels_of(runs: pd.DataFrame, limits: Limits) -> list[Panel]:
     for (host, folder, _), group in groups:
         data = next(filter(None, group.data), "latency only")
         parts = [host if runs.host.nunique() > 1 else "", folder, data if keys.data.nunique() > 1 else ""]
-        advice = recommend(group, **limits.limits)
-        panels.append(Panel(", ".join(filter(None, parts)) if len(groups) > 1 else "", group, advice))
+        title, advice = ", ".join(filter(None, parts)) if len(groups) > 1 else "", recommend(group, **limits.limits)
+        if group.on_device.any():
+            title = title if len(groups) > 1 else f"On {host}"
+            advice.sentences.extend(_not_on_device(everything, host))
+        panels.append(Panel(title, group, advice))
     return panels
+
+
+def _not_on_device(runs: pd.DataFrame, device: str) -> list[str]:
+    timed_there = (runs.host == device).groupby([runs[column] for column in VARIANT]).transform("any")
+    others = runs[~timed_there & (runs.status == "ok") & ~runs.stale.astype(bool)].drop_duplicates(VARIANT)
+    return [f"Left out: {counted(len(others), 'row')} not timed on {device}."] if len(others) else []

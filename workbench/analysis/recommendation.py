@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.frame import as_runs, dataset_keys
+from workbench.analysis.frame import as_runs, dataset_keys, deciding
 from workbench.analysis.rule import Contest
 from workbench.analysis.verdict_text import Wording, nothing_fits
 from workbench.analysis.wording import counted, listing
@@ -48,7 +48,7 @@ def recommend(runs: pd.DataFrame, **limits: Any) -> Recommendation:
     With `min_ap` alone, or without any AP, it is the fastest. A `stale` row is never recommended.
     """
     chosen = validated(Limits, limits)
-    runs = as_runs(runs).query("status == 'ok'").reset_index(drop=True)
+    runs = deciding(as_runs(runs)).query("status == 'ok'").reset_index(drop=True)
     if runs.empty:
         return Recommendation(None, runs, None, ["No row was measured, so there is nothing to recommend."])
     if (stale := runs.stale.astype(bool)).all():

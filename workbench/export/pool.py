@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 import filelock
-import psutil
 
 from workbench.export.recipe import Recipe
 from workbench.schema.artifact import ArtifactFile
-from workbench.system.host import usable_cores, using_host
+from workbench.system.hardware import usable_cores, usable_memory
+from workbench.system.host import using_host
 from workbench.system.worker import StandingWorker, Worker
 
 BYTES_PER_EXPORT = 4e9
@@ -43,7 +43,7 @@ def export_all(recipes: Sequence[Recipe], photo: Path, time_limit: float) -> Gen
                 except Exception as error:
                     events.put((recipe, error))
 
-    count = min(len(recipes), usable_cores(), max(1, int(psutil.virtual_memory().available / BYTES_PER_EXPORT)))
+    count = min(len(recipes), usable_cores(), max(1, int(usable_memory().available / BYTES_PER_EXPORT)))
     workers = [StandingWorker() for _ in range(count)]
     threads = [threading.Thread(target=serve, args=[standing], daemon=True) for standing in workers]
     try:

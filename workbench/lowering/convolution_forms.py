@@ -9,3 +9,10 @@ AUTO = "auto"  # no rule: time each of the model's layers in each form, on this 
 # The fewest channels at which each rule turns a 3x3 convolution into Winograd's matrix products.
 WINOGRAD_FROM = {DIRECT: math.inf, WINOGRAD: 128, "winograd-all": 32, ON_PATCHES: 32}
 CHOICES = tuple(WINOGRAD_FROM)
+
+
+def rule_for(features: list[str]) -> str:
+    """For a CPU on which the layers cannot be timed. Arm is untested, and keeps XNNPACK's own convolution."""
+    if "avx512f" in features:
+        return WINOGRAD
+    return ON_PATCHES if "avx2" in features else DIRECT

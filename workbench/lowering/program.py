@@ -25,7 +25,7 @@ from workbench.lowering.passes.strided import anchor_strided_views
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.quantization import Step
 from workbench.system.errors import InputError, UnavailableError, unknown
-from workbench.system.host import usable_cores
+from workbench.system.hardware import usable_cores
 
 Lowering = Literal["tuned", "stock", "portable", "cpu"]
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]

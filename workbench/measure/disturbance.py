@@ -1,18 +1,22 @@
 """Signs that something other than the model decided a latency, where the system tells."""
 
 import contextlib
+import re
+import shutil
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from workbench.schema.notice import Kind, Notice
-from workbench.system.host import cgroup_folders, system_file
+from workbench.system.hardware import cgroup_folders, system_file
 
 BUSY_CORES = 0.25
 STOLEN_SHARE = 0.02
 # The system counts CPU time in ticks, so shorter spans say nothing.
 MIN_SECONDS = 0.5
+PI_SLOWED_NOW = 0b1111  # low voltage, a capped clock, throttling, the soft limit on heat
 
 
 class Counters(NamedTuple):
@@ -39,6 +43,23 @@ def read_counters(own_pids: list[int]) -> Counters:
     thermal_files = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/thermal_throttle/*_throttle_count")
     thermal = sum(int(system_file(file) or 0) for file in thermal_files)
     return Counters((busy + stolen + waiting) / len(cores), busy - own, stolen / len(cores), quota, thermal)
+
+
+def span_between(before: Counters, after: Counters) -> Counters:
+    """Call it as the timing ends: an Arm board counts no throttling, and tells only whether it is slowed now."""
+    span = Counters(*(end - start for start, end in zip(before, after, strict=True)))
+    return span._replace(thermal_throttles=span.thermal_throttles + is_slowed_by_heat())
+
+
+def is_slowed_by_heat(thermal: Path = Path("/sys/class/thermal")) -> bool:
+    if shutil.which("vcgencmd"):  # A Raspberry Pi's firmware throttles without telling Linux.
+        answer = subprocess.run(["vcgencmd", "get_throttled"], capture_output=True, text=True).stdout
+        if any(int(flags, 16) & PI_SLOWED_NOW for flags in re.findall(r"throttled=(0x\w+)", answer)):
+            return True
+    return any(
+        "cpufreq" in system_file(cooler / "type") and system_file(cooler / "cur_state") not in ("", "0")
+        for cooler in thermal.glob("cooling_device*")
+    )
 
 
 def on_battery() -> bool:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import psutil
 
 from workbench.measure import jobs
-from workbench.measure.disturbance import Counters, on_battery, read_counters
+from workbench.measure.disturbance import Counters, on_battery, read_counters, span_between
 from workbench.measure.stopwatch import Stopwatch
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import ProcessRun
 from workbench.system.errors import InputError, UnavailableError
+from workbench.system.hardware import usable_memory
 from workbench.system.host import using_host
 from workbench.system.worker import StandingWorker, Worker, WorkerError
 
@@ -74,7 +75,7 @@ def calls_in_turn(call_ms: float) -> int:
 
 def _batches(artifacts: Sequence[ArtifactFile]) -> Iterator[list[int]]:
     """As many neighbours as fit in memory together. Usually that is all of them."""
-    room, batch, needed = psutil.virtual_memory().available * 0.7, list[int](), 0.0
+    room, batch, needed = usable_memory().available * 0.7, list[int](), 0.0
     for index, artifact in enumerate(artifacts):
         estimate = 2e8 + 3 * artifact.size_bytes
         if batch and (needed + estimate > room or len(batch) == MAX_PROCESSES):
@@ -119,7 +120,7 @@ class _Batch:
                     facts[index]["rounds"].append(worker.call("turn", calls[index]))
         after = self._counters()
         if before and after and len(self.workers) == started:  # a process that died takes its CPU time with it
-            self.generation.spans.append(Counters(*(end - start for start, end in zip(before, after, strict=True))))
+            self.generation.spans.append(span_between(before, after))
 
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
@@ -134,7 +135,8 @@ class _Batch:
 
     def _counters(self) -> Counters | None:
         with contextlib.suppress(psutil.Error):
-            return read_counters([os.getpid(), *(worker.pid for worker in self.workers.values())])
+            own = [process.pid for worker in self.workers.values() for process in worker.processes()]
+            return read_counters([os.getpid(), *own])
         return None
 
     @contextlib.contextmanager

@@ -11,10 +11,11 @@ import psutil
 from workbench.runtimes import RUNTIMES
 from workbench.schema.artifact import ArtifactFile
 from workbench.system.errors import UnavailableError
-from workbench.system.host import system_file
+from workbench.system.hardware import system_file
 
 WARM_UP_MS = 200
 SLOW_CALL_MS = 3000
+IDLE_POLL_SECONDS = 0.035 if sys.platform == "win32" else 0.01  # Windows counts CPU time in ticks of 15.6 ms
 
 
 class Stopwatch:
@@ -65,7 +66,7 @@ def wait_until_idle() -> None:
     deadline = time.perf_counter() + 1
     while time.perf_counter() < deadline:
         used = time.process_time()
-        time.sleep(0.01)
+        time.sleep(IDLE_POLL_SECONDS)
         if time.process_time() - used < 0.001:
             return
 

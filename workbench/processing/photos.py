@@ -12,10 +12,12 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from workbench.system.errors import InputError
+from workbench.system.progress import say_once
 from workbench.system.storage import home_expanded
 
 ExifPolicy = Literal["apply", "ignore"]
-AnyPhoto = str | os.PathLike[str] | bytes | np.ndarray  # a path, the bytes of a file, or (height, width, 3) RGB uint8
+# A path, the bytes of a file, a Pillow image, or (height, width, 3) RGB uint8.
+AnyPhoto = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 80_000_000
 FEW_BITS = 64  # The high byte of 16-bit levels stays under this where they fill at most 14 bits.
@@ -52,14 +54,22 @@ class Shape:
 def read_photo(source: Path | bytes, exif: ExifPolicy = "apply") -> np.ndarray:
     """(height, width, 3) uint8 RGB."""
     with _opened(source) as image:
-        rgb = _rgb(image)
-        # ImageOps.exif_transpose also writes the other tags back, and fails on one of an odd type.
-        if exif == "apply" and (orientation := _orientation(image)) in TURNS:
-            rgb = rgb.transpose(TURNS[orientation])
-        return np.array(rgb)
+        if isinstance(source, Path) and image.format != "MPO" and getattr(image, "is_animated", False):
+            say_once(f"{source} has several frames, and only the first is used.")  # An MPO's others are previews.
+        return _upright(image, exif)
+
+
+def _upright(image: Image.Image, exif: ExifPolicy) -> np.ndarray:
+    rgb = _rgb(image)
+    # ImageOps.exif_transpose also writes the other tags back, and fails on one of an odd type.
+    if exif == "apply" and (orientation := _orientation(image)) in TURNS:
+        rgb = rgb.transpose(TURNS[orientation])
+    return np.array(rgb)
 
 
 def pixels_of(photo: AnyPhoto, exif: ExifPolicy) -> np.ndarray:
+    if isinstance(photo, Image.Image):
+        return _upright(photo, exif)
     if not isinstance(photo, np.ndarray):
         return read_photo(photo if isinstance(photo, bytes) else home_expanded(os.fspath(photo)), exif)
     if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:

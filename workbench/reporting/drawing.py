@@ -16,7 +16,8 @@ from workbench.reporting.style import PALETTE, new_axes, plain
 from workbench.schema.artifact import locate
 from workbench.schema.detections import BOX, Detections
 from workbench.system.errors import InputError
-from workbench.system.host import usable_cores, using_host
+from workbench.system.hardware import usable_cores
+from workbench.system.host import using_host
 from workbench.system.storage import file_sha256, home_expanded
 from workbench.system.worker import Worker
 

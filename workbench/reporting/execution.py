@@ -16,11 +16,12 @@ from nbconvert import HTMLExporter
 from nbconvert.preprocessors import TagRemovePreprocessor
 
 from workbench.reporting.commands import STARTED_IN
+from workbench.reporting.notes import markdown_html
 from workbench.system.errors import InputError
 
 NOTEBOOK_ONLY = "notebook-only"  # the tag of cells that a report neither runs nor shows
 INLINE_PLOTS = "module://matplotlib_inline.backend_inline"
-BARE_OBJECT = re.compile(r"\[?<[^\n]*>\]?")  # such as the <Axes: ...> after a plot
+BARE_OBJECT = re.compile(r"\[?<[^\n]*>\]?|\w+Path\(.*\)")  # such as the <Axes: ...> after a plot
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -87,9 +88,8 @@ def _cause(notebook: Any, error: Exception) -> str:
 
 def _as_html(notebook: Any, folder: Path) -> str:
     template = Path(__file__).with_name("page.html.j2")
-    exporter = HTMLExporter(
-        template_name="base", template_file=str(template), exclude_anchor_links=True, embed_images=True
-    )
+    exporter = HTMLExporter(template_name="base", template_file=str(template))
+    exporter.register_filter("with_math", markdown_html)
     notebook = copy.deepcopy(notebook)
     for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
         if output.output_type == "execute_result":  # the template then needs only one kind

@@ -16,13 +16,15 @@ from workbench.reporting.detail_plots import plot_groups
 from workbench.schema.artifact import locate
 from workbench.schema.record import Record
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
-from workbench.system.errors import InputError
+from workbench.system.errors import InputError, stoppable
+
+NOTABLE_OVERHEAD = 0.2
 
 
 @dataclass(frozen=True)
 class Explanation:
     summary: str
-    operators: pd.DataFrame  # milliseconds as profiled
+    operators: pd.DataFrame  # `ms` is the measured latency, divided as `profiled_ms` is
     providers: pd.DataFrame
     groups: pd.DataFrame  # a column for each runtime: its measured latency, divided as its profile is
     baseline_operators: pd.DataFrame | None
@@ -41,6 +43,7 @@ class Explanation:
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.summary)}</p>{body}</div>'
 
 
+@stoppable()
 def explain(row: Any) -> Explanation:
     """Time by operator, provider and group. A row whose sweep did not profile it is profiled now."""
     if (row := as_row(row)).status != "ok":
@@ -48,11 +51,13 @@ def explain(row: Any) -> Explanation:
     record = _profiled(row)
     if not record.profile or not record.artifact:
         raise InputError(f"{row.runtime} does not report the time of its operators.")
-    operators = operator_table(record)
+    operators = _operators(record, row.latency_ms)
     groups = {row.runtime: group_shares(record) * row.latency_ms}
     shares = group_shares(record)
     takes = f"{row.model} on {row.runtime} takes {rounded(row.latency_ms)} ms"
     sentences = [f"{takes}, of which the largest part is {shares.idxmax()}, at {shares.max():.0%}."]
+    if abs((profiled := operators.profiled_ms.sum()) / row.latency_ms - 1) > NOTABLE_OVERHEAD:
+        sentences.append(f"Under the profiler it took {rounded(profiled)} ms, so take the shares as rough.")
     delegates, arena = record.artifact.delegates, record.artifact.arena_bytes
     if delegates is not None:
         sentences.append(
@@ -64,7 +69,7 @@ def explain(row: Any) -> Explanation:
     pairs = pairs_along(load(folder_of(row)), "runtime", BASELINE)
     if base := next((base for own, base in pairs if own.record == row.record), None):
         base_record = _profiled(base)
-        baseline_operators = operator_table(base_record)
+        baseline_operators = _operators(base_record, base.latency_ms)
         groups[BASELINE] = group_shares(base_record) * base.latency_ms
         sentences.append(gap_sentence([(row, base)], [(record, base_record)], operators=True))
     elif row.runtime != BASELINE:
@@ -78,6 +83,11 @@ def explain(row: Any) -> Explanation:
         partitions=None if delegates is None else len(delegates),
         arena_bytes=arena,
     )
+
+
+def _operators(record: Record, latency_ms: float) -> pd.DataFrame:
+    operators = operator_table(record)
+    return operators.assign(profiled_ms=operators.ms, ms=operators.share * latency_ms)
 
 
 def _profiled(row: Any) -> Record:

@@ -1,33 +1,33 @@
 """`wb.report`: a notebook, given stored records and limits, as one HTML file that needs no network."""
 
-import ast
-import contextlib
 import logging
 import os
 from pathlib import Path
 from typing import Any
 
 import nbformat
-from IPython.core.inputtransformer2 import TransformerManager
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
 from workbench.analysis import stored_verdict
 from workbench.analysis.class_thresholds import Target
 from workbench.analysis.frame import load, record_of
+from workbench.reporting.parameter_cells import assignments
 from workbench.schema.options import ReportOptions
 from workbench.schema.results_folder import ResultsFolder
-from workbench.system.errors import InputError
+from workbench.system.errors import InputError, stoppable
 from workbench.system.progress import say
 from workbench.system.storage import NOTEBOOKS, file_sha256, home_expanded, key_of, write_text
 from workbench.system.validation import documented_by, validated
 from workbench.system.worker import Worker, WorkerError
+from workbench.system.written import Written
 
 RELEASED_DEFAULT = "ap_tolerance = 0.1  # AP points to give up for a faster row\n"  # an unedited line, in older copies
 UNEDITED = "workbench_sources"  # in a notebook's metadata, the digest of its cells as a report wrote them
 
 
 @documented_by(ReportOptions)
+@stoppable()
 def report(
     *folders: str | Path, out: str | Path | None = None, notebook: str | Path | None = None, **options: Any
 ) -> Path:
@@ -69,7 +69,7 @@ def report(
     _save_notebook(cells, target / "report.ipynb", source)
     write_text(target / "report.html", page)
     write_text(target / stored_verdict.FILE, verdict)
-    return target / "report.html"
+    return Written.at(target / "report.html", "Report")
 
 
 def _rendered(*arguments: Any) -> tuple[Any, str, str]:
@@ -125,14 +125,3 @@ def _edited(notebook: Any) -> set[str]:
             if name in ReportOptions.model_fields and value != repr(ReportOptions.model_fields[name].default):
                 edited.add(name)
     return edited
-
-
-def assignments(source: str) -> dict[str, str]:
-    """The names that a cell assigns at its top level, each with the code of its value."""
-    found: dict[str, str] = {}
-    with contextlib.suppress(SyntaxError):  # such a cell does not run either
-        for node in ast.parse(TransformerManager().transform_cell(source)).body:
-            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                found |= {target.id: ast.unparse(node.value) for target in targets if isinstance(target, ast.Name)}
-    return found

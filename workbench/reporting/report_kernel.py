@@ -1,6 +1,7 @@
 """What stands in for measuring and writing, in the kernel that renders a report."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,18 @@ from workbench.system.validation import validated
 
 
 class ReportKernel:
-    """The notebook's sweep gives the stored rows, and its own report is this one."""
+    """The notebook's sweep gives the stored rows, its own report is this one, and it ships nothing."""
 
     def __init__(self, folders: list[str], page: str) -> None:
         self._folders, self._page = list(map(Path, folders)), Path(page)
         self._asked: set[str] = set()
-        vars(workbench).update(sweep=self._stored_sweep, report=lambda *_, **__: Path(os.path.relpath(page)))
+        self._exports = tempfile.TemporaryDirectory()
+        vars(workbench).update(
+            sweep=self._stored_sweep,
+            report=lambda *_, **__: Path(os.path.relpath(page)),
+            ship=lambda rows, out, **_: Path(out),
+            export_model=self._export_aside,
+        )
 
     def note_options(self, namespace: dict[str, Any]) -> None:
         """Right after the parameters, before any other cell can use their names."""
@@ -32,6 +39,11 @@ class ReportKernel:
         return StoredVerdict.of(report.panels, report.options, self._folders, self._page.parent).model_dump_json(
             indent=2
         )
+
+    def _export_aside(self, model: Any, runtime: str, out: object = None, **settings: Any) -> Path:
+        from workbench.by_hand import export_model
+
+        return export_model(model, runtime, self._exports.name, **settings)
 
     def _stored_sweep(self, *models: Any, **settings: Any) -> pd.DataFrame:
         self._asked.add(repr((models, settings)))

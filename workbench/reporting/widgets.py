@@ -9,7 +9,7 @@ import ipywidgets
 import pandas as pd
 from matplotlib.figure import Figure
 
-from workbench.analysis.frame import as_runs, dataset_keys
+from workbench.analysis.frame import as_runs, dataset_keys, deciding
 from workbench.analysis.panels import panels_of
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.stored_verdict import options_for
@@ -53,7 +53,9 @@ def _budget_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.VBox:
     rate = ipywidgets.BoundedFloatText(chosen.min_fps or 0, max=1e9, description="Min. fps")
     end_to_end = ipywidgets.Checkbox(chosen.end_to_end, description="End to end")
     filters = {
-        name: ipywidgets.SelectMultiple(options=values, value=values, description=name.capitalize(), rows=4)
+        name: ipywidgets.SelectMultiple(
+            options=values, value=deciding(runs)[name].unique().tolist(), description=name.capitalize(), rows=4
+        )
         for name in ("model", "runtime", "precision", "threads", "host", "data")
         if len(values := runs[name].unique().tolist()) > 1
     }

@@ -68,6 +68,7 @@ class Record(Noticed):
     profile: list[OperatorTotal] | None = None
     accuracy: Accuracy | None = None
     scored_on: Cpu | None = None  # if the accuracy was taken over from the same bytes on another host
+    on_device: bool = False  # timed on its sweep's `device`, whose verdict is the one to follow
     max_ap_loss: float | None = None  # of its sweep
     search: SizeSearch | None = None
     exif: Literal["apply", "ignore"] = "apply"

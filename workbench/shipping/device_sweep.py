@@ -18,7 +18,7 @@ from workbench.shipping.shipped_detector import ShippedDetector
 from workbench.system.errors import InputError, UnavailableError, status_of
 from workbench.system.progress import say
 from workbench.system.storage import file_sha256
-from workbench.system.worker import Worker, WorkerError
+from workbench.system.worker import StandingWorker, WorkerError
 
 TIME_LIMIT = 1800
 
@@ -29,21 +29,28 @@ def bench(
     """Each row keeps the AP of its bytes, unless this machine fails their check."""
     check_photo(photo := photo or folder / PHOTO)
     results, shipped = ResultsFolder(out), Shipment.of(folder).rows
-    with results.claimed(), contextlib.closing(ThisMachine()) as machine:
+    with (
+        results.claimed(),
+        contextlib.closing(ThisMachine()) as machine,
+        contextlib.closing(StandingWorker()) as helper,
+    ):
         [host], records, artifacts = machine.hosts, list[Record](), []
         for row in shipped:
-            here: dict[str, object] = {"host": host, "command": command, "notices": []}
+            here: dict[str, object] = {"host": host, "command": command, "on_device": False}
+            # What is wrong with the model or its data is wrong here too.
+            here["notices"] = kept = [notice for notice in row.record.notices if notice.kind != Kind.SLOW]
             here["scored_on"] = row.record.scored_on or row.record.host.cpu
             try:
-                with Worker(TIME_LIMIT) as worker:
-                    worker.hold(ShippedDetector, folder, row.name, 0)
-                    if fault := worker.call("check"):
-                        here |= {"accuracy": None, "notices": [Notice(Kind.COLLAPSED, f"{fault} Its AP is withheld.")]}
+                (worker := helper.get(TIME_LIMIT)).hold(ShippedDetector, folder, row.name, 0)
+                if fault := worker.call("check"):
+                    withheld = Notice(Kind.COLLAPSED, f"{fault} Its AP is withheld.")
+                    here |= {"accuracy": None, "notices": [*kept, withheld]}
             except (WorkerError, InputError, UnavailableError) as error:
                 here |= _failure("load", error)
             for count in dict.fromkeys(threads or [min(row.record.threads, host.cores)]):
                 records.append(row.record.model_copy(update=here | {"threads": count, "position": len(records)}))
                 artifacts.append(row.artifact(folder))
+        helper.close()
         ready = [record for record in records if record.status == "ok"]
         say(f"Timing {len(ready)} row(s), for about {time_budget * len(ready):g} s.")
         timings = time_side_by_side(

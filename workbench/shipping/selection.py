@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.budget import fits
-from workbench.analysis.frame import load
+from workbench.analysis.frame import load, named
 from workbench.analysis.panels import panels_of
 from workbench.analysis.stored_verdict import Decision, StoredVerdict
 from workbench.runtimes import RUNTIMES
@@ -17,7 +17,7 @@ from workbench.schema.results_folder import ResultsFolder
 from workbench.schema.row_id import RowId
 from workbench.shipping.copies import NO_FILE
 from workbench.shipping.ship import how_to_remake, measured_file
-from workbench.system.errors import InputError, unknown
+from workbench.system.errors import InputError
 from workbench.system.progress import say
 from workbench.system.validation import validated
 
@@ -38,7 +38,7 @@ def rows_to_ship(
             say(f"The results have changed since the report, whose row this is. For a new verdict: {again}")
         sentence, says_ship = verdict.decision.text, verdict.decision.ship
     else:
-        runs = _named(load(folders), names)
+        runs = named(load(folders), names)
         options = validated(ReportOptions, ResultsFolder(folders[0]).options().overridden(limits))
         advice = _advice(runs, options)
         best, sentence, says_ship = advice.best, str(advice), advice.says_ship
@@ -66,14 +66,6 @@ def _of_the_verdict(decision: Decision, runs: pd.DataFrame, again: str) -> pd.Se
     if same[0].artifact_sha256 != chosen.artifact_sha256 or same[0].stale:
         raise InputError(f"{name}, and that model has been replaced since. This decides again:\n  {again}")
     return same[0]
-
-
-def _named(runs: pd.DataFrame, names: dict[str, Any]) -> pd.DataFrame:
-    for column, name in names.items():
-        if (named := runs[runs[column].astype(str) == str(name)]).empty:
-            raise unknown(column, str(name), runs[column].astype(str).unique())
-        runs = named
-    return runs
 
 
 def _advice(runs: pd.DataFrame, options: ReportOptions) -> Any:

@@ -1,5 +1,6 @@
 """From measured rows to one folder that runs them on a device."""
 
+import contextlib
 import shlex
 from pathlib import Path
 from typing import Any
@@ -18,17 +19,20 @@ from workbench.schema.options import Limits
 from workbench.schema.row_id import RowId
 from workbench.shipping import check
 from workbench.shipping.copies import NO_FILE, Copies
-from workbench.shipping.device_files import write_device_files
+from workbench.shipping.device_files import hashes_in, write_device_files
 from workbench.shipping.replacement import replacing_shipment
 from workbench.shipping.shipment import INDEX, Shipment, ShippedRow
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.host import usable_cores, using_host
+from workbench.system.errors import InputError, UnavailableError, stoppable
+from workbench.system.hardware import usable_cores
+from workbench.system.host import using_host
 from workbench.system.progress import say
-from workbench.system.storage import file_sha256, file_stem, home_expanded, read_checked, write_text
+from workbench.system.storage import file_stem, home_expanded, read_checked, write_text
 from workbench.system.validation import validated
-from workbench.system.worker import Worker, WorkerError
+from workbench.system.worker import StandingWorker, WorkerError
+from workbench.system.written import Written
 
 
+@stoppable()
 def ship(
     rows: pd.Series | pd.DataFrame,
     out: str | Path,
@@ -44,11 +48,16 @@ def ship(
     """
     if rows is None or (runs := as_runs(rows)).empty:
         raise InputError("There is no row to ship.")
-    artifacts = [measured_file(row) for row in runs.itertuples()]
     aim = Target.of(validated(Limits, {"min_precision": min_precision, "min_recall": min_recall}))
-    thresholds = [_thresholds(row, aim) if aim else {} for row in runs.itertuples()]
+    write_shipment(runs, target := home_expanded(out), aim)
     _say_if_not_the_verdict(runs.iloc[0])
-    with replacing_shipment(target := home_expanded(out)) as folder:
+    return Written.at(target, "A folder that runs on a device", target / "README.md")
+
+
+def write_shipment(runs: pd.DataFrame, target: Path, aim: Target | None = None) -> None:
+    artifacts = [measured_file(row) for row in runs.itertuples()]
+    thresholds = [_thresholds(row, aim) if aim else {} for row in runs.itertuples()]
+    with replacing_shipment(target) as folder, contextlib.closing(StandingWorker()) as helper:
         check.draw_photo(folder)
         copies, shipped, described = Copies(folder), dict[object, ShippedRow](), []
         for row, artifact, by_slot in zip(runs.itertuples(), artifacts, thresholds, strict=True):
@@ -56,13 +65,11 @@ def ship(
             if (identity := (row.model, row.runtime, artifact.key)) not in shipped:
                 name = file_stem(row.model, row.runtime, row.precision)
                 name += f"-{len(shipped) + 1}" if any(name == other.name for other in shipped.values()) else ""
-                shipped[identity] = _shipped(row, name, copies.add(row.model, artifact), folder)
+                shipped[identity] = _shipped(row, name, copies.add(row.model, artifact), folder, helper)
                 shipped[identity].thresholds = by_slot
                 described.append((row, shipped[identity]))
         write_device_files(folder, described, aim)
-        files = {path.relative_to(folder).as_posix(): file_sha256(path) for path in folder.rglob("*") if path.is_file()}
-        write_text(folder / INDEX, Shipment(rows=list(shipped.values()), files=files).model_dump_json())
-    return target
+        write_text(folder / INDEX, Shipment(rows=list(shipped.values()), files=hashes_in(folder)).model_dump_json())
 
 
 def measured_file(row: Any) -> ArtifactFile:
@@ -114,12 +121,14 @@ def _say_if_not_the_verdict(row: pd.Series) -> None:
         say(f"This is another row than the report's: {row_label(row, both)}, where it names {row_label(best, both)}.")
 
 
-def _shipped(row: Any, name: str, artifact: ArtifactFile, folder: Path) -> ShippedRow:
+def _shipped(row: Any, name: str, artifact: ArtifactFile, folder: Path, helper: StandingWorker) -> ShippedRow:
     record = record_of(row).model_copy(update={"timing": None, "profile": None})
     try:
-        with using_host(alone=False), Worker() as worker:
+        with using_host(alone=False):
             threads = min(record.threads, usable_cores())
-            expected = worker.call(check.write_check, folder, name, artifact, record.runtime, threads)
+            expected = helper.get().call(check.write_check, folder, name, artifact, record.runtime, threads)
     except WorkerError as error:
         raise UnavailableError(f"Cannot run {name} here, which its check needs: {error}") from None
-    return ShippedRow(name=name, file=artifact.path.name, record=record, expected=expected)
+    return ShippedRow(
+        name=name, file=artifact.path.name, record=record, expected=expected, fps=1000 / row.end_to_end_ms
+    )

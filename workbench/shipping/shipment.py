@@ -17,6 +17,7 @@ class ShippedRow(BaseModel):
     file: str
     record: Record  # as measured, without the timed calls and the profile
     expected: list[TensorSpec]  # the check's outputs
+    fps: float | None = None  # end to end, as the report gave it
     thresholds: dict[int, float] = {}  # for each of the model's slots, if they were set for a precision or a recall
 
     def artifact(self, folder: Path) -> ArtifactFile:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from workbench.detector import Detector, named
+from workbench.detector import Detector, Prepared, named
 from workbench.processing.photos import AnyPhoto
 from workbench.shipping.check import check_fault
 from workbench.shipping.shipment import Shipment
 from workbench.system.errors import InputError
-from workbench.system.host import usable_cores
+from workbench.system.hardware import usable_cores
 from workbench.system.progress import say
 from workbench.system.storage import file_sha256
 
@@ -18,7 +18,7 @@ FALLBACK_THRESHOLD = 0.5
 
 
 class ShippedDetector:
-    """Call it on a photo: a path, the bytes of a file, or a (height, width, 3) array of RGB uint8."""
+    """Call it on a photo: a path, the bytes of a file, a Pillow image, or a (height, width, 3) array of RGB uint8."""
 
     def __init__(
         self, folder: Path, row: str | None = None, threshold: float | None = None, threads: int | None = None
@@ -43,7 +43,11 @@ class ShippedDetector:
         threads = threads or min(record.threads, usable_cores())
         self._detector = Detector.load(artifact, record.runtime, threads, record.exif)
 
-    def __call__(self, photo: AnyPhoto) -> list[dict[str, Any]]:
+    def prepare(self, photo: AnyPhoto) -> Prepared:
+        """The work before the model, which another thread can do for the next photo. Call the detector on it."""
+        return self._detector.prepare(photo)
+
+    def __call__(self, photo: AnyPhoto | Prepared) -> list[dict[str, Any]]:
         """Best first: `category`, `bbox` as x, y, width and height in the photo's pixels, and `score`."""
         found = self._detector(photo, self.threshold)
         if self._by_slot:

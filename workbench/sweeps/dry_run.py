@@ -39,6 +39,8 @@ def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
         for threads in plan.threads(host)
     ]
     remarks = [_search(spec, plan, dataset) for spec in plan.searches] + plan.left_out
+    if settings.device:
+        remarks.append(f"The rows will then be timed on {settings.device}, whose CPU may need other .pte files.")
     return pd.DataFrame(rows, columns=[*IDENTITY, "file"]), [
         *remarks,
         *dict.fromkeys(downloads or ["Nothing will be downloaded."]),

@@ -21,7 +21,8 @@ from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.step1_plan import Plan
 from workbench.system.errors import InputError, UnavailableError
-from workbench.system.host import library_versions, this_cpu, usable_cores, using_host
+from workbench.system.hardware import usable_cores
+from workbench.system.host import library_versions, this_cpu, using_host
 from workbench.system.progress import say
 from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
 from workbench.system.worker import StandingWorker, WorkerError

@@ -23,13 +23,15 @@ from workbench.sweeps.step2_recipes import find_weights
 from workbench.sweeps.step3_export import make_files
 from workbench.sweeps.step4_timing import time_rows
 from workbench.sweeps.step5_scoring import score_rows
-from workbench.system.errors import SweepError
+from workbench.sweeps.step6_device import time_on_device, with_device
+from workbench.system.errors import SweepError, stoppable
 from workbench.system.progress import say
 from workbench.system.storage import cache_in_use
 from workbench.system.validation import documented_by, validated
 
 
 @documented_by(Settings)
+@stoppable()
 def sweep(models: Sequence[str | Path | Model] | str | Path | Model | None = None, **parameters: Any) -> pd.DataFrame:
     """Measure every model on every runtime, and return the rows. Run it again to resume."""
     runs = run_sweep(settings := validated(Settings, {"models": models, **parameters}))
@@ -44,6 +46,7 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
         plan = make_plan(settings, machines.hosts, may_search=True)
         sides = {spec: own_side(spec, plan) for spec in plan.searches}
         dataset = open_data(settings) if plan.scores_anything else None
+        plan = with_device(plan)
         with folder.claimed():
             plan = find_weights(plan, dataset, download=True)
             folder.save_options(settings)
@@ -59,6 +62,7 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
             rows = time_rows(rows, settings, machines, first_photo(dataset), folder)
             records = score_rows(rows, settings, machines, dataset, folder)
             folder.drop_drafts()
+            records += time_on_device(records, plan, first_photo(dataset), folder)
             write_csv(load(folder.path), folder.path / "results.csv")
     return frame_of([(record, record.path_in(folder.path)) for record in records])
 

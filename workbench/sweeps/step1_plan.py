@@ -25,6 +25,7 @@ class Plan:
     hosts: list[Host]
     variants: list[Variant]
     searches: list[Spec] = field(default_factory=list)  # the models with @auto, which have no variants yet
+    device: Host | None = None  # which will time the finished rows again, and decide
 
     def after(self, stage: Callable[[Variant], Variant]) -> "Plan":
         return replace(self, variants=list(map(stage, self.variants)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from workbench.datasets.classes import COCO_CLASSES, has_class
 from workbench.datasets.dataset import Dataset, has_train_split, open_calibration
 from workbench.export.recipe import Budget, Recipe
-from workbench.lowering.convolution_forms import AUTO
+from workbench.lowering.convolution_forms import AUTO, rule_for
 from workbench.models.custom import Model
 from workbench.models.source import Source, transformers_config, weights_key, weights_path
 from workbench.schema.artifact import ArtifactFile
@@ -17,7 +17,8 @@ from workbench.schema.record import FROM_FILE
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.step1_plan import Plan
 from workbench.system.errors import InputError, UnavailableError, unknown
-from workbench.system.host import usable_cores
+from workbench.system.hardware import usable_cores
+from workbench.system.host import this_cpu
 from workbench.system.progress import say_once
 from workbench.system.worker import StandingWorker, WorkerError
 
@@ -38,7 +39,7 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
     classes = _classes_by_model(plan, weights) if dataset or calibration else []
     if dataset:
         _check_classes(classes, dataset, settings.class_map)
-    threads = min(max(plan.threads(plan.hosts[0])), usable_cores()) if settings.convolution == AUTO else None
+    convolution, threads = _tuning(plan)
 
     def with_recipe(variant: Variant) -> Variant:
         if isinstance(source := variant.state, ArtifactFile):
@@ -50,7 +51,7 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
         name, precision = variant.runtime.recipe_for(variant.precision), PRECISIONS[variant.precision]
         recipe = Recipe(source, *found, name, precision.stored, None, ())
         if name == "tuned":
-            recipe = replace(recipe, convolution=settings.convolution, threads=threads)
+            recipe = replace(recipe, convolution=convolution, threads=threads)
         if precision.calibrated:
             if calibration is None:  # the user's own file still runs as it is
                 return variant.at(Failure(UnavailableError(NO_CALIBRATION)))
@@ -63,6 +64,15 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
         return variant.ready(artifact, recipe) if (artifact := recipe.cached()) else variant.at(recipe)
 
     return plan.after(with_recipe)
+
+
+def _tuning(plan: Plan) -> tuple[str, int | None]:
+    """How a .pte's layers get their forms, and on how many threads if that is by timing them here."""
+    if plan.settings.convolution != AUTO:
+        return plan.settings.convolution, None
+    if plan.device and plan.device.cpu != this_cpu():
+        return rule_for(plan.device.cpu.features), None
+    return AUTO, min(max(plan.threads(plan.device or plan.hosts[0])), usable_cores())
 
 
 def _calibration(plan: Plan, dataset: Dataset | None) -> Dataset | None:

@@ -8,7 +8,14 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 
-class InputError(ValueError):
+class Explained(Exception):
+    """Its message says all, so a notebook shows no traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"{type(self).__name__}: {self}"]
+
+
+class InputError(Explained, ValueError):
     """Something that the user gave is wrong. The message names the cause and, where there is one, the fix."""
 
 
@@ -30,11 +37,11 @@ class SizeError(InputError):
         return f"{model} needs a height and width that are multiples of {step}. Try @{below}, @{above} or @auto."
 
 
-class UnavailableError(RuntimeError):
+class UnavailableError(Explained, RuntimeError):
     """A model or runtime cannot be had on this machine. The message says what it needs."""
 
 
-class SweepError(RuntimeError):
+class SweepError(Explained, RuntimeError):
     """A sweep ran to its end and saved its rows, and they are not what was asked for."""
 
 
@@ -48,6 +55,16 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.55)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+@contextlib.contextmanager
+def stoppable() -> Iterator[None]:
+    """Jupyter's Stop button gives a sentence in place of a traceback. Use it as a decorator."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        vars(stop)["_render_traceback_"] = lambda: ["Stopped. What was finished is kept: run the cell again to go on."]
+        raise
 
 
 @contextlib.contextmanager

@@ -3,12 +3,8 @@
 import contextlib
 import functools
 import importlib.metadata
-import math
 import os
 import platform
-import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +21,6 @@ MODEL_LIBRARIES = ("torch", "torchvision", "transformers", "timm", "rfdetr", "rf
 # The instruction sets that decide which kernels run, spelt without underscores.
 KERNEL_FEATURES = {"avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "avx512bf16", "amxint8", "amxbf16"}
 KERNEL_FEATURES |= {"asimd", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme"}
-LITTLE_CORE = 0.6  # of the largest core's capacity, as Linux rates Arm cores
 
 
 class Cpu(BaseModel):
@@ -68,47 +63,6 @@ def this_cpu() -> Cpu:
         cpu = Cpu(name=name, architecture=platform.machine(), features=sorted(features))
         write_text(path, cpu.model_dump_json())
     return cpu
-
-
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), devices: Path = Path("/sys/devices")) -> int:
-    """The physical performance cores that this process may use, after its affinity and its container's quota."""
-    cores = _fast_cores(os.sched_getaffinity(0), devices) if sys.platform == "linux" else _fast_cores_elsewhere()
-    quotas = [system_file(folder / "cpu.max").split() for folder in cgroup_folders(cgroups)]
-    quotas.append([system_file(cgroups / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
-    limits = [math.floor(int(quota[0]) / int(quota[1])) for quota in quotas if quota and quota[0].isdigit()]
-    return max(1, min([cores, *limits]))
-
-
-def _fast_cores(allowed: set[int], devices: Path) -> int:
-    """As the runtimes themselves count: a hyperthread adds little, and an efficiency core holds the others up."""
-    folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in allowed}
-    spans = re.findall(r"(\d+)-?(\d*)", system_file(devices / "cpu_atom/cpus"))  # Intel's efficiency cores
-    slow = {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
-    capacities = {cpu: int(system_file(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
-    slow |= {cpu for cpu, capacity in capacities.items() if capacity < max(capacities.values()) * LITTLE_CORE}
-    return len(
-        {system_file(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in allowed - slow or allowed}
-    )
-
-
-def _fast_cores_elsewhere() -> int:
-    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
-        return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
-    return psutil.cpu_count(logical=False) or 1
-
-
-def cgroup_folders(root: Path = Path("/sys/fs/cgroup")) -> list[Path]:
-    """This process's control group and those above it, whose limits hold too."""
-    own = Path(system_file(Path("/proc/self/cgroup")).rpartition("0::")[2].lstrip("/").partition("\n")[0])
-    return [root / folder for folder in (own, *own.parents)]
-
-
-def system_file(path: Path) -> str:
-    """The text of a file that only some systems have, or nothing."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 @contextlib.contextmanager

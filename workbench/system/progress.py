@@ -27,10 +27,16 @@ def progress(
 
 def in_notebook() -> bool:
     """Whether a person is running one. Papermill, unlike them, does not offer to answer `input()`."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return bool(
-        (kernel := getattr(shell, "kernel", None)) and kernel.get_parent().get("content", {}).get("allow_stdin")
-    )
+    return bool((kernel := _kernel()) and kernel.get_parent().get("content", {}).get("allow_stdin"))
+
+
+def in_batch() -> bool:
+    """Whether a program such as Papermill is running a notebook."""
+    return bool(_kernel()) and not in_notebook()
+
+
+def _kernel() -> Any:
+    return getattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel", None)
 
 
 def say(text: str) -> None:

@@ -17,11 +17,13 @@ from typing import Any, ClassVar, Self
 
 import psutil
 
+from workbench.system.errors import Explained
+
 # Shells and Dask set these, and they would change what is measured.
 UNINHERITED = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "GOMP_", "NUMEXPR_", "MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED")
 
 
-class WorkerError(RuntimeError):
+class WorkerError(Explained, RuntimeError):
     """A call failed in a child process. `log` is the end of what that process printed."""
 
     def __init__(self, cause: str, log: str = "") -> None:
@@ -73,10 +75,15 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    def processes(self) -> list[psutil.Process]:
+        """With its descendants. In a Windows venv, the process that we started only launches the real one."""
+        process = psutil.Process(self.pid)
+        return [process, *process.children(recursive=True)]
+
     def kill(self) -> None:
         if self.alive:
             with contextlib.suppress(psutil.Error):
-                for descendant in psutil.Process(self.pid).children(recursive=True):
+                for descendant in self.processes()[1:]:
                     descendant.kill()
         self._process.kill()
         self._process.wait()
@@ -126,9 +133,10 @@ class Worker:
         with Worker._suspending, contextlib.ExitStack() as resuming:
             for other in [worker for worker in list(Worker.everyone) if worker is not self and worker.alive]:
                 with contextlib.suppress(psutil.Error):
-                    (process := psutil.Process(other.pid)).suspend()
-                    resuming.enter_context(contextlib.suppress(psutil.Error))
-                    resuming.callback(process.resume)
+                    for process in other.processes():
+                        process.suspend()
+                        resuming.enter_context(contextlib.suppress(psutil.Error))
+                        resuming.callback(process.resume)
             yield
 
     def _read_replies(self) -> None:

@@ -22,12 +22,12 @@ from workbench.schema.search import SizeSearch
 def searches(panel: Panel, options: ReportOptions) -> Parts:
     records = sorted(map(record_of, panel.current.itertuples()), key=lambda record: record.measured_at)
     latest = {record.search.model: record.search for record in records if record.search}
-    on_device = any(record.scored_on for record in records)  # whose times the search did not forecast
-    for search in latest.values() if not on_device else []:
+    for search in latest.values():
         yield tag("p", f"{shareable(search.model)} scored {counted(len(search.tried), 'size')}. {search.stopped}")
         if search.tried:
             caption = "AP in fp32. A hollow size was clearly worse, and was dropped after fewer photos."
             yield plot_html(functools.partial(_plot_ap, search), caption)
+        if search.tried and not any(record.scored_on for record in records):  # It forecast no device's times.
             caption = "On the fastest runtime and precision, as forecast from a few short timings."
             yield plot_html(functools.partial(_plot_latency, search, options), caption)
     record = None if panel.subject is None else record_of(panel.subject)

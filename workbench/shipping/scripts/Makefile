@@ -1,8 +1,12 @@
 # Builds main.cpp against the executorch wheel. For another machine, set CXX, and EXECUTORCH to that machine's wheel.
 PYTHON ?= python3
 EXECUTORCH ?= $(shell $(PYTHON) -c "import executorch; print(list(executorch.__path__)[0])")
-# The backend and the kernels register themselves on loading, so nothing refers to them.
-LIBRARIES = -Wl,--no-as-needed -lexecutorch -lexecutorch_threadpool -lexecutorch_backend_xnnpack -lexecutorch_kernels_optimized
+SYSTEM ?= $(shell uname)
+# The backend and the kernels register themselves on loading, so nothing refers to them. Apple's linker keeps them anyway.
+ifneq ($(SYSTEM),Darwin)
+LIBRARIES = -Wl,--no-as-needed
+endif
+LIBRARIES += -lexecutorch -lexecutorch_threadpool -lexecutorch_backend_xnnpack -lexecutorch_kernels_optimized
 
 run_pte: main.cpp
 	$(CXX) -std=c++17 -O2 main.cpp -o $@ -I"$(EXECUTORCH)/include" \

@@ -1,14 +1,21 @@
-"""Photos in, detections out as one JSON list. In your own program: `from detect import Detector`."""
+"""Photos or a folder in, one JSON list of detections out. A video gives a line of JSON for each frame.
+
+In your own program: `from detect import Detector`.
+"""
 
 import argparse
 import json
 import os
 import sys
 from pathlib import Path
+from typing import TextIO
 
 FOLDER = Path(__file__).resolve().parent
 sys.path.append(str(FOLDER))
 
+from workbench.processing.photos import read_photo  # noqa: E402
+from workbench.shipping.boxes_on_photo import with_boxes  # noqa: E402
+from workbench.shipping.detect_inputs import is_video, jobs_for  # noqa: E402
 from workbench.shipping.shipped_detector import ShippedDetector  # noqa: E402
 from workbench.system.errors import InputError, UnavailableError  # noqa: E402
 
@@ -22,40 +29,51 @@ class Detector(ShippedDetector):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", nargs="*", type=Path, metavar="PHOTO")
+    parser.add_argument("inputs", nargs="*", type=Path, metavar="PHOTO|FOLDER|VIDEO")
+    parser.add_argument("--draw", type=Path, metavar="OUT", help="a folder or file for copies with the boxes on them")
     parser.add_argument("--threshold", type=float, help="the lowest score to keep; the default is the measured one")
     parser.add_argument("--row", help="which of the rows in README.md; the default is the first")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--check", action="store_true", help="test whether this machine computes the same")
     options = parser.parse_args()
-    if not (options.photos or options.check):
-        parser.error("give a photo, or --check")
-    for photo in options.photos:
-        if not photo.is_file():
-            parser.error(f"{photo} is not a file")
+    if not (options.inputs or options.check):
+        parser.error("give a photo, a folder, a video, or --check")
     # Runtimes print from native code, which must not end up in the JSON.
     output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:
-        detector = Detector(options.row, options.threshold, options.threads)
+        return run(options, output)
     except (InputError, UnavailableError) as error:
         parser.error(str(error))
     except ModuleNotFoundError as error:
-        parser.error(f"{error}. Run: pip install --no-deps -r {FOLDER / 'requirements.txt'}")
+        needed = "requirements-video.txt" if error.name == "av" else "requirements.txt"
+        parser.error(f"{error}. Run: pip install --no-deps -r {FOLDER / needed}")
+
+
+def run(options: argparse.Namespace, output: TextIO) -> int:
+    jobs = jobs_for(options.inputs, options.draw)
+    detector = Detector(options.row, options.threshold, options.threads)
     if options.check:
         if fault := detector.check():
             sys.exit(fault)
-        print("The check passed.", file=sys.stderr if options.photos else output, flush=True)
-    if not options.photos:
+        print("The check passed.", file=sys.stderr if jobs else output, flush=True)
+    if not jobs:
         return 0
-    photos = list(dict.fromkeys(Path(os.path.abspath(photo)) for photo in options.photos))  # noqa: PTH100 - keeps links
-    root, found, unread = os.path.commonpath([photo.parent for photo in photos]), [], 0
-    for photo in photos:
+    if is_video(jobs[0].source):
+        from workbench.shipping.video import detect_video
+
+        return 0 if detect_video(detector, jobs[0].source, output, jobs[0].drawn) else 1
+    found, unread = [], 0
+    for name, photo, drawn in jobs:
         try:
-            found += [{"file_name": photo.relative_to(root).as_posix(), **each} for each in detector(photo)]
+            detections = detector(pixels := read_photo(photo, detector.row.record.exif))
         except ValueError as error:  # also InputError
             print(error if str(photo) in str(error) else f"{photo}: {error}", file=sys.stderr)
             unread += 1
+            continue
+        found += [{"file_name": name, **each} for each in detections]
+        if drawn:
+            with_boxes(pixels, detections).save(drawn)
     print(json.dumps(found), file=output, flush=True)
     return 1 if unread else 0
 
@@ -66,3 +84,5 @@ if __name__ == "__main__":
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+    except OSError as error:  # such as a full disk, or `| head`
+        sys.exit(str(error))

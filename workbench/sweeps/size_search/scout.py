@@ -150,7 +150,7 @@ def _costs(timing: Timing, file: ArtifactFile) -> Costs:
     return Costs(
         latency_ms=float(np.median(calls)),
         p90_ms=float(np.percentile(calls, 90)),
-        processing_ms=float(np.median(latency.samples(processes, end_to_end=True) - calls)),
+        processing_ms=min(process.preprocess_ms + process.postprocess_ms for process in processes),
         peak_memory_mb=max(process.peak_memory_mb for process in processes),
         size_mb=file.size_bytes / 1e6,
     )

@@ -27,7 +27,9 @@ from workbench.system.progress import say
 FIRST_PHOTOS, MOST_PHOTOS = 40, 1000  # for scouting. Finalists get all
 ROUNDS = 4  # of making and timing rows
 NEAR_BEST = 1.15  # After the first round, only options within this of the fastest are made.
-MARGIN = 1.1  # A row that fits by less than this gets a smaller size beside it, in case it does not.
+# Short timings may be this far off. A size that is within it of a limit is a finalist, with a smaller one beside it.
+MARGIN = 1.15
+FORECAST_MARGIN = 1.3  # A size that has not been timed is ruled out only beyond this.
 USEFUL = 0.5  # of the best AP: where the front begins
 FRONT_SIZES = 5
 
@@ -81,9 +83,12 @@ class _Search:
         rows = self.forecast.rows(size, slack)
         return rows.option[fits(rows, self.limits)].tolist() if size not in self.broken else []
 
+    def _may_fit(self, size: Size) -> bool:
+        return bool(self._fitting(size, 1 / (MARGIN if size in self.made else FORECAST_MARGIN)))
+
     def _explore(self, start: list[Size]) -> list[Size]:
         """The sizes that fit and have been scored, the best first. Those that are clearly worse had fewer photos."""
-        ladders = [[size for size in ladder if self._fitting(size)] for ladder in self.ladders]
+        ladders = [[size for size in ladder if self._may_fit(size)] for ladder in self.ladders]
         wanted = coarse([size for size in start if size in ladders[0]]) or [
             size for ladder in ladders for size in ladder[-1:]
         ]
@@ -168,6 +173,7 @@ class _Search:
         chosen = [best, next(size for size in sure if aps[size] >= aps[best] - self.tolerance)]
         if any(limit.on_speed for limit in limits_of(self.limits)):
             if best in self.made and not self._fitting(best, MARGIN):
+                chosen += [size for size in front if self._fitting(size)][-1:]
                 chosen += [size for size in front if self._fitting(size, MARGIN)][-1:]
         else:
             useful = [size for size in front if aps[size] >= USEFUL * aps[best]]
@@ -187,7 +193,7 @@ class _Search:
             self.forecast.learn(costs := self.scout.costs(rows))
             failed = {option for _, option in rows} - {option for _, option in costs}
             self.forecast.options = [option for option in self.forecast.options if option not in failed] or [PLAIN]
-            if not self._fitting(group[0]):  # The others were chosen by a forecast that no longer holds.
+            if not self._may_fit(group[0]):  # The others were chosen by a forecast that no longer holds.
                 return
 
     def _worth_making(self, size: Size) -> list[Option]:
@@ -208,9 +214,7 @@ class _Search:
             (size, option) for size, option in self.scout.variants if size in self.made and option.runtime in runtimes
         ]
         rows = [(size, option) for chosen in sizes for size, option in made if size == chosen]
-        if not self._fitting(
-            sizes[0], 1 / MARGIN
-        ):  # Nothing fits, so only each runtime's nearest is worth timing in full.
+        if not self._may_fit(sizes[0]):  # Nothing fits, so only each runtime's nearest is worth timing in full.
             nearest = {option.runtime: option for option in self.forecast.rows(sizes[0]).option[::-1]}
             rows = [(size, option) for size, option in rows if nearest.get(option.runtime, option) == option]
         for option in self.forecast.rows(self.made[0]).option.tolist() + self.asked:
@@ -236,16 +240,18 @@ class _Search:
 
     def _why(self, best: Size) -> str:
         larger = [size for ladder in self.ladders if best in ladder for size in ladder[ladder.index(best) + 1 :]]
-        if not self._fitting(best):
+        if not self._may_fit(best):
             smallest = all(size in self.broken for size in self.ladders[0] if pixels(size) < pixels(best))
             return (
                 "Not even the smallest size fits the limits."
                 if smallest
                 else f"{ROUNDS} rounds found no size that fits."
             )
+        if not self._fitting(best, MARGIN):
+            return f"{size_label(best)} px is the best that may fit, and lies near the limits."
         if not larger or larger[0] in self.broken:
             return f"{size_label(best)} px scored best, and is the largest that the search could try."
-        if not self._fitting(larger[0]):
+        if not self._may_fit(larger[0]):
             return f"{size_label(best)} px is the best that fits: {size_label(larger[0])} px would miss the limits."
         return f"{size_label(best)} px scored best, and the sizes on both sides of it scored less."
 

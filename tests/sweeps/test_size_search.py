@@ -1,0 +1,60 @@
+"""`@auto`, on a real model whose AP peaks at 160 to 192 px and then halves."""
+
+import pytest
+
+import workbench as wb
+from tests.test_commands import invoke
+from tests.tiny import ON_ONNX_RUNTIME
+from workbench.analysis.frame import record_of
+from workbench.sweeps.size_search.forecast import Forecast
+from workbench.sweeps.size_search.scout import PLAIN, Costs, Option
+
+
+@pytest.fixture
+def yolo(shared):
+    return f"{shared}/yolo/yolo11n.onnx"
+
+
+def test_without_a_limit_it_traces_the_front_up_to_the_peak_and_resumes(shared, yolo, tmp_path):
+    asked = {"data": shared / "yolo", "out": tmp_path, **ON_ONNX_RUNTIME}
+    runs = wb.sweep(f"{yolo}@auto", **asked)
+    assert len(runs) >= 3 and runs.ap.max() > 50.5 and runs.ap.is_unique and (runs.height * runs.width).max() < 224**2
+    tried = record_of(runs.iloc[0]).search.tried
+    assert {each.size[0] == each.size[1] for each in tried} == {True, False}
+    assert all(side % 32 == 0 for each in tried for side in each.size)
+    assert wb.sweep(f"{yolo}@auto", **asked).measured_at.tolist() == runs.measured_at.tolist()
+    assert "Which input size?" in wb.report(tmp_path).read_text()
+
+
+def test_a_budget_that_no_size_meets_gives_the_nearest_row(shared, yolo, tmp_path):
+    runs = wb.sweep(f"{yolo}@auto", data=shared / "yolo", min_fps=1e6, out=tmp_path, **ON_ONNX_RUNTIME)
+    advice = wb.recommend(runs, min_fps=1e6)
+    assert (len(runs), advice.best, advice.nearest.height <= 64, "Nothing fits" in str(advice)) == (1, None, True, True)
+
+
+@pytest.mark.parametrize(("size", "words"), [("96,128", "@96+128"), ("100", "Try @96, @128 or @auto")])
+def test_a_wrong_size_is_told_what_to_type(shared, yolo, tmp_path, size, words):
+    result = invoke("run", "--models", f"{yolo}@{size}", "--data", shared / "yolo", "--out", tmp_path)
+    assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_fixed_input_is_told_how_to_free_it(blobs_onnx, blobs_data, tmp_path):
+    result = invoke("run", "--models", f"{blobs_onnx}@auto", "--data", blobs_data, "--out", tmp_path)
+    assert (result.exit_code, "dynamic" in result.stderr) == (2, True), result.stderr
+
+
+def test_a_dry_run_names_the_sizes(shared, yolo, tmp_path):
+    result = invoke(
+        "run", "--models", f"{yolo}@auto", "--data", shared / "yolo", "--out", tmp_path / "out", "--dry-run"
+    )
+    assert "128 160 192" in result.stdout and not (tmp_path / "out").exists()
+
+
+def test_the_forecast_is_a_line_in_the_pixels_times_each_options_ratio():
+    def costs(ms):
+        return Costs(latency_ms=ms, p90_ms=ms, processing_ms=1, peak_memory_mb=100, size_mb=10)
+
+    forecast = Forecast([PLAIN, int8 := Option("executorch", "int8")])
+    forecast.learn({((100, 100), PLAIN): costs(2), ((200, 200), PLAIN): costs(5), ((200, 200), int8): costs(2.5)})
+    rows = forecast.rows((300, 300))
+    assert (rows.option.tolist(), rows.end_to_end_ms.tolist()) == ([int8, PLAIN], pytest.approx([6, 11]))

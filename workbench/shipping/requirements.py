@@ -1,0 +1,45 @@
+"""What a shipped folder has to install, and on which Pythons it can."""
+
+import importlib.metadata
+import re
+from collections.abc import Collection, Mapping
+
+from packaging.specifiers import SpecifierSet
+
+OLDEST_PYTHON = (3, 11)
+PACKAGES = ["numpy", "pillow", "pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"]
+PACKAGES += ["psutil", "py-cpuinfo", "filelock"]
+# ExecuTorch's Python extension is linked to CUDA's small runtime library, and does not load without it on any CPU.
+RUNTIMES_NEED = {"executorch": ['nvidia-cuda-runtime==13.2.86; sys_platform == "linux"']}
+HEADER = "# Complete: install with `pip install --no-deps -r requirements.txt`, or a runtime may bring torch along."
+FOR_VIDEO = "# Only for video.\nav>=15\n"
+
+
+def requirements(runtimes: Collection[str], measured: Mapping[str, str]) -> str:
+    """Pinned as they were measured. A Python that is too old for a pin takes the last release that suits it."""
+    lines = [HEADER, *(f"{library}=={measured[library]}" for library in runtimes)]
+    for package in PACKAGES:
+        version = measured.get(package) or importlib.metadata.version(package)
+        if (oldest := _oldest_minor(package)) == OLDEST_PYTHON[1]:
+            lines.append(f"{package}=={version}")
+        else:
+            lines.append(f'{package}=={version}; python_version >= "3.{oldest}"')
+            lines.append(f'{package}<={version}; python_version < "3.{oldest}"')
+    lines += [line for library in runtimes for line in RUNTIMES_NEED.get(library, [])]
+    return "\n".join(lines) + "\n"
+
+
+def pythons(runtimes: Collection[str]) -> str:
+    """Such as "3.11 to 3.14": those for which the runtimes and the compiled packages say that they have wheels."""
+    newest = min(map(_newest_minor, [*runtimes, "numpy", "pillow", "pydantic-core"]))
+    return f"3.{max(map(_oldest_minor, runtimes))} to 3.{newest}"
+
+
+def _oldest_minor(package: str) -> int:
+    allowed = SpecifierSet(importlib.metadata.metadata(package).get("Requires-Python", ""))
+    return next(minor for minor in range(OLDEST_PYTHON[1], 100) if f"3.{minor}.99" in allowed)
+
+
+def _newest_minor(package: str) -> int:
+    classifiers = " ".join(importlib.metadata.metadata(package).get_all("Classifier", []))
+    return max(map(int, re.findall(r"Python :: 3\.(\d+)", classifiers)), default=99)
