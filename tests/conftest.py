@@ -11,6 +11,7 @@ def cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_CACHE", str(folder))
+        patch.setenv("WORKBENCH_LOCKS", str(tmp_path_factory.mktemp("locks")))  # No test needs the machine alone.
         yield folder
 
 

@@ -44,7 +44,7 @@ def serving(folder, **variables):
     (home / ".bashrc").write_text("printf 'A login script prints this.'\n")
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
-    variables |= {"HOME": home, "PATH": f"{home}/bin:/usr/bin:/bin"}
+    variables |= {"HOME": home, "WORKBENCH_LOCKS": folder, "PATH": f"{home}/bin:/usr/bin:/bin"}
     (folder / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
         "StrictModes no\nPasswordAuthentication no\nPidFile none\nPermitUserRC no\n"

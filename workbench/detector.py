@@ -23,26 +23,30 @@ class Prepared(NamedTuple):
     photo_size: tuple[int, int]  # height and width
 
 
-def prepare(photo: AnyPhoto, manifest: Manifest, exif: ExifPolicy = "apply") -> Prepared:
+def prepare(photo: AnyPhoto, manifest: Manifest, exif: ExifPolicy = "apply", threads: int | None = None) -> Prepared:
     pixels = pixels_of(photo, exif)
-    return Prepared(preprocess(pixels, manifest), (pixels.shape[0], pixels.shape[1]))
+    return Prepared(preprocess(pixels, manifest, threads), (pixels.shape[0], pixels.shape[1]))
 
 
 class Detector:
     """`run` takes a model's inputs and gives its outputs, wherever and however that model runs."""
 
     def __init__(
-        self, manifest: Manifest, run: Callable[[Arrays], Sequence[np.ndarray]], exif: ExifPolicy = "apply"
+        self,
+        manifest: Manifest,
+        run: Callable[[Arrays], Sequence[np.ndarray]],
+        exif: ExifPolicy = "apply",
+        threads: int | None = None,
     ) -> None:
-        self.manifest, self.run, self.exif = manifest, run, exif
+        self.manifest, self.run, self.exif, self.threads = manifest, run, exif, threads
 
     @classmethod
     def load(cls, artifact: ArtifactFile, runtime: str, threads: int, exif: ExifPolicy = "apply") -> "Detector":
         """In this process."""
-        return cls(artifact.manifest, RUNTIMES[runtime].session_class()(artifact, threads).run, exif)
+        return cls(artifact.manifest, RUNTIMES[runtime].session_class()(artifact, threads).run, exif, threads)
 
     def prepare(self, photo: AnyPhoto) -> Prepared:
-        return prepare(photo, self.manifest, self.exif)
+        return prepare(photo, self.manifest, self.exif, self.threads)
 
     def __call__(
         self, photo: AnyPhoto | Prepared, threshold: float | None = None, decoder: OwnDecoder | None = None

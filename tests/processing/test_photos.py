@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from workbench.processing import photos
+from workbench.processing import inputs, photos
 from workbench.processing.photos import check_photo, read_photo
+from workbench.schema.manifest import Manifest
 from workbench.system.errors import InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
@@ -72,3 +73,19 @@ def test_the_pixel_limit_is_checked_before_decoding(monkeypatch):
     monkeypatch.setattr(photos, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="limit of 1,000 pixels"):
         read_photo(encoded(Image.fromarray(NOISE), "PNG")[:100])
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "resize"),
+    [
+        ((1080, 1920), (640, 640), "stretch"),
+        ((1921, 1083), (322, 323), "letterbox"),
+        ((500, 2000), (801, 1999), "stretch"),
+    ],
+)
+def test_a_large_photo_is_within_a_level_of_pillows_on_any_number_of_threads(monkeypatch, shape, size, resize):
+    photo = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)[:, ::-1]
+    manifest = Manifest(size=size, decoder="sigmoid", scale=1, resize=resize)
+    [one], [two] = (inputs.preprocess(photo, manifest, threads) for threads in (1, 2))
+    monkeypatch.setattr(inputs, "LARGE_PHOTO", 1e9)
+    assert np.array_equal(one, two) and np.abs(one - inputs.preprocess(photo, manifest)[0]).max() == 1

@@ -17,7 +17,7 @@ from workbench.shipping.shipped_detector import ShippedDetector
 
 
 def test_each_kind_is_told_from_the_others():
-    labels = np.array([[x, 0, 10, 10, 0, 0, 100] for x in (0, 100, 200, 300)], float)
+    labels = np.array([[x, 0, 10, 10, 0, 100, 0] for x in (0, 100, 200, 300)], float)
     boxes = [[0, 0, 10, 10], [1, 0, 10, 10], [100, 0, 10, 10], [206, 0, 10, 10], [306, 0, 10, 10], [50, 50, 5, 5]]
     found = sort_mistakes(
         labels, Detections(np.array(boxes, float), np.linspace(1, 0.5, 6), np.array([0, 0, 1, 0, 1, 0]))

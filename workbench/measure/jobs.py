@@ -17,12 +17,15 @@ from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.processing.photos import ExifPolicy, read_photo
 from workbench.runtimes import RUNTIMES
+from workbench.runtimes.protocol import Session
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.detections import Detections
 from workbench.schema.manifest import Processing
 from workbench.schema.record import OperatorTotal
 from workbench.system.errors import InputError
 
+LOOP_FRAMES, LOOP_SECONDS = 15, 0.15
+USUAL_THRESHOLD = 0.25  # A row is timed before its own is known.
 PHOTOS_AHEAD = 4
 PROFILED_CALLS = 5
 PROFILE_SECONDS = 10
@@ -51,22 +54,36 @@ def inputs_for(photo: PhotoFile, processing: Processing) -> list[np.ndarray]:
     return inputs
 
 
-def time_processing(photo: PhotoFile, processing: Processing, outputs: list[np.ndarray]) -> dict[str, float]:
-    pixels, matrix = photo.pixels(), np.ones((384, 384), np.float32)
-    return {
-        "preprocess_ms": _median_ms(lambda: preprocess(pixels, processing)),
-        "postprocess_ms": _median_ms(lambda: postprocess(outputs, pixels.shape[:2], processing)),
-        "yardstick_ms": _median_ms(lambda: matrix @ matrix),
-    }
+def time_processing(session: Session, photo: PhotoFile, processing: Processing, threads: int) -> dict[str, float]:
+    """All that a camera's loop does around the timed call, timed in such a loop.
+
+    There the model leaves the CPU's caches cold and its threads spinning, and its inputs and outputs are copied.
+    """
+    pixels, before, after = photo.pixels(), [], []
+    postprocess(session.outputs(), pixels.shape[:2], processing)  # so that neither is timed on its first call
+    preprocess(pixels, processing, threads)
+    deadline = time.perf_counter() + LOOP_SECONDS
+    while not before or (time.perf_counter() < deadline and len(before) < LOOP_FRAMES):
+        before.append(_ms(lambda: session.bind(preprocess(pixels, processing, threads))))
+        session.execute()
+        after.append(
+            _ms(lambda: postprocess(session.outputs(), pixels.shape[:2], processing, threshold=USUAL_THRESHOLD))
+        )
+    wait_until_idle()
+    return {"preprocess_ms": statistics.median(before), "postprocess_ms": statistics.median(after)}
 
 
-def _median_ms(function: Callable[[], Any]) -> float:
-    samples = []
-    for _ in range(8):
-        started = time.perf_counter()
-        function()
-        samples.append((time.perf_counter() - started) * 1000)
+def yardstick_ms() -> float:
+    matrix = np.ones((384, 384), np.float32)
+    samples = [_ms(lambda: matrix @ matrix) for _ in range(8)]
+    wait_until_idle()
     return statistics.median(samples[1:])
+
+
+def _ms(function: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    function()
+    return (time.perf_counter() - started) * 1000
 
 
 def profile(artifact: ArtifactFile, runtime: str, threads: int, photo: PhotoFile) -> list[OperatorTotal]:
@@ -95,7 +112,7 @@ def detect(artifact: ArtifactFile, runtime: str, threads: int, photos: Sequence[
     """For each photo in order. The next few are read and prepared while the model runs."""
 
     def prepared(photo: PhotoFile) -> Prepared:
-        return prepare(photo.pixels(), artifact.manifest)
+        return prepare(photo.pixels(), artifact.manifest, threads=1)
 
     with ThreadPoolExecutor(1) as reader:
         ahead = deque(reader.submit(prepared, photo) for photo in photos[:PHOTOS_AHEAD])

@@ -122,12 +122,13 @@ class _Batch:
         if before and after and len(self.workers) == started:  # a process that died takes its CPU time with it
             self.generation.spans.append(span_between(before, after))
 
+        yardstick_ms = helper.get(600).call(jobs.yardstick_ms)
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
-                outputs, peak_mb, import_mb = worker.call("finish")
-                manifest = self.artifacts[index].manifest
-                facts[index] |= helper.get(600).call(jobs.time_processing, photo, manifest, outputs)
-                run = ProcessRun(**facts[index], batch=self.number, peak_memory_mb=peak_mb, import_memory_mb=import_mb)
+                manifest, threads = self.artifacts[index].manifest, self.configurations[index].threads
+                facts[index] |= worker.call("finish")
+                facts[index] |= worker.call("lend_session", jobs.time_processing, photo, manifest, threads)
+                run = ProcessRun(**facts[index], batch=self.number, yardstick_ms=yardstick_ms)
                 self.generation.runs[index], self.generation.seconds_used[index] = run, worker.seconds_used
 
     def _shuffled(self) -> list[tuple[int, Worker]]:

@@ -72,7 +72,7 @@ def check_setup(
 
 def _normalised(manifest: Manifest) -> Iterator[Manifest]:
     other_scale = {"scale": 1 / 255 if manifest.scale > 0.5 else 1}  # for a mean and std that count the other way
-    for fields in [*NORMALISATIONS, other_scale]:
+    for fields in [other_scale, *NORMALISATIONS]:  # Of two that tie, the first is named.
         if manifest.channels != "grey" or len(set(fields.get("mean", [0]))) == 1:
             yield Manifest(**dict(manifest) | fields)
 

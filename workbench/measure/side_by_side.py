@@ -13,7 +13,7 @@ from workbench.schema.artifact import ArtifactFile
 from workbench.schema.record import Timing
 from workbench.system.host import Host
 
-METHOD = 2  # raise this when a change would move the latencies
+METHOD = 3  # raise this when a change would move the latencies
 MIN_GENERATIONS = 2
 GENERATIONS_TO_TRUST = 4
 GENERATIONS_IN_BUDGET = 5

@@ -3,7 +3,9 @@
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -44,14 +46,18 @@ class Stopwatch:
         wait_until_idle()
         return samples
 
-    def finish(self) -> tuple[list[np.ndarray], float, float]:
-        """The outputs, the peak memory, and the part of it that was there before the model was loaded."""
+    def finish(self) -> dict[str, float]:
+        """The peak memory, and the part of it that was there before the model was loaded."""
         peak_mb, outputs = peak_memory_mb(), self._session.outputs()
         self._check_files()
         for first, last in zip(self._first_outputs, outputs, strict=True):
             if first.shape != last.shape or not np.allclose(first, last, rtol=1e-3, atol=1e-3, equal_nan=True):
                 raise RuntimeError("The same input gave different outputs when it was run again.")
-        return outputs, peak_mb, self._import_mb
+        return {"peak_memory_mb": peak_mb, "import_memory_mb": self._import_mb}
+
+    def lend_session(self, job: Callable[..., Any], *arguments: Any) -> Any:
+        """After `finish`, so that what the job imports and decodes is no part of the row's memory."""
+        return job(self._session, *arguments)
 
     def _call(self) -> float:
         self._session.rewind()

@@ -1,26 +1,39 @@
 """A photo as a program's inputs."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from workbench.processing.geometry import Placement, place
+from workbench.processing.shrinking import shrunk_rows
 from workbench.schema.manifest import Processing
+from workbench.system.hardware import usable_cores
 
 LETTERBOX_GREY = 114
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as OpenCV and Pillow make grey
 STRIP_ROWS = 32  # A strip stays in the CPU's cache through all its steps, which halves the time.
 
-Strips = Iterator[tuple[slice, np.ndarray]]  # Some rows of a resized photo, and their pixels as (3, rows, width).
+LARGE_PHOTO = 900_000  # pixels: 720p and up
+LARGE_STRIP_ROWS = 80  # Threads gain only on few and long calls.
+MAX_THREADS = 4
+
+Resized = Callable[[slice], np.ndarray]  # gives those rows of a resized photo, as (3, rows, width)
 
 
-def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
-    """RGB uint8 (H, W, 3) -> the image and any extra inputs, in the program's order."""
+def preprocess(photo: np.ndarray, processing: Processing, threads: int | None = None) -> list[np.ndarray]:
+    """RGB uint8 (H, W, 3) -> the image and any extra inputs, in the program's order.
+
+    Only antialiasing a large photo is worth several `threads`. The default is every usable core.
+    """
     height, width = processing.size
     inner = place((photo.shape[0], photo.shape[1]), processing)
-    resize = _antialiased if processing.antialias else _interpolated
-    strips = resize(photo, inner.height, inner.width)  # first, so that the image reuses the memory that this frees
+    large = processing.antialias and photo.size >= 3 * LARGE_PHOTO and photo.shape[1] >= inner.width
+    resize = _shrunk if large else _antialiased if processing.antialias else _interpolated
+    resized = resize(photo, inner.height, inner.width)  # first, so that the image reuses the memory that this frees
     planes = 1 if processing.channels == "grey" else 3
     mean, std = np.reshape([processing.mean, processing.std], (2, 3, 1, 1))[:, :planes]
     gain, offset = (processing.scale / std).astype(np.float32), (mean / std).astype(np.float32)
@@ -28,8 +41,9 @@ def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
     if (inner.height, inner.width) != processing.size:
         image[:] = LETTERBOX_GREY * gain - offset
     inside = image[:, inner.top : inner.top + inner.height, inner.left : inner.left + inner.width]
-    for rows, pixels in strips:
-        strip = inside[:, rows]
+
+    def fill(rows: slice) -> None:
+        strip, pixels = inside[:, rows], resized(rows)
         pixels = np.tensordot(LUMA, pixels, 1) if planes == 1 else pixels
         strip[:] = pixels[::-1] if processing.channels == "bgr" else pixels
         if processing.scale == 1:
@@ -37,6 +51,8 @@ def preprocess(photo: np.ndarray, processing: Processing) -> list[np.ndarray]:
         strip *= gain
         strip -= offset
 
+    each, step = (_pool(threads), LARGE_STRIP_ROWS) if large else (map, STRIP_ROWS)
+    list(each(fill, [slice(top, top + step) for top in range(0, inner.height, step)]))
     image = image if processing.layout == "nchw" else image.transpose(1, 2, 0)
     inputs = [_extra_input(name, processing.size, inner) for name in processing.extra_inputs]
     inputs.insert(processing.image_input, np.ascontiguousarray(image).reshape(processing.image_shape))
@@ -54,32 +70,41 @@ def _extra_input(name: str, size: tuple[int, int], inner: Placement) -> np.ndarr
     return np.array([size if name == "height-width" else size[::-1]], np.int64)
 
 
-def _strips(height: int) -> Iterator[slice]:
-    return (slice(top, top + STRIP_ROWS) for top in range(0, height, STRIP_ROWS))
+@functools.cache
+def _pool(threads: int | None) -> Callable[..., Iterator[Any]]:
+    """A `map` on that many threads."""
+    count = min(threads or usable_cores(), MAX_THREADS)
+    return ThreadPoolExecutor(count).map if count > 1 else map
 
 
-def _antialiased(photo: np.ndarray, height: int, width: int) -> Strips:
+def _shrunk(photo: np.ndarray, height: int, width: int) -> Resized:
+    return functools.partial(shrunk_rows, photo, height, width)
+
+
+def _antialiased(photo: np.ndarray, height: int, width: int) -> Resized:
     """Whole numbers, as transformers resizes."""
     resized = Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR)
     planes = np.stack([np.asarray(plane) for plane in resized.split()])
-    return ((rows, planes[:, rows]) for rows in _strips(height))
+    return lambda rows: planes[:, rows]
 
 
-def _interpolated(photo: np.ndarray, height: int, width: int) -> Strips:
+def _interpolated(photo: np.ndarray, height: int, width: int) -> Resized:
     """Each point from its four neighbours alone, as RF-DETR and OpenCV resize."""
     lines = photo.reshape(len(photo), -1)
     above, below, down = _neighbours(photo.shape[0], height)
     left, right, across = _neighbours(photo.shape[1], width)
     left, right = (3 * columns + np.arange(3)[:, None] for columns in (left, right))  # which also parts the channels
-    for rows in _strips(height):
+
+    def resized(rows: slice) -> np.ndarray:
         strip = lines[above[rows]].astype(np.float32)
         if height != photo.shape[0]:
             strip = _blend(strip, lines[below[rows]].astype(np.float32), down[rows, None])
-        if width != photo.shape[1]:
-            first, second = (strip.take(columns, 1, mode="wrap") for columns in (left, right))
-            yield rows, _blend(first, second, across).swapaxes(0, 1)
-        else:
-            yield rows, strip.reshape(-1, width, 3).transpose(2, 0, 1)
+        if width == photo.shape[1]:
+            return strip.reshape(-1, width, 3).transpose(2, 0, 1)
+        first, second = (strip.take(columns, 1, mode="wrap") for columns in (left, right))
+        return _blend(first, second, across).swapaxes(0, 1)
+
+    return resized
 
 
 def _neighbours(side: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -10,7 +10,6 @@ import jinja2
 
 from workbench.analysis.class_thresholds import Target, class_thresholds
 from workbench.analysis.frame import record_of
-from workbench.measure.side_by_side import METHOD
 from workbench.runtimes import RUNTIMES
 from workbench.shipping.check import tolerance_of
 from workbench.shipping.requirements import FOR_VIDEO, pythons, requirements
@@ -55,7 +54,7 @@ def hashes_in(folder: Path) -> dict[str, str]:
 
 def _facts(row: Any, shipped: ShippedRow, aim: Target | None) -> dict[str, Any]:
     record, notes = shipped.record, row.warnings.splitlines()
-    if (timing := record_of(row).timing) and timing.method != METHOD:
+    if (timing := record_of(row).timing) and timing.method == 1:  # which resized photos with torch
         notes.append("Another release measured this row, with its own processing. Measure again to be sure of the AP.")
     if accuracy := record.accuracy:
         notes += [*accuracy.notes, accuracy.threshold and accuracy.threshold.doubt]

@@ -69,8 +69,8 @@ def this_cpu() -> Cpu:
 def using_host(*, alone: bool) -> Iterator[None]:
     """Wait for the machine: timing has it alone, and other heavy work shares it. Never nest these."""
     # Not in the cache or TMPDIR, which differ between users who share the same cores.
-    folder = Path("/tmp" if os.name == "posix" else tempfile.gettempdir()) / "detector-workbench-lock"
-    folder.mkdir(exist_ok=True)
+    shared = os.environ.get("WORKBENCH_LOCKS") or ("/tmp" if os.name == "posix" else tempfile.gettempdir())
+    (folder := Path(shared) / "detector-workbench-lock").mkdir(parents=True, exist_ok=True)
     (folder / "host").touch()
     with contextlib.suppress(PermissionError):  # only the first user can, and has
         folder.chmod(0o777)
