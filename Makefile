@@ -10,8 +10,10 @@ report: .venv/.installed
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks
 
+# Compiled first, because each of the many child processes would do it again where Python may not write bytecode.
 test: .venv/.installed-for-tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q workbench
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check

@@ -49,3 +49,17 @@ def photo_path(cache):
     from workbench.datasets.dataset import open_dataset
 
     return open_dataset("sample", 1).photos[0].path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_turns():
+    """Tests ask whether timing works, and never for its precision."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("workbench.measure.rounds.TURN_MS", 10)
+        patch.setattr("workbench.measure.rounds.MIN_ROUNDS", 2)
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """The files with the longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_readme", "test_detr", "test_promises", "test_faults"))

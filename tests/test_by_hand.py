@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.tiny import CLASSES, QUICK
+from tests.tiny import CLASSES, ON_ONNX_RUNTIME
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def decode(boxes, logits):
 
 
 def test_a_runner_scores_as_a_sweep_does_by_its_manifest_or_by_a_function(runner, blobs_onnx, blobs_data, tmp_path):
-    [row] = wb.sweep(blobs_onnx, data=blobs_data, out=tmp_path, **QUICK).itertuples()
+    [row] = wb.sweep(blobs_onnx, data=blobs_data, out=tmp_path, **ON_ONNX_RUNTIME).itertuples()
     scores = wb.evaluate(runner, blobs_data)
     assert scores.metrics[["ap", "ap_low", "threshold"]].tolist() == pytest.approx([row.ap, row.ap_low, row.threshold])
     assert (scores.by_class.category.tolist(), scores.by_class.objects.tolist()) == (CLASSES, [12] * 3)

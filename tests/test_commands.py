@@ -108,7 +108,7 @@ def test_sizes_share_one_pte_and_run_on_another_machine(tmp_path, monkeypatch):
         ["net@32", "executorch", "ok", "untrained", 32],
         ["net@48x64", "executorch", "ok", "untrained", 64],
     ]
-    assert invoke("run", "--models", f"{program}#forward_48x64", "--dry-run").stdout.count("given") == 1
+    assert invoke("run", "--models", f"{program}#forward_48x64", "--dry-run").stdout.count(" given\n") == 1
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path, blobs_onnx, blobs_data):
@@ -150,7 +150,7 @@ def test_papermill_sweeps_and_the_other_notebooks_read_the_result(tmp_path, blob
 
     assert (result := papermill("explore.ipynb", tmp_path, *typed)).returncode == 0, result.stderr
     outputs = [output for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 4
 
 
 def test_papermill_stops_at_a_misspelt_parameter(tmp_path):

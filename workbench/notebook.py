@@ -19,7 +19,6 @@ from workbench.analysis.stored_verdict import options_in_force
 from workbench.models.spec import parse_spec
 from workbench.reporting.commands import STARTED_IN
 from workbench.reporting.parameter_cells import parameters_in
-from workbench.reporting.rendering import report
 from workbench.schema.options import TARGETS, ReportOptions
 from workbench.sweeps.given_files import program_files
 from workbench.sweeps.run import check_outcome, with_earlier_rows
@@ -98,7 +97,7 @@ def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook
     if settings.out or notebook or not stored:
         folders, out = (stored, settings.out) if stored else ([str(settings.folder)], None)
         options = settings.model_dump(include=set(ReportOptions.model_fields))
-        written = report(*folders, out=out, notebook=notebook, **options)
+        written = workbench.report(*folders, out=out, notebook=notebook, **options)
         display(written) if in_notebook() else print("Report:", written)
     else:
         print("No report was written. Set `out` to a folder for one.")

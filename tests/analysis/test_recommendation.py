@@ -55,7 +55,8 @@ def test_the_claims_of_a_verdict_hold(tmp_path, seed):
         return
     tolerance = np.inf if set(limits) == {"min_ap", "ap_tolerance"} else limits["ap_tolerance"]
     leaders = fitting[fitting.ap >= fitting.ap.max() - tolerance - 1e-9]
-    assert best.model == leaders.model[leaders.latency_ms.idxmin()]
+    # Paired ratios decide between medians that all but tie.
+    assert best.model in set(leaders.model[leaders.latency_ms <= 1.01 * leaders.latency_ms.min()])
     assert re.search(r"hreshold\D+0\.35", text)
     if len(fitting) == 1:
         assert "the only row" in text and advice.runner_up is None

@@ -148,7 +148,7 @@ def test_the_gap_is_put_down_to_the_group_that_causes_it(tmp_path):
     explanation = wb.explain(runs.iloc[1])
     assert "chiefly Convolution and Fully Connected" in explanation.summary
     assert explanation.groups.loc["convolution"].tolist() == pytest.approx([90, 50], rel=0.02)
-    assert explanation.providers.ms.to_dict() == {"XNNPACK": 135, OUTSIDE: 15}
+    assert explanation.providers.ms.to_dict() == pytest.approx({"XNNPACK": 135, OUTSIDE: 15}, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,8 @@ def test_where_a_data_yaml_points(write, description, photo, label):
     root = write(files | {"lists/val.txt": "/elsewhere/pets/images/val/a.png\r\n\r\n"})
     for data in (root, root / "data.yaml", root.parent):
         dataset = open_dataset(data)
-        assert (dataset.name, dataset.boxes(0).tolist(), dataset.notes) == ("pets/val", [BOX], [])
+        assert (dataset.name, dataset.boxes(0).tolist()) == ("pets/val", [BOX])
+        assert ["which is not here" in note for note in dataset.notes] == [True] * ("animals" in description)
     assert not has_train_split(root)
 
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import workbench as wb
-from tests.tiny import QUICK, opened, write_dataset
+from tests.tiny import ON_ONNX_RUNTIME, opened, write_dataset
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.cluster import _packed, _portable
 from workbench.measure.jobs import PhotoFile
@@ -31,7 +31,7 @@ def test_each_host_times_every_row_and_a_killed_worker_costs_no_accuracy(cluster
 
     with monkeypatch.context() as patch:
         patch.setattr(AccuracyPass, "detections", with_a_kill)
-        runs = wb.sweep(blobs_onnx, data=data, cluster=cluster.address, out=tmp_path / "out", **QUICK)
+        runs = wb.sweep(blobs_onnx, data=data, cluster=cluster.address, out=tmp_path / "out", **ON_ONNX_RUNTIME)
     assert killed == [True]
     assert runs[["host", "status"]].to_numpy().tolist() == [["left", "ok"], ["right", "ok"]]
     assert runs.latency_ms.nunique() == 2
@@ -39,7 +39,7 @@ def test_each_host_times_every_row_and_a_killed_worker_costs_no_accuracy(cluster
         assert [path.parent.name for path in (tmp_path / name).rglob("*.onnx")] == [runs.artifact_sha256[0]]
 
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "alone"))
-    alone = wb.sweep(blobs_onnx, data=data, out=tmp_path / "local", **QUICK)
+    alone = wb.sweep(blobs_onnx, data=data, out=tmp_path / "local", **ON_ONNX_RUNTIME)
     assert runs.ap.tolist() == pytest.approx([alone.ap[0]] * 2)
 
 

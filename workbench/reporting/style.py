@@ -94,5 +94,8 @@ def add_legend(ax: Axes, handles: list[Any]) -> None:
 
 def image_bytes(figure: Figure, kind: str = "png", dpi: int = 170) -> bytes:
     buffer = io.BytesIO()
+    if layout := figure.get_layout_engine():  # Left to savefig, this would draw the whole figure twice.
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     figure.savefig(buffer, format=kind, dpi=dpi, facecolor="white")
     return buffer.getvalue()

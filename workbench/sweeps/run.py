@@ -53,7 +53,8 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
             plan = make_files(plan, dataset)
             for spec, side in sides.items():
                 assert dataset is not None
-                finalists = finalists_of(Scout(spec, plan, dataset, machines, folder), side)
+                with contextlib.closing(Scout(spec, plan, dataset, machines, folder)) as scout:
+                    finalists = finalists_of(scout, side)
                 known = {variant.id for variant in finalists}  # a size may also have been asked for by name
                 plan = replace(plan, variants=[each for each in plan.variants if each.id not in known] + finalists)
             for reason in plan.left_out:

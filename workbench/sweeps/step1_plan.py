@@ -50,7 +50,9 @@ class Plan:
         return bool(self.searches) or any(variant.gets_ap for variant in self.variants)
 
 
-def make_plan(settings: Settings, hosts: list[Host], *, may_search: bool = False) -> Plan:
+def make_plan(
+    settings: Settings, hosts: list[Host], *, may_search: bool = False, helper: StandingWorker | None = None
+) -> Plan:
     """The variants, with the user's own files read and understood. Nothing is downloaded."""
     variants: list[Variant] = []
     trained = not settings.untrained
@@ -59,12 +61,12 @@ def make_plan(settings: Settings, hosts: list[Host], *, may_search: bool = False
         raise InputError(f"Only a sweep can search {searches[0]}. Here, give a size.")
     if searches and settings.untrained:
         raise InputError("@auto goes by AP, which untrained weights do not have. Give sizes, as in @320+480.")
-    with contextlib.closing(StandingWorker()) as helper:
+    with contextlib.closing(StandingWorker()) as own:
         for model in (model for model in models if model not in searches):
             if isinstance(model, Model):
                 variants += _exported_variants(model.source(trained), settings)
             elif files := program_files(model):
-                variants += file_variants(model, files, settings, helper)
+                variants += file_variants(model, files, settings, helper or own)
             else:
                 variants += [v for s in sources_of(model, trained) for v in _exported_variants(s, settings)]
     plan = Plan(settings, hosts, _without_repeats(variants), searches)

@@ -27,9 +27,6 @@ class Forecast:
             if (size, PLAIN) in costs:
                 self._ratios.setdefault(option, {})[size] = each / costs[size, PLAIN]
 
-    def is_timed(self, size: Size, option: Option) -> bool:
-        return size in self._ratios.get(option, {})
-
     def rows(self, size: Size, slack: float = 1) -> pd.DataFrame:
         """A line for each option, fastest first, with the columns that limits read. `slack` stretches the times."""
         plain = self._plain_at(size)

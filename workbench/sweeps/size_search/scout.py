@@ -29,7 +29,7 @@ from workbench.sweeps.step3_export import make_files
 from workbench.system.errors import SizeError
 from workbench.system.host import using_host
 from workbench.system.storage import key_of, read_checked, write_text
-from workbench.system.worker import WorkerError
+from workbench.system.worker import StandingWorker, WorkerError
 
 RESAMPLES = 200
 SECONDS_OF_TIMING = 2  # for each row
@@ -57,8 +57,12 @@ class Scout:
     def __init__(self, spec: Spec, plan: Plan, dataset: Dataset, machines: Machines, folder: ResultsFolder) -> None:
         self.spec, self.plan, self.dataset = spec, plan, dataset
         self._machines, self._folder = machines, folder
+        self._helper = StandingWorker()
         self.variants: dict[tuple[Size, Option], Variant] = {}
         self._scores: dict[tuple[Size, int], Resamples | None] = {}
+
+    def close(self) -> None:
+        self._helper.close()
 
     def make(self, wanted: Sequence[tuple[Size, Option]], *, finalists: bool = False) -> None:
         """Export these, side by side. Raises SizeError if the model needs another step between its sizes."""
@@ -82,7 +86,7 @@ class Scout:
             "runtimes": [*{PLAIN.runtime, *settings.runtimes}],
         }
         asked["precisions"] = [*{FULL, *settings.precisions}]
-        variants = make_plan(settings.model_copy(update=asked), self.plan.hosts).variants
+        variants = make_plan(settings.model_copy(update=asked), self.plan.hosts, helper=self._helper).variants
         # The user's own file runs as it is, also in fp16 or int8, and then stands in for fp32.
         as_given = {
             Option(each.runtime.name, FULL): each

@@ -187,8 +187,9 @@ class _Search:
             rows = [(size, option) for size in group for option in self._worth_making(size)]
             say(f"{self.scout.spec}: making {counted(len(rows), 'row')} at {listing(map(size_label, group))} px.")
             self.scout.make(rows := list(dict.fromkeys([*rows, *((size, PLAIN) for size in group)])), finalists=True)
+            nothing_to_learn = not limits_of(self.limits) and (self.made or len(self.asked) == 1)
             self.made += group
-            if self.elsewhere:
+            if self.elsewhere or nothing_to_learn:
                 continue
             self.forecast.learn(costs := self.scout.costs(rows))
             failed = {option for _, option in rows} - {option for _, option in costs}
