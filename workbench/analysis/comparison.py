@@ -164,7 +164,7 @@ def compare_models(before: Runs, after: Runs, old: str, new: str, end_to_end: bo
         if name not in set(runs.model):
             raise unknown("model", name, runs.model.unique())
         sides.append(runs[runs.model == name].assign(model=new))
-    return _compare_runs(*sides, end_to_end=end_to_end, may_pair=True).assign(baseline=old)
+    return _compare_runs(sides[0], sides[1], end_to_end=end_to_end, may_pair=True).assign(baseline=old)
 
 
 def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool, may_pair: bool = False) -> pd.DataFrame:

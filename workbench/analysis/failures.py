@@ -87,9 +87,7 @@ def marks_of(gallery: Gallery, position: int, threshold: float) -> list[Mark]:
             marks.append(
                 Mark("hit" if kind == HIT else KINDS[kind], category, names[guess], score, box.tolist(), label)
             )
-    for label, (*box, category) in enumerate(photo.truth):
+    for label, (*box, index) in enumerate(photo.truth):
         if not own.found[label]:
-            marks.append(
-                Mark("missed" if own.missed[label] else "unfound", names[int(category)], None, None, box, label)
-            )
+            marks.append(Mark("missed" if own.missed[label] else "unfound", names[int(index)], None, None, box, label))
     return marks

@@ -42,11 +42,12 @@ def of_boxes(truths: Sequence[np.ndarray], names: Sequence[str]) -> Iterator[Not
     total = sum(map(len, truths))
     repeats = [len(rows) - len({*map(tuple, rows[:, : CLASS + 1].round().tolist())}) for rows in truths]
     if any(repeats):
-        text = f"boxes are listed twice, as in {names[np.argmax(repeats)]}, and no model can find a repeat. Remove them"
+        worst = names[repeats.index(max(repeats))]
+        text = f"boxes are listed twice, as in {worst}, and no model can find a repeat. Remove them"
         yield _notice(sum(repeats), total, text)
     crowds = [int((rows[:, CROWD] == 1).sum()) for rows in truths]
     if sum(crowds) > MANY_CROWDS * total:
-        text = f"objects are marked as crowds, as in {names[np.argmax(crowds)]}, so missing them costs no AP. "
+        text = f"objects are marked as crowds, as in {names[crowds.index(max(crowds))]}, so missing them costs no AP. "
         yield _notice(sum(crowds), total, text + "Some tools mark every mask so: set `iscrowd` to 0 on single objects")
 
 
@@ -58,7 +59,7 @@ def of_reading(changes: Sequence[str], names: Sequence[str]) -> Iterator[Notice]
 
 def of_leaks(photos: dict[Path, str], train: Split) -> Iterator[Notice]:
     """`photos` has the hash of each scored one. Only a training photo that begins as one of them is read in full."""
-    by_size, leaked = defaultdict(list), {}
+    by_size, leaked = defaultdict(list), dict[Path, Path]()
     for path in photos:
         by_size[path.stat().st_size].append(path)
     heads = {_head(path) for path in photos}

@@ -48,7 +48,7 @@ class Layer(NamedTuple):
     @classmethod
     def of(cls, node: fx.Node) -> "Layer":
         source, weight, _, *options = arguments(node)
-        extents = [tuple(pair(extent)) for extent in options[:3]]
+        extents: list[Any] = [tuple(pair(extent)) for extent in options[:3]]
         return cls(tuple(shape(source)), tuple(shape(weight)), *extents, *options[3:])
 
     def form_by_rule(self, rule: str) -> str:

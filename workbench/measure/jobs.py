@@ -59,7 +59,7 @@ def time_processing(session: Session, photo: PhotoFile, processing: Processing, 
 
     There the model leaves the CPU's caches cold and its threads spinning, and its inputs and outputs are copied.
     """
-    pixels, before, after = photo.pixels(), [], []
+    pixels, before, after = photo.pixels(), list[float](), list[float]()
     postprocess(session.outputs(), pixels.shape[:2], processing)  # so that neither is timed on its first call
     preprocess(pixels, processing, threads)
     deadline = time.perf_counter() + LOOP_SECONDS

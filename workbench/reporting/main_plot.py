@@ -24,9 +24,9 @@ from workbench.system.validation import documented_by, validated
 AP = ("ap", "ap_low", "ap_high")
 PALE = 0.35
 _OVERLAY: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "zorder": 5}
-RING = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3, "color": INK}
-MISSES = _OVERLAY | {"marker": "x", "markersize": 6, "markeredgewidth": 0.9, "color": FAINT}
-STALE = _OVERLAY | {"marker": "+", "markersize": 13, "color": INK}
+RING: dict[str, Any] = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3, "color": INK}
+MISSES: dict[str, Any] = _OVERLAY | {"marker": "x", "markersize": 6, "markeredgewidth": 0.9, "color": FAINT}
+STALE: dict[str, Any] = _OVERLAY | {"marker": "+", "markersize": 13, "color": INK}
 
 
 @documented_by(Limits)
@@ -117,7 +117,8 @@ def _draw_limits(ax: Axes, chosen: Limits, scored: bool) -> list[Any]:
     if chosen.min_fps:
         handles.append(across(1000 / chosen.min_fps, label=f"budget, {chosen.min_fps:g} frames a second", **look))
     if chosen.min_ap is not None and scored:
-        handles.append(ax.axhline(chosen.min_ap, label=f"minimum AP, {chosen.min_ap:g}", **look | {"linestyle": "--"}))
+        look["linestyle"] = "--"
+        handles.append(ax.axhline(chosen.min_ap, label=f"minimum AP, {chosen.min_ap:g}", **look))
     return handles
 
 
@@ -135,17 +136,18 @@ def _draw_markers(ax: Axes, runs: pd.DataFrame, x: str, y: str, highlight: pd.Se
     points = runs[[x, y]].to_numpy(float)
     places = spread_markers(ax, points)
     for row, point, place in zip(runs.itertuples(), points, places, strict=True):
-        style = runtime_style(row.runtime, row.precision, markersize=7, alpha=PALE if row.misses else 1, zorder=4)
+        style = runtime_style(row.runtime, row.precision, markersize=7, linestyle="none", zorder=4)
+        style["alpha"] = PALE if row.misses else 1
         moved = not np.allclose(point, place, rtol=1e-6)
         if moved:
             ax.plot(
                 *np.transpose([point, place]), ".-", color=INK, linewidth=0.5, markersize=2.5, markevery=[0], zorder=6
             )
-        ax.plot(*(place if moved else point), **style | {"linestyle": "none"})
+        ax.plot(*(place if moved else point), **style)
         for look, applies in ((RING, row.ringed), (MISSES, row.misses), (STALE, row.stale)):
             if applies:
                 ax.plot(*place, **look)
-    labels = [(text, *place) for text, place in zip(_labels(runs), places, strict=True) if text]
+    labels = [(text, across, up) for text, (across, up) in zip(_labels(runs), places, strict=True) if text]
     label_points(ax, labels, places)
 
 
@@ -178,7 +180,13 @@ def _draw_series(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str,
     for (runtime, precision), series in runs.groupby(["runtime", "precision"], sort=False):
         style = runtime_style(runtime, precision, linewidth=0.9)
         for _, line in series.sort_values(x[0]).groupby(["family", "host", "threads"]):
-            ax.plot(line[x[0]], line[y[0]], zorder=2, alpha=0.4, **style | {"marker": ""})
+            ax.plot(
+                line[x[0]],
+                line[y[0]],
+                zorder=2,
+                alpha=0.4,
+                **runtime_style(runtime, precision, linewidth=0.9, marker=""),
+            )
         xerr, yerr = ([(series[v] - series[low]).abs(), (series[high] - series[v]).abs()] for v, low, high in (x, y))
         ax.errorbar(series[x[0]], series[y[0]], yerr, xerr, "none", ecolor=style["color"], elinewidth=0.9, alpha=0.55)
         name = ", ".join(filter(None, [runtime, "" if precision == FULL else precision]))

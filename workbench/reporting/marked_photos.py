@@ -88,8 +88,14 @@ def photo_figure(views: Sequence[View], position: int, width: float = WIDTH) -> 
         ax.set_title(f"{plain(view.name, 44)}, from {view.threshold:.3g}", fontsize=9)
         for mark in marks:
             ax.add_patch(
-                Rectangle(mark.bbox[:2], *mark.bbox[2:], fill=False, path_effects=outline, **LOOKS[look_of(mark)])
-            )  # type: ignore[arg-type, misc]
+                Rectangle(
+                    (mark.bbox[0], mark.bbox[1]),
+                    *mark.bbox[2:],
+                    fill=False,
+                    path_effects=outline,
+                    **LOOKS[look_of(mark)],
+                )
+            )
         wrong = [mark for mark in marks if mark.kind not in ("hit", "unfound")]
         for mark in sorted(wrong, key=lambda mark: -mark.bbox[2] * mark.bbox[3])[:MOST_LABELS]:
             text = (

@@ -41,9 +41,9 @@ class ReportKernel:
         )
 
     def _export_aside(self, model: Any, runtime: str, out: object = None, **settings: Any) -> Path:
-        from workbench.by_hand import export_model
-
-        return export_model(model, runtime, self._exports.name, **settings)
+        return workbench.__getattr__("export_model")(  # the real one
+            model, runtime, self._exports.name, **settings
+        )
 
     def _stored_sweep(self, *models: Any, **settings: Any) -> pd.DataFrame:
         self._asked.add(repr((models, settings)))

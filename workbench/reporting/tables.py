@@ -66,7 +66,7 @@ def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
         raise InputError("This table holds the same row twice. Drop the duplicates first.")
     heading = latency_heading(end_to_end)
     datasets = [name for name in runs.data.unique() if name]
-    plain, lines = {}, []
+    plain, lines = dict[Any, Any](), []
     for _, own in runs.groupby("folder" if "folder" in keys else "host") if "precision" in keys else []:
         plain |= plain_choices(own)
     for values, group in runs.groupby(keys, sort=False):

@@ -66,7 +66,7 @@ def _budget_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.VBox:
         for name, choice in filters.items():
             kept = kept[kept[name].isin(choice.value)]
         moved = None if math.isclose(budget.value, 10**high, rel_tol=0.012) else float(f"{budget.value:.3g}")
-        limits = chosen.limits | {"max_latency_ms": start if budget.value == untouched else moved}
+        limits: dict[str, Any] = chosen.limits | {"max_latency_ms": start if budget.value == untouched else moved}
         limits |= {"min_fps": rate.value or None, "end_to_end": end_to_end.value}
         figure = Figure((WIDTH, plot_height(runs)), layout="constrained")
         try:

@@ -37,7 +37,7 @@ def swapped_names(
     ]
     chained = {truth for truth, _ in moved} & {guess for _, guess in moved}
     if counts.sum() - counts.trace() >= max(FEWEST_OF_A_CLASS, counts.sum() / 2):
-        moved = moved or [np.unravel_index((counts - np.diag(counts.diagonal())).argmax(), counts.shape)]  # type: ignore[list-item]
+        moved = moved or [np.unravel_index((counts - np.diag(counts.diagonal())).argmax(), counts.shape)]
     elif not chained:
         moved = [pair for pair in moved if counts[pair] >= FEWEST_ALONE]
     if not moved:

@@ -100,7 +100,7 @@ def summarise(dataset: Dataset, detections: Sequence[Detections], threshold: flo
 def _ap50(classes: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: Counter[int]) -> float:
     """Over the classes that have objects, from all detections by falling score."""
     order = np.argsort(classes, kind="stable")
-    starts, ends = (np.searchsorted(classes[order], list(objects), side) for side in ("left", "right"))  # type: ignore[call-overload]
+    starts, ends = (np.searchsorted(classes[order], list(objects), side) for side in ("left", "right"))
     rows = [order[start:end] for start, end in zip(starts, ends, strict=True)]
     aps = [
         class_ap(hit[None, own], counted[None, own], count) for own, count in zip(rows, objects.values(), strict=True)

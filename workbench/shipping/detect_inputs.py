@@ -10,8 +10,8 @@ from workbench.system.errors import InputError
 from workbench.system.progress import say
 
 WRITTEN_VIDEOS = (".mp4", ".mov", ".mkv", ".avi", ".webm", ".m4v")
-VIDEOS = (*WRITTEN_VIDEOS, ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv", ".3gp", ".ogv", ".y4m")
-VIDEOS += (".h264", ".h265", ".hevc", ".mjpeg", ".mjpg")  # as cameras write them
+VIDEOS = [*WRITTEN_VIDEOS, ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv", ".3gp", ".ogv", ".y4m"]
+VIDEOS += [".h264", ".h265", ".hevc", ".mjpeg", ".mjpg"]  # as cameras write them
 WRITTEN_PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 

@@ -36,7 +36,7 @@ def pythons(runtimes: Collection[str]) -> str:
 
 
 def _oldest_minor(package: str) -> int:
-    allowed = SpecifierSet(importlib.metadata.metadata(package).get("Requires-Python", ""))
+    allowed = SpecifierSet("".join(importlib.metadata.metadata(package).get_all("Requires-Python", [])))
     return next(minor for minor in range(OLDEST_PYTHON[1], 100) if f"3.{minor}.99" in allowed)
 
 

@@ -88,7 +88,7 @@ def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *
     whole = [given.get(axis, x.shape[axis] if sizes else 1) for axis in range(x.ndim)]
     if x.ndim != 4 or whole[:2] != (list(x.shape[:2]) if sizes else [1, 1]) or how.get("antialias"):
         raise UnsupportedError("antialiasing, or other axes than height and width")
-    target = {"size": whole[2:]} if sizes else {"scale_factor": whole[2:]}
+    target: dict[str, Any] = {"size": whole[2:]} if sizes else {"scale_factor": whole[2:]}
     if mode == "nearest":
         factors = [new / old for new, old in zip(whole[2:], x.shape[2:], strict=True)] if sizes else whole[2:]
         floors = (frame, how.get("nearest_mode")) == ("asymmetric", "floor")

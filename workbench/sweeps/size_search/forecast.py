@@ -11,6 +11,7 @@ from workbench.sweeps.size_search.scout import PLAIN, Costs, Option
 # Of the plain row's latency, until an option has been timed. Low, so that no size is ruled out too soon.
 HOPED_FOR = {"int8": 0.4, "bf16": 0.55}
 HOPED_FOR_IN_FLOAT = 0.85
+SURPRISE = 1.2  # the most by which a timing may exceed its forecast and be believed
 
 
 class Forecast:
@@ -22,7 +23,10 @@ class Forecast:
     def learn(self, timed: Mapping[tuple[Size, Option], Costs]) -> None:
         """From rows that took turns with the plain row of their size."""
         costs = {row: pd.Series(dict(each)) for row, each in timed.items()}
-        self._plain |= {size: each for (size, option), each in costs.items() if option == PLAIN}
+        plain = {size: each for (size, option), each in costs.items() if option == PLAIN}
+        if self._plain:  # A slow spell of the machine must not rule a size out. The ratios below are safe from it.
+            plain = {size: each.clip(upper=SURPRISE * self._plain_at(size)) for size, each in plain.items()}
+        self._plain |= plain
         for (size, option), each in costs.items():
             if (size, PLAIN) in costs:
                 self._ratios.setdefault(option, {})[size] = each / costs[size, PLAIN]
@@ -31,10 +35,10 @@ class Forecast:
         """A line for each option, fastest first, with the columns that limits read. `slack` stretches the times."""
         plain = self._plain_at(size)
         rows = pd.DataFrame([plain * self._ratio(option, size) for option in self.options])
-        rows[["latency_ms", "p90_ms"]] *= slack
-        rows["end_to_end_ms"] = rows.latency_ms + slack * plain.processing_ms
-        rows["end_to_end_p90_ms"] = rows.p90_ms + slack * plain.processing_ms
-        return rows.assign(option=pd.Series(self.options, dtype=object)).sort_values("latency_ms", kind="stable")
+        rows[["latency_ms", "p90_ms", "processing_ms"]] *= slack
+        rows["end_to_end_ms"] = rows.latency_ms + rows.processing_ms
+        rows["end_to_end_p90_ms"] = rows.p90_ms + rows.processing_ms
+        return rows.assign(option=pd.Series(self.options, dtype=object)).sort_values("end_to_end_ms", kind="stable")
 
     def _plain_at(self, size: Size) -> pd.Series:
         """Every cost is about linear in the number of pixels, between and beyond the sizes that were timed."""
@@ -52,7 +56,8 @@ class Forecast:
         if timed := self._ratios.get(option):
             return timed[min(timed, key=lambda other: _distance(size, other))]
         hope = HOPED_FOR.get(option.precision, HOPED_FOR_IN_FLOAT)
-        return pd.Series({"latency_ms": hope, "p90_ms": hope}).reindex(list(Costs.model_fields), fill_value=hope / 2)
+        times = {"latency_ms": hope, "p90_ms": hope, "processing_ms": HOPED_FOR_IN_FLOAT}
+        return pd.Series(times).reindex(list(Costs.model_fields), fill_value=hope / 2)
 
 
 def _distance(one: Size, other: Size) -> float:

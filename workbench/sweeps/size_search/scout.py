@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -67,7 +67,7 @@ class Scout:
     def make(self, wanted: Sequence[tuple[Size, Option]], *, finalists: bool = False) -> None:
         """Export these, side by side. Raises SizeError if the model needs another step between its sizes."""
         wanted = [row for row in wanted if finalists or row not in self.variants]
-        planned = {}
+        planned: dict[tuple[Size, Option], Variant] = {}
         for size in dict.fromkeys(size for size, _ in wanted):
             planned |= {
                 (size, option): variant for option, variant in self._planned(size).items() if (size, option) in wanted
@@ -129,7 +129,7 @@ class Scout:
                 [file for _, file, _ in trials],
                 [Configuration(row[1].runtime, n) for row, _, n in trials],
             )
-            limits = {
+            limits: dict[str, Any] = {
                 "time_budget": min(SECONDS_OF_TIMING, self.plan.settings.time_budget),
                 "time_limit": self.plan.settings.time_limit or STAGE_SECONDS,
             }

@@ -27,9 +27,10 @@ from workbench.system.progress import say
 FIRST_PHOTOS, MOST_PHOTOS = 40, 1000  # for scouting. Finalists get all
 ROUNDS = 4  # of making and timing rows
 NEAR_BEST = 1.15  # After the first round, only options within this of the fastest are made.
-# Short timings may be this far off. A size that is within it of a limit is a finalist, with a smaller one beside it.
-MARGIN = 1.15
-FORECAST_MARGIN = 1.3  # A size that has not been timed is ruled out only beyond this.
+# Short timings can be far off, so the full timing decides among finalists on both sides of a limit.
+MARGIN = 1.15  # A size is ruled out only if it misses by more than this,
+FORECAST_MARGIN = 1.3  # or by this before it has been timed.
+SAFE = 1.4  # One finalist fits even if it takes this much longer.
 USEFUL = 0.5  # of the best AP: where the front begins
 FRONT_SIZES = 5
 
@@ -54,9 +55,8 @@ class _Search:
         # With other machines to time on, this one's costs decide nothing.
         self.elsewhere = bool(settings.device) or len(scout.plan.hosts) > 1
         self.limits = Limits.model_validate({} if self.elsewhere else settings.limits | {"min_ap": None})
-        self.min_ap, self.tolerance = settings.min_ap, settings.ap_tolerance
-        if self.tolerance is None:
-            self.tolerance = max(DEFAULT_TOLERANCE, settings.max_ap_loss)
+        self.min_ap, usual = settings.min_ap, max(DEFAULT_TOLERANCE, settings.max_ap_loss)
+        self.tolerance = usual if settings.ap_tolerance is None else settings.ap_tolerance
         self.photos: dict[Size, int] = {}  # on how many each size has been scored
         self.broken: set[Size] = set()
         self.made: list[Size] = []
@@ -172,9 +172,9 @@ class _Search:
         sure = [size for size in front if self.photos[size] == self.photos[best]]
         chosen = [best, next(size for size in sure if aps[size] >= aps[best] - self.tolerance)]
         if any(limit.on_speed for limit in limits_of(self.limits)):
-            if best in self.made and not self._fitting(best, MARGIN):
+            if best in self.made and not self._fitting(best, SAFE):
                 chosen += [size for size in front if self._fitting(size)][-1:]
-                chosen += [size for size in front if self._fitting(size, MARGIN)][-1:]
+                chosen += [size for size in front if self._fitting(size, SAFE)][-1:]
         else:
             useful = [size for size in front if aps[size] >= USEFUL * aps[best]]
             chosen += [useful[place] for place in np.linspace(0, len(useful) - 1, FRONT_SIZES).round().astype(int)]
@@ -215,9 +215,11 @@ class _Search:
             (size, option) for size, option in self.scout.variants if size in self.made and option.runtime in runtimes
         ]
         rows = [(size, option) for chosen in sizes for size, option in made if size == chosen]
-        if not self._may_fit(sizes[0]):  # Nothing fits, so only each runtime's nearest is worth timing in full.
-            nearest = {option.runtime: option for option in self.forecast.rows(sizes[0]).option[::-1]}
-            rows = [(size, option) for size, option in rows if nearest.get(option.runtime, option) == option]
+        # Only what may fit is worth timing in full, beside each size's fastest and its plain row.
+        worth = {
+            size: [*self._fitting(size, 1 / FORECAST_MARGIN), self.forecast.rows(size).option.iloc[0]] for size in sizes
+        }
+        rows = [(size, option) for size, option in rows if option == PLAIN or option in worth[size]]
         for option in self.forecast.rows(self.made[0]).option.tolist() + self.asked:
             if (self.made[0], option) in made and all(option.runtime != other.runtime for _, other in rows):
                 rows.append((self.made[0], option))
