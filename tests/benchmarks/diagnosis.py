@@ -32,7 +32,7 @@ def setup(artifact, data, photos):
 
     def remembered(inputs):
         """The draws share their photos, so each input runs once."""
-        if (key := hashlib.sha1(inputs[0].round(3)).digest()) not in outputs:
+        if (key := hashlib.sha1(inputs[0][..., ::4, ::4].round(3)).digest()) not in outputs:
             outputs[key] = run(inputs)
         return outputs[key]
 

@@ -358,3 +358,37 @@ def test_a_box_with_an_angle_and_no_polygon_is_refused_as_that(write):
     content = {"images": [{"id": 1, "file_name": "a.png"}], "categories": [{"id": 1, "name": "cat"}]}
     with pytest.raises(InputError, match="a fifth value is an angle"):
         open_dataset(write({"a.png": None, "annotations.json": json.dumps(content | {"annotations": [box]})}))
+
+
+def test_a_path_leads_where_ultralytics_would_look(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(yolo() | {"v2.yaml": f"path: pets_v2\nval: images/val\n{NAMES}"}, "datasets/pets")
+    write(yolo(row="0" + ROW[1:]), "datasets/pets_v2")
+    (tmp_path / "stock.yaml").write_text(f"path: pets\nval: images/val\n{NAMES}")
+    assert [open_dataset(file).boxes(0)[0, 4] for file in ("datasets/pets/v2.yaml", "stock.yaml")] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["seq/img/a.png", "a.jp2", "a.mpo"])
+def test_a_photo_that_ultralytics_reads_keeps_its_label(write, name):
+    files = {"data.yaml": "val: images/val\nnc: 2", f"images/val/{name}": None, f"labels/val/{name[:-4]}.txt": ROW}
+    dataset = open_dataset(write(files))
+    assert (dataset.boxes(0).tolist(), list(dataset.classes)) == ([BOX], ["class_0", "class_1"])
+
+
+def test_dropboxs_zip_has_a_folder_named_slash(write, tmp_path):
+    with zipfile.ZipFile(path := shutil.make_archive(tmp_path / "pets", "zip", write(yolo())), "a") as archive:
+        archive.writestr("/", "")
+    assert open_dataset(path).boxes(0).tolist() == [BOX]
+
+
+def test_cvats_own_xml_is_named(write):
+    with pytest.raises(InputError, match="CVAT's own XML"):
+        open_dataset(
+            write({"annotations.xml": '<annotations><image name="a.png"/></annotations>', "images/a.png": None})
+        )
+
+
+def test_twelve_bit_levels_get_a_notice(write):
+    root = write(yolo())
+    Image.fromarray(np.full((120, 160), 4095, np.uint16)).save(root / "images/val/a.png")
+    assert ["12-bit" in notice.text and "a.png" in notice.text for notice in open_dataset(root).notices] == [True]

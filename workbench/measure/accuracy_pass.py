@@ -26,7 +26,7 @@ from workbench.system.progress import progress
 from workbench.system.storage import key_of, source_key
 
 SUSPECT_AP = 1
-COLLAPSED = "AP has collapsed to near zero. Check the weights, the manifest and the class names."
+COLLAPSED = "AP has collapsed to near zero. Check the input size, the weights, the manifest and the class names."
 
 
 def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:

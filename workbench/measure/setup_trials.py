@@ -23,11 +23,12 @@ from workbench.schema.notice import Kind, Notice
 from workbench.scoring.confusion import swapped_names
 from workbench.scoring.scores import Matches, evaluate
 
-STAGES = ((8, 3), (24, 2), (64, 1))  # photos, and the most alternatives that go on from there
+STAGES = ((8, 3), (24, 2), (48, 1))  # photos, and the most alternatives that go on from there
 SURE = 2.5  # standard errors
 LEAST_GAIN = 2  # AP
 # Stretching also enlarges the objects, which helps many a model a little whatever it was trained with.
 LEAST_SHARE_BY_RESIZING = 0.25
+SPARE_DETECTIONS = 30  # beyond a photo's objects. The faint rest costs more time to score than it tells.
 TINY_BOX = 8  # pixels of the input
 _PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 NORMALISATIONS: list[dict[str, Any]] = [
@@ -114,7 +115,8 @@ class _Trials:
         found, detector = self.found.setdefault(manifest.as_yaml(), []), Detector(manifest, self._own.run)
         for photo in self.dataset.photos[len(found) : count]:
             try:
-                found.append(detector(read_photo(photo.path, self.dataset.exif)).relabelled(self.classes.index))
+                own = detector(read_photo(photo.path, self.dataset.exif)).relabelled(self.classes.index)
+                found.append(own[: len(self.dataset.boxes(len(found))) + SPARE_DETECTIONS])
             except ValueError:  # An input of integers cannot hold these values, or they gave NaN.
                 found.append(Detections.from_rows([]))
         self.check_files()
