@@ -13,13 +13,14 @@ from IPython.display import display
 
 import workbench
 from workbench.analysis.comparison import BASELINE
-from workbench.analysis.frame import load, named
+from workbench.analysis.frame import find_row, load, named
 from workbench.analysis.panels import panels_of
 from workbench.analysis.stored_verdict import options_in_force
 from workbench.models.spec import parse_spec
 from workbench.reporting.commands import STARTED_IN
 from workbench.reporting.parameter_cells import parameters_in
 from workbench.schema.options import TARGETS, ReportOptions
+from workbench.schema.row_id import VARIANT
 from workbench.sweeps.given_files import program_files
 from workbench.sweeps.run import check_outcome, with_earlier_rows
 from workbench.sweeps.settings import Settings, as_list, read_preset
@@ -82,10 +83,12 @@ def row_to_explain(
         runtime = runtime or ("executorch" if program_files(parse_spec(model)) else "executorch-stock")
         asked = {"models": [model], "runtimes": [BASELINE, runtime], "precisions": precision}
         runs, model = workbench.sweep(**dict(settings) | asked), None
-    runs = runs[~runs.on_device & (runs.threads.isin(settings.threads) | (not settings.threads))]
+    runs = runs[runs.threads.isin(settings.threads)] if settings.threads else runs
     runs = named(runs, {"model": model, "runtime": runtime, "precision": precision})
-    row = panels_of(runs, settings)[0].subject
-    return runs.iloc[0] if row is None else row
+    if (row := panels_of(runs, settings)[0].subject) is None:
+        return runs.iloc[0]  # which failed, and says why
+    # A device is not profiled, so its row is explained as it ran here.
+    return find_row(runs[~runs.on_device], *row[VARIANT]) if row.on_device else row
 
 
 def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook: str | Path | None = None) -> None:

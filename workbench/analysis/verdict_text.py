@@ -102,7 +102,7 @@ class Wording:
         for limit in contest.limits:
             if limit.is_near(best):
                 yield f"It may not have {limit}: with {figure(limit, best)}, that is a near miss."
-        if contest.end_to_end and record.scored_on and "--photo" not in record.command:
+        if contest.end_to_end and record.scored_on and not record.on_device and "--photo" not in record.command:
             yield "It was timed on a small drawing: give bench.py a --photo."
         yield from (notice.text for notice in notices_of(best, Kind.OVER_BUDGET, Kind.UNSURE_AP))
         for row in contest.near_misses()[:1]:

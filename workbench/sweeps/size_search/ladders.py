@@ -4,6 +4,7 @@ import math
 import statistics
 from dataclasses import replace
 
+from workbench.datasets import sample
 from workbench.datasets.dataset import Dataset
 from workbench.models.source import Source
 from workbench.models.spec import Spec
@@ -25,8 +26,9 @@ def pixels(size: Size) -> int:
 
 def ladders(own_side: int, step: int, dataset: Dataset | None) -> list[list[Size]]:
     """Squares and, unless the photos are square, sizes of their shape. Both go up to twice the model's own side."""
+    reach = 1 if dataset and dataset.name == sample.NAME else 2  # A smoke test is not worth the slowest sizes.
     sides = [step]
-    while (side := math.ceil(sides[-1] * GROWTH / step) * step) <= min(MAX_SIDE, 2 * max(own_side, USUAL_SIDE)):
+    while (side := math.ceil(sides[-1] * GROWTH / step) * step) <= min(MAX_SIDE, reach * max(own_side, USUAL_SIDE)):
         sides.append(side)
     if own_side % step == 0:
         sides = sorted({*sides, own_side})
