@@ -4,7 +4,6 @@ import math
 import statistics
 from dataclasses import replace
 
-from workbench.datasets import sample
 from workbench.datasets.dataset import Dataset
 from workbench.models.source import Source
 from workbench.models.spec import Spec
@@ -26,7 +25,7 @@ def pixels(size: Size) -> int:
 
 def ladders(own_side: int, step: int, dataset: Dataset | None) -> list[list[Size]]:
     """Squares and, unless the photos are square, sizes of their shape. Both go up to twice the model's own side."""
-    reach = 1 if dataset and dataset.name == sample.NAME else 2  # A smoke test is not worth the slowest sizes.
+    reach = 1 if dataset and dataset.smoke_set else 2  # A smoke test is not worth the slowest sizes.
     sides = [step]
     while (side := math.ceil(sides[-1] * GROWTH / step) * step) <= min(MAX_SIDE, reach * max(own_side, USUAL_SIDE)):
         sides.append(side)
