@@ -58,3 +58,7 @@ def test_the_forecast_is_a_line_in_the_pixels_times_each_options_ratio():
     forecast.learn({((100, 100), PLAIN): costs(2), ((200, 200), PLAIN): costs(5), ((200, 200), int8): costs(2.5)})
     rows = forecast.rows((300, 300))
     assert (rows.option.tolist(), rows.end_to_end_ms.tolist()) == ([int8, PLAIN], pytest.approx([6, 11]))
+    for ms in (20, 2.5):  # in a slow spell, and then once the machine is twice as fast
+        forecast.learn({((200, 200), PLAIN): costs(ms)})
+        assert forecast.rows((200, 200)).latency_ms.max() <= 1.2 * min(ms, 5)
+    assert forecast.rows((100, 100)).latency_ms.max() < 1.2

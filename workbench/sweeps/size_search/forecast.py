@@ -11,7 +11,8 @@ from workbench.sweeps.size_search.scout import PLAIN, Costs, Option
 # Of the plain row's latency, until an option has been timed. Low, so that no size is ruled out too soon.
 HOPED_FOR = {"int8": 0.4, "bf16": 0.55}
 HOPED_FOR_IN_FLOAT = 0.85
-SURPRISE = 1.2  # the most by which a timing may exceed its forecast and be believed
+SURPRISE = 1.15  # how far a timing may differ from its forecast without doubt
+TIMES = ["latency_ms", "p90_ms", "processing_ms"]
 
 
 class Forecast:
@@ -24,7 +25,13 @@ class Forecast:
         """From rows that took turns with the plain row of their size."""
         costs = {row: pd.Series(dict(each)) for row, each in timed.items()}
         plain = {size: each for (size, option), each in costs.items() if option == PLAIN}
-        if self._plain:  # A slow spell of the machine must not rule a size out. The ratios below are safe from it.
+        # A slow spell of the machine must not rule a size out, so of two timings that disagree the faster is believed.
+        # The ratios below are safe from it.
+        if self._plain and plain:
+            expected = {size: self._plain_at(size) for size in plain}
+            speed = min(SURPRISE * each.latency_ms / expected[size].latency_ms for size, each in plain.items())
+            for each in self._plain.values():
+                each[TIMES] *= min(1, speed)
             plain = {size: each.clip(upper=SURPRISE * self._plain_at(size)) for size, each in plain.items()}
         self._plain |= plain
         for (size, option), each in costs.items():
@@ -35,7 +42,7 @@ class Forecast:
         """A line for each option, fastest first, with the columns that limits read. `slack` stretches the times."""
         plain = self._plain_at(size)
         rows = pd.DataFrame([plain * self._ratio(option, size) for option in self.options])
-        rows[["latency_ms", "p90_ms", "processing_ms"]] *= slack
+        rows[TIMES] *= slack
         rows["end_to_end_ms"] = rows.latency_ms + rows.processing_ms
         rows["end_to_end_p90_ms"] = rows.p90_ms + rows.processing_ms
         return rows.assign(option=pd.Series(self.options, dtype=object)).sort_values("end_to_end_ms", kind="stable")
