@@ -15,7 +15,7 @@ import click
 
 from workbench.schema.options import Limits, ReportOptions
 from workbench.schema.row_id import IDENTITY
-from workbench.sweeps.settings import Settings, as_list, read_preset
+from workbench.sweeps.settings import QUICKSTART_MODELS, Settings, as_list, read_preset
 from workbench.system.errors import InputError, SweepError, UnavailableError, interruptible, status_of, unknown
 from workbench.system.progress import say
 from workbench.system.storage import cache_dir, cache_in_use, home_expanded
@@ -114,7 +114,7 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
         rows = [row_label(row, runs) for row in runs.itertuples() if warning in row.warnings.splitlines()]
         click.echo(f"Warning for {listing(rows, 3)}: {warning}", err=True)
     _render([settings.folder])
-    if not settings.model_fields_set & {"models", "data"}:
+    if (settings.models, settings.data) == (QUICKSTART_MODELS, "sample"):
         command = "workbench" if shutil.which("workbench") else os.path.relpath(sys.argv[0])
         click.echo("Next, your own model and data:")
         click.echo(f"  {command} run --models best.onnx@auto --data data.yaml --min-fps 30 --out results/mine")
