@@ -16,12 +16,10 @@ import click
 from workbench.schema.options import Limits, ReportOptions
 from workbench.schema.row_id import IDENTITY
 from workbench.sweeps.settings import QUICKSTART_MODELS, Settings, as_list, read_preset
-from workbench.system.errors import InputError, SweepError, UnavailableError, interruptible, status_of, unknown
+from workbench.system.errors import KEPT, InputError, SweepError, UnavailableError, interruptible, status_of, unknown
 from workbench.system.progress import say
 from workbench.system.storage import cache_dir, cache_in_use, home_expanded
 from workbench.system.validation import validated
-
-KEPT = "Finished rows are kept, and the same command resumes."
 
 
 class _Commands(click.Group):

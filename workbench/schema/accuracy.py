@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from workbench.schema.notice import Noticed
 
+FALLBACK_THRESHOLD = 0.5  # for a row that has no measured one
+
 
 class Resamples(BaseModel):
     """AP on each resample. Rows on the same dataset get the same resamples, which pairs them."""

@@ -7,14 +7,13 @@ import numpy as np
 
 from workbench.detector import Detector, Prepared, named
 from workbench.processing.photos import AnyPhoto
+from workbench.schema.accuracy import FALLBACK_THRESHOLD
 from workbench.shipping.check import check_fault
 from workbench.shipping.shipment import Shipment
 from workbench.system.errors import InputError
 from workbench.system.hardware import usable_cores
 from workbench.system.progress import say
 from workbench.system.storage import file_sha256
-
-FALLBACK_THRESHOLD = 0.5
 
 
 class ShippedDetector:

@@ -15,7 +15,7 @@ from workbench.shipping.device import bench_on_device, prepare_device
 from workbench.shipping.ssh import DeviceError
 from workbench.sweeps.settings import check_row_count
 from workbench.sweeps.step1_plan import Plan
-from workbench.system.errors import InputError, SweepError
+from workbench.system.errors import KEPT, InputError, SweepError
 from workbench.system.progress import say
 from workbench.system.storage import key_of
 
@@ -61,7 +61,7 @@ def time_on_device(records: list[Record], plan: Plan, photo: PhotoFile, folder: 
         for row in (row for row in wanted if not folder.earlier(row)):
             folder.save(row.model_copy(update=failure))
         if isinstance(error, DeviceError):
-            raise SweepError(f"{error} Finished rows are kept, and the same command resumes.") from None
+            raise SweepError(f"{error} {KEPT}") from None
         raise
     for position, record in enumerate(timed, len(records)):
         record.on_device, record.command, record.position = True, settings.command(), position

@@ -7,6 +7,8 @@ import signal
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+KEPT = "Finished rows are kept, and the same command resumes."
+
 
 class Explained(Exception):
     """Its message says all, so a notebook shows no traceback."""
