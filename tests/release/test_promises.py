@@ -17,7 +17,7 @@ import workbench as wb
 from tests.devices import on_device
 from tests.invented import assert_holds
 from tests.test_commands import papermill
-from tests.tiny import QUICK
+from tests.tiny import QUICK, blobs_file
 from workbench.analysis.frame import record_of
 
 FIRST, SECOND = RELEASES = [Path(__file__).with_name(commit) for commit in ("b45fdf4", "7ba0d2a")]
@@ -79,11 +79,13 @@ def run_notebook(path, folder, **parameters):
 
 
 @each_release
-def test_its_notebooks_run(release, results, tmp_path, blobs_onnx, blobs_pte, blobs_data):
-    asked = {"models": f"pair={blobs_onnx}+{blobs_pte}", "data": blobs_data, "time_budget": 0.001, "profile": False}
+def test_its_notebooks_run(release, results, tmp_path, blobs_data):
+    # explore.ipynb makes a limit of the latency rounded to 0.1 ms, which at 64 px is 0 on a fast CPU.
+    onnx, pte = (blobs_file(tmp_path / name, size=320) for name in ("blobs.onnx", "blobs.pte"))
+    asked = {"models": f"pair={onnx}+{pte}", "data": blobs_data, "time_budget": 0.001, "profile": False}
     for notebook in ("sweep.ipynb", "explore.ipynb"):
-        assert "scores 89.4 AP" in run_notebook(release / "notebooks" / notebook, tmp_path, **asked, out="new")
-    assert "scores 89.4 AP" in (tmp_path / "new/report.html").read_text()
+        assert "scores 100.0 AP" in run_notebook(release / "notebooks" / notebook, tmp_path, **asked, out="new")
+    assert "scores 100.0 AP" in (tmp_path / "new/report.html").read_text()
     row = {"results": results, "model": "blobs", "runtime": "executorch"}
     assert "delegate partition" in run_notebook(release / "notebooks/explain.ipynb", tmp_path, **row)
 
