@@ -1,15 +1,14 @@
 """A photo as a program's inputs."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from workbench.processing.geometry import Placement, place
-from workbench.processing.shrinking import shrunk_rows
+from workbench.processing.shrinking import BLOCK, shrunk_rows
 from workbench.schema.manifest import Processing
 from workbench.system.hardware import usable_cores
 
@@ -18,7 +17,6 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as OpenCV and Pillow make 
 STRIP_ROWS = 32  # A strip stays in the CPU's cache through all its steps, which halves the time.
 
 LARGE_PHOTO = 900_000  # pixels: 720p and up
-LARGE_STRIP_ROWS = 80  # Threads gain only on few and long calls.
 MAX_THREADS = 4
 
 Resized = Callable[[slice], np.ndarray]  # gives those rows of a resized photo, as (3, rows, width)
@@ -41,18 +39,23 @@ def preprocess(photo: np.ndarray, processing: Processing, threads: int | None = 
     if (inner.height, inner.width) != processing.size:
         image[:] = LETTERBOX_GREY * gain - offset
     inside = image[:, inner.top : inner.top + inner.height, inner.left : inner.left + inner.width]
+    count, step = (min(threads or usable_cores(), MAX_THREADS), BLOCK) if large else (1, STRIP_ROWS)
+    tops = iter(range(0, inner.height, step))  # from which each thread takes the next
 
-    def fill(rows: slice) -> None:
-        strip, pixels = inside[:, rows], resized(rows)
-        pixels = np.tensordot(LUMA, pixels, 1) if planes == 1 else pixels
-        strip[:] = pixels[::-1] if processing.channels == "bgr" else pixels
-        if processing.scale == 1:
-            strip.round(out=strip)  # so that they can be narrowed to uint8 without loss
-        strip *= gain
-        strip -= offset
+    def fill() -> None:
+        for top in tops:
+            strip, pixels = inside[:, top : top + step], resized(slice(top, top + step))
+            pixels = np.tensordot(LUMA, pixels, 1) if planes == 1 else pixels
+            strip[:] = pixels[::-1] if processing.channels == "bgr" else pixels
+            if processing.scale == 1:
+                strip.round(out=strip)  # so that they can be narrowed to uint8 without loss
+            strip *= gain
+            strip -= offset
 
-    each, step = (_pool(threads), LARGE_STRIP_ROWS) if large else (map, STRIP_ROWS)
-    list(each(fill, [slice(top, top + step) for top in range(0, inner.height, step)]))
+    helpers = [_helpers().submit(fill) for _ in range(count - 1)]
+    fill()
+    for helper in helpers:
+        helper.result()
     image = image if processing.layout == "nchw" else image.transpose(1, 2, 0)
     inputs = [_extra_input(name, processing.size, inner) for name in processing.extra_inputs]
     inputs.insert(processing.image_input, np.ascontiguousarray(image).reshape(processing.image_shape))
@@ -71,10 +74,8 @@ def _extra_input(name: str, size: tuple[int, int], inner: Placement) -> np.ndarr
 
 
 @functools.cache
-def _pool(threads: int | None) -> Callable[..., Iterator[Any]]:
-    """A `map` on that many threads."""
-    count = min(threads or usable_cores(), MAX_THREADS)
-    return ThreadPoolExecutor(count).map if count > 1 else map
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MAX_THREADS - 1)
 
 
 def _shrunk(photo: np.ndarray, height: int, width: int) -> Resized:
