@@ -13,12 +13,12 @@ from workbench.analysis.panels import panels_of
 from workbench.models.custom import Model
 from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.machines_and_data import connect, first_photo, open_data
-from workbench.sweeps.row_in_progress import rows_of
+from workbench.sweeps.row_in_progress import Row, rows_of
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search.ladders import own_side
 from workbench.sweeps.size_search.scout import Scout
-from workbench.sweeps.size_search.search import finalists_of
-from workbench.sweeps.step1_plan import make_plan
+from workbench.sweeps.size_search.search import Search, search_sizes
+from workbench.sweeps.step1_plan import Plan, make_plan
 from workbench.sweeps.step2_recipes import find_weights
 from workbench.sweeps.step3_export import make_files
 from workbench.sweeps.step4_timing import time_rows
@@ -47,25 +47,34 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
         sides = {spec: own_side(spec, plan) for spec in plan.searches}
         dataset = open_data(settings) if plan.scores_anything else None
         plan = with_device(plan)
-        with folder.claimed():
+        with folder.claimed(), contextlib.ExitStack() as scouts:
             plan = find_weights(plan, dataset, download=True)
             folder.save_options(settings)
             plan = make_files(plan, dataset)
+            searches = []
             for spec, side in sides.items():
                 assert dataset is not None
-                with contextlib.closing(Scout(spec, plan, dataset, machines, folder)) as scout:
-                    finalists = finalists_of(scout, side)
-                known = {variant.id for variant in finalists}  # a size may also have been asked for by name
-                plan = replace(plan, variants=[each for each in plan.variants if each.id not in known] + finalists)
-            for reason in plan.left_out:
+                scout = scouts.enter_context(contextlib.closing(Scout(spec, plan, dataset, machines, folder)))
+                searches.append(search_sizes(scout, side))
+            for reason in _with_finalists(plan, searches).left_out:
                 say(reason)
-            rows = rows_of(plan, folder)
-            rows = time_rows(rows, settings, machines, first_photo(dataset), folder)
+            while True:
+                rows = rows_of(_with_finalists(plan, searches), folder)
+                rows = time_rows(rows, settings, machines, first_photo(dataset), folder)
+                timed = [row.record for row in rows if isinstance(row, Row)]
+                if not [search for search in searches if search.reconsider(timed)]:
+                    break
             records = score_rows(rows, settings, machines, dataset, folder)
             folder.drop_drafts()
             records += time_on_device(records, plan, first_photo(dataset), folder)
             write_csv(load(folder.path), folder.path / "results.csv")
     return frame_of([(record, record.path_in(folder.path)) for record in records])
+
+
+def _with_finalists(plan: Plan, searches: list[Search]) -> Plan:
+    finalists = [variant for search in searches for variant in search.finalists]
+    known = {variant.id for variant in finalists}  # a size may also have been asked for by name
+    return replace(plan, variants=[each for each in plan.variants if each.id not in known] + finalists)
 
 
 def with_earlier_rows(runs: pd.DataFrame, settings: Settings) -> pd.DataFrame:

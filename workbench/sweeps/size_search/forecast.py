@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.sweeps.size_search.ladders import Size, pixels
-from workbench.sweeps.size_search.scout import PLAIN, Costs, Option
+from workbench.sweeps.size_search.scout import PLAIN, Candidate, Costs, Option
 
 # Of the plain row's latency, until an option has been timed. Low, so that no size is ruled out too soon.
 HOPED_FOR = {"int8": 0.4, "bf16": 0.55}
@@ -20,23 +20,34 @@ class Forecast:
         self.options = list(options)
         self._plain: dict[Size, pd.Series] = {}
         self._ratios: dict[Option, dict[Size, pd.Series]] = {}
+        self._corrected = False
 
-    def learn(self, timed: Mapping[tuple[Size, Option], Costs]) -> None:
+    def learn(self, timed: Mapping[Candidate, Costs]) -> None:
         """From rows that took turns with the plain row of their size."""
         costs = {row: pd.Series(dict(each)) for row, each in timed.items()}
-        plain = {size: each for (size, option), each in costs.items() if option == PLAIN}
+        if not self._corrected:
+            self._learn_plain({size: each for (size, option), each in costs.items() if option == PLAIN})
+        for (size, option), each in costs.items():
+            if (size, PLAIN) in costs:
+                self._ratios.setdefault(option, {})[size] = each / costs[size, PLAIN]
+
+    def correct(self, timed: Mapping[Candidate, Costs]) -> None:
+        """By a full timing. Its rows are then forecast exactly, and brief timings add only ratios."""
+        costs = {row: pd.Series(dict(each)) for row, each in timed.items()}
+        errors = [each / (self._plain_at(size) * self._ratio(option, size)) for (size, option), each in costs.items()]
+        self._plain = {size: each * pd.DataFrame(errors).median() for size, each in self._plain.items()}
+        for (size, option), each in costs.items():
+            self._ratios.setdefault(option, {})[size] = each / self._plain_at(size)
+        self._corrected = True
+
+    def _learn_plain(self, plain: dict[Size, pd.Series]) -> None:
         # A slow spell of the machine must not rule a size out, so of two timings that disagree the faster is believed.
-        # The ratios below are safe from it.
         if self._plain and plain:
-            expected = {size: self._plain_at(size) for size in plain}
-            speed = min(SURPRISE * each.latency_ms / expected[size].latency_ms for size, each in plain.items())
+            speed = min(SURPRISE * each.latency_ms / self._plain_at(size).latency_ms for size, each in plain.items())
             for each in self._plain.values():
                 each[TIMES] *= min(1, speed)
             plain = {size: each.clip(upper=SURPRISE * self._plain_at(size)) for size, each in plain.items()}
         self._plain |= plain
-        for (size, option), each in costs.items():
-            if (size, PLAIN) in costs:
-                self._ratios.setdefault(option, {})[size] = each / costs[size, PLAIN]
 
     def rows(self, size: Size, slack: float = 1) -> pd.DataFrame:
         """A line for each option, fastest first, with the columns that limits read. `slack` stretches the times."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -17,7 +18,7 @@ from workbench.schema import latency
 from workbench.schema.accuracy import Resamples
 from workbench.schema.artifact import ArtifactFile
 from workbench.schema.precision import FULL
-from workbench.schema.record import Timing
+from workbench.schema.record import Record, Timing
 from workbench.schema.results_folder import ResultsFolder
 from workbench.scoring import bootstrap, scores
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
@@ -43,6 +44,7 @@ class Option(NamedTuple):
 
 
 PLAIN = Option("onnxruntime", FULL)  # AP in fp32 is the same on every runtime, so this one scouts for all
+Candidate = tuple[Size, Option]
 
 
 class Costs(BaseModel):
@@ -58,16 +60,16 @@ class Scout:
         self.spec, self.plan, self.dataset = spec, plan, dataset
         self._machines, self._folder = machines, folder
         self._helper = StandingWorker()
-        self.variants: dict[tuple[Size, Option], Variant] = {}
+        self.variants: dict[Candidate, Variant] = {}
         self._scores: dict[tuple[Size, int], Resamples | None] = {}
 
     def close(self) -> None:
         self._helper.close()
 
-    def make(self, wanted: Sequence[tuple[Size, Option]], *, finalists: bool = False) -> None:
+    def make(self, wanted: Sequence[Candidate], *, finalists: bool = False) -> None:
         """Export these, side by side. Raises SizeError if the model needs another step between its sizes."""
         wanted = [row for row in wanted if finalists or row not in self.variants]
-        planned: dict[tuple[Size, Option], Variant] = {}
+        planned: dict[Candidate, Variant] = {}
         for size in dict.fromkeys(size for size, _ in wanted):
             planned |= {
                 (size, option): variant for option, variant in self._planned(size).items() if (size, option) in wanted
@@ -116,45 +118,74 @@ class Scout:
             matches = scores.evaluate(job.dataset, [each.relabelled(job.classes.index) for each in found]).matches
             return bootstrap.resample(matches, RESAMPLES)
 
-    def costs(self, rows: Collection[tuple[Size, Option]]) -> dict[tuple[Size, Option], Costs]:
-        """Briefly timed side by side, each at its best thread count. A resumed run finds them in its folder."""
-        host, photo = self.plan.hosts[0], first_photo(self.dataset)
-        trials = [
-            (row, file, threads) for row in rows if (file := self.file(*row)) for threads in self.plan.threads(host)
-        ]
-        key = key_of(host.model_dump(), photo.sha256, [(row, file.key, threads) for row, file, threads in trials])
-        path = self._folder.path / "search" / f"{key}.json"
-        if (stored := read_checked(_Timed, path)) is None:
-            files, configurations = (
-                [file for _, file, _ in trials],
-                [Configuration(row[1].runtime, n) for row, _, n in trials],
+    def costs(self, rows: Collection[Candidate]) -> dict[Candidate, Costs]:
+        """Briefly timed side by side, each at its best thread count."""
+        trials, settings = self._trials(rows), self.plan.settings
+        if not read_checked(_Timed, path := self._kept_at(trials, "brief")):
+            timings = time_side_by_side(
+                self._machines,
+                self.plan.hosts[0],
+                [trial.file for trial in trials],
+                [Configuration(trial.row[1].runtime, trial.threads) for trial in trials],
+                first_photo(self.dataset),
+                key=path.stem,
+                time_budget=min(SECONDS_OF_TIMING, settings.time_budget),
+                time_limit=settings.time_limit or STAGE_SECONDS,
             )
-            limits: dict[str, Any] = {
-                "time_budget": min(SECONDS_OF_TIMING, self.plan.settings.time_budget),
-                "time_limit": self.plan.settings.time_limit or STAGE_SECONDS,
-            }
-            timings = time_side_by_side(self._machines, host, files, configurations, photo, key=key, **limits)
-            stored = _Timed(
-                costs=[
-                    None if isinstance(each, Exception) else _costs(each, file)
-                    for each, file in zip(timings, files, strict=True)
-                ]
-            )
-            write_text(path, stored.model_dump_json())
-        timed = [(row, costs) for (row, _, _), costs in zip(trials, stored.costs, strict=True) if costs]
-        return dict(sorted(timed, key=lambda pair: -pair[1].latency_ms))  # so that each row's fastest stays
+            _keep(path, trials, timings)
+        return _kept(path, trials)
+
+    def full_costs(self, rows: Collection[Candidate], timed: Sequence[Record]) -> dict[Candidate, Costs]:
+        """From the sweep's timing of these rows: the one given, or else an earlier run's. Empty if there is none."""
+        trials = self._trials(rows)
+        path = self._kept_at(trials, self.plan.settings.time_budget)
+        if timed:
+            timings = {record.id: record.timing for record in timed}
+            ids = [self.variants[trial.row].row_id(trial.threads, self.plan.hosts[0]) for trial in trials]
+            _keep(path, trials, list(map(timings.get, ids)))
+        return _kept(path, trials)
+
+    def _trials(self, rows: Collection[Candidate]) -> list["_Trial"]:
+        counts = self.plan.threads(self.plan.hosts[0])
+        return [_Trial(row, file, threads) for row in rows if (file := self.file(*row)) for threads in counts]
+
+    def _kept_at(self, trials: list["_Trial"], effort: str | float) -> Path:
+        """Timings stay in the results folder, so that a resumed search takes the same turns."""
+        timed = [(trial.row, trial.file.key, trial.threads) for trial in trials]
+        key = key_of(self.plan.hosts[0].model_dump(), first_photo(self.dataset).sha256, timed, effort)
+        return self._folder.path / "search" / f"{key}.json"
+
+
+class _Trial(NamedTuple):
+    row: Candidate
+    file: ArtifactFile
+    threads: int
 
 
 class _Timed(BaseModel):
     costs: list[Costs | None]
 
 
+def _keep(path: Path, trials: list[_Trial], timings: Sequence[Timing | Exception | None]) -> None:
+    pairs = zip(trials, timings, strict=True)
+    costs = [_costs(timing, trial.file) if isinstance(timing, Timing) else None for trial, timing in pairs]
+    write_text(path, _Timed(costs=costs).model_dump_json())
+
+
+def _kept(path: Path, trials: list[_Trial]) -> dict[Candidate, Costs]:
+    if (stored := read_checked(_Timed, path)) is None:
+        return {}
+    timed = [(trial.row, costs) for trial, costs in zip(trials, stored.costs, strict=True) if costs]
+    return dict(sorted(timed, key=lambda pair: -pair[1].latency_ms))  # so that each row's fastest stays
+
+
 def _costs(timing: Timing, file: ArtifactFile) -> Costs:
-    calls, processes = latency.samples(timing.processes), timing.processes
+    processes = timing.processes
+    calls, whole = latency.samples(processes), latency.samples(processes, end_to_end=True)
     return Costs(
         latency_ms=float(np.median(calls)),
         p90_ms=float(np.percentile(calls, 90)),
-        processing_ms=min(process.preprocess_ms + process.postprocess_ms for process in processes),
+        processing_ms=float(np.median(whole) - np.median(calls)),
         peak_memory_mb=max(process.peak_memory_mb for process in processes),
         size_mb=file.size_bytes / 1e6,
     )

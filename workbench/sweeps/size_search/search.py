@@ -1,10 +1,11 @@
-"""The search itself: which sizes to score, on how many photos, and which to make in earnest.
+"""The search itself: which sizes to make in earnest, and on which runtimes and precisions.
 
-It scores sizes in fp32 on few photos, and gives more photos to those that are not clearly worse. The best that is
-forecast to fit is then made on each runtime and precision, and timed. If that changes the forecast, it goes on.
+The most accurate size that is forecast to fit is made and briefly timed. If that changes the forecast, the search
+goes on. The sweep's full timing of the finalists has the last word, and can send it round again.
 """
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,260 +14,209 @@ from workbench.analysis.budget import fits, latency_columns, limits_of
 from workbench.analysis.rule import DEFAULT_TOLERANCE
 from workbench.analysis.wording import counted, listing
 from workbench.models.spec import size_label
-from workbench.schema.accuracy import Resamples
 from workbench.schema.options import Limits
+from workbench.schema.record import Record
 from workbench.schema.search import SizeSearch, TriedSize
-from workbench.scoring import bootstrap
 from workbench.sweeps.planned_variant import Variant
 from workbench.sweeps.size_search.forecast import Forecast
 from workbench.sweeps.size_search.ladders import STEP, USUAL_SIDE, Size, coarse, ladders, pixels
-from workbench.sweeps.size_search.scout import PLAIN, Option, Scout
-from workbench.system.errors import InputError, SizeError
+from workbench.sweeps.size_search.race import Race
+from workbench.sweeps.size_search.scout import PLAIN, Candidate, Option, Scout
+from workbench.system.errors import SizeError
 from workbench.system.progress import say
 
-FIRST_PHOTOS, MOST_PHOTOS = 40, 1000  # for scouting. Finalists get all
-ROUNDS = 4  # of making and timing rows
+ROUNDS = 4  # of making and briefly timing rows
+SECOND_THOUGHTS = 2  # after a full timing
 NEAR_BEST = 1.15  # After the first round, only options within this of the fastest are made.
-# Short timings can be far off, so the full timing decides among finalists on both sides of a limit.
+# Short timings can be off, so the full timing decides among finalists on both sides of a limit.
 MARGIN = 1.15  # A size is ruled out only if it misses by more than this,
 FORECAST_MARGIN = 1.3  # or by this before it has been timed.
-SAFE = 1.4  # One finalist fits even if it takes this much longer.
+WORTH_A_ROUND = 0.5  # in AP: what another size must gain, for all to be timed again
 USEFUL = 0.5  # of the best AP: where the front begins
 FRONT_SIZES = 5
 
 
-def finalists_of(scout: Scout, own_side: int) -> list[Variant]:
+def search_sizes(scout: Scout, own_side: int) -> "Search":
     step = STEP
     while True:
         try:
-            return _Search(scout, own_side, step).finalists()
+            (search := Search(scout, own_side, step)).run()
+            return search
         except SizeError as error:
             if error.step == step:
                 raise
             step = error.step
 
 
-class _Search:
+class Search:
     def __init__(self, scout: Scout, own_side: int, step: int) -> None:
         settings = scout.plan.settings
-        self.scout, self.own_side, self.ladders = scout, own_side, ladders(own_side, step, scout.dataset)
-        self.asked = list(itertools.starmap(Option, itertools.product(settings.runtimes, settings.precisions)))
-        self.forecast = Forecast(self.asked)
+        self._scout, self._own_side, self._ladders = scout, own_side, ladders(own_side, step, scout.dataset)
+        self._usual_squares = [size for size in self._ladders[0] if size[0] <= max(own_side, USUAL_SIDE)]
+        self._asked = list(itertools.starmap(Option, itertools.product(settings.runtimes, settings.precisions)))
+        self._forecast = Forecast(self._asked)
         # With other machines to time on, this one's costs decide nothing.
-        self.elsewhere = bool(settings.device) or len(scout.plan.hosts) > 1
-        self.limits = Limits.model_validate({} if self.elsewhere else settings.limits | {"min_ap": None})
-        self.min_ap, usual = settings.min_ap, max(DEFAULT_TOLERANCE, settings.max_ap_loss)
-        self.tolerance = usual if settings.ap_tolerance is None else settings.ap_tolerance
-        self.photos: dict[Size, int] = {}  # on how many each size has been scored
-        self.broken: set[Size] = set()
-        self.made: list[Size] = []
+        self._elsewhere = bool(settings.device) or len(scout.plan.hosts) > 1
+        self._limits = Limits.model_validate({} if self._elsewhere else settings.limits | {"min_ap": None})
+        usual = max(DEFAULT_TOLERANCE, settings.max_ap_loss)
+        self._tolerance = usual if settings.ap_tolerance is None else settings.ap_tolerance
+        self._race = Race(scout, self._tolerance)
+        self._made: dict[Size, float] = {}  # with how far the forecast of each may be off
+        self._rows: list[Candidate] = []
+        self._second_thoughts = SECOND_THOUGHTS if limits_of(self._limits) else 0
+        self.finalists: list[Variant] = []
 
-    def finalists(self) -> list[Variant]:
-        start = [size for size in self.ladders[0] if size[0] <= max(self.own_side, USUAL_SIDE)]
+    def run(self) -> None:
         # Two sizes give the line from which all others are forecast.
-        first = [*coarse([size for size in start if size[0] <= self.own_side]), *reversed(coarse(start))]
-        self.scout.make(rows := [(size, PLAIN) for size in list(dict.fromkeys(first))[:2]])
-        if not (costs := self.scout.costs(rows)):  # as ordinary rows, they fail and say why
-            self.scout.make(rows := [(rows[0][0], option) for option in self.asked])
-            return [self.scout.variants[row] for row in rows if row in self.scout.variants]
-        self.forecast.learn(costs)
+        up_to_own = [size for size in self._usual_squares if size[0] <= self._own_side]
+        first, *others = dict.fromkeys([*coarse(up_to_own), *reversed(coarse(self._usual_squares))])
+        self._scout.make(rows := [(size, PLAIN) for size in [first, *others[:1]]])
+        if costs := self._scout.costs(rows):
+            self._forecast.learn(costs)
+            self._settle()
+            while self.reconsider():  # which follows the turns that an earlier run took in this folder
+                pass
+        else:  # as ordinary rows, they fail and say why
+            self._scout.make(rows := [(first, option) for option in self._asked])
+            self.finalists = [self._scout.variants[row] for row in rows if row in self._scout.variants]
+
+    def reconsider(self, timed: Sequence[Record] = ()) -> bool:
+        """Whether the finalists' full timing showed that others are needed, which are then chosen."""
+        if not (self._second_thoughts and (costs := self._scout.full_costs(self._rows, timed))):
+            return False
+        self._forecast.correct(costs)
+        self._made |= {size: 1 for size, _ in costs}
+        ranked, finalists = self._explore(), {size for size, _ in costs}
+        fitting = [size for size in ranked if self._fitting(size)]
+        if held := [size for size in fitting if size in finalists]:
+            overturned = self._race.lead(fitting[0], held[0]) > max(self._tolerance, WORTH_A_ROUND)
+        else:
+            overturned = not finalists.issuperset(self._choose(ranked))
+        if overturned:
+            say(f"{self._scout.spec}: the full timing differs from the forecast, so the search goes on.")
+            self._second_thoughts -= 1
+            self._settle()
+        return overturned
+
+    def _settle(self) -> None:
         chosen: list[Size] = []
         for _ in range(ROUNDS):
-            chosen = self._choose(self._explore(start))
-            if not (new := [size for size in chosen if size not in self.made]):
+            chosen = self._choose(self._explore())
+            if not (new := [size for size in chosen if size not in self._made]):
                 break
             self._make(new)
-        return self._with_log([size for size in chosen if size in self.made] or self.made[-1:])
+        sizes = [size for size in chosen if size in self._made] or list(self._made)[-1:]
+        self._rows, log = self._worth_timing(sizes), self._log(sizes)
+        variants = {variant.id: variant for variant in map(self._scout.variants.__getitem__, self._rows)}
+        self.finalists = [replace(variant, search=log) for variant in variants.values()]
 
     def _fitting(self, size: Size, slack: float = 1) -> list[Option]:
         """Fastest first."""
-        rows = self.forecast.rows(size, slack)
-        return rows.option[fits(rows, self.limits)].tolist() if size not in self.broken else []
+        rows = self._forecast.rows(size, slack)
+        return rows.option[fits(rows, self._limits)].tolist() if size not in self._race.broken else []
 
     def _may_fit(self, size: Size) -> bool:
-        return bool(self._fitting(size, 1 / (MARGIN if size in self.made else FORECAST_MARGIN)))
+        return bool(self._fitting(size, 1 / self._made.get(size, FORECAST_MARGIN)))
 
-    def _explore(self, start: list[Size]) -> list[Size]:
-        """The sizes that fit and have been scored, the best first. Those that are clearly worse had fewer photos."""
-        ladders = [[size for size in ladder if self._may_fit(size)] for ladder in self.ladders]
-        wanted = coarse([size for size in start if size in ladders[0]]) or [
-            size for ladder in ladders for size in ladder[-1:]
-        ]
-        while True:
-            self._first_look([size for size in wanted if size not in self.photos])
-            if not (ranked := self._race([size for ladder in ladders for size in ladder if size in self.photos])):
-                return []
-            wanted = [size for ladder in ladders for size in self._neighbours(ladder, ranked)]
-            if not (wanted := [size for size in wanted if size not in {*self.photos, *self.broken}]):
-                return ranked
+    def _needs_a_fallback(self, size: Size) -> bool:
+        return size in self._made and not self._fitting(size, MARGIN)
 
-    def _first_look(self, sizes: list[Size]) -> None:
-        self.scout.make([(size, PLAIN) for size in sizes])
-        for size in sizes:
-            self._score(size, self._stages()[0])
-
-    def _stages(self) -> list[int]:
-        """Numbers of photos, each three times the last."""
-        most = min(len(self.scout.dataset.photos), MOST_PHOTOS)
-        return [*(count for count in (FIRST_PHOTOS, 3 * FIRST_PHOTOS, 9 * FIRST_PHOTOS) if count <= most / 2), most]
-
-    def _score(self, size: Size, photos: int) -> None:
-        if (score := self.scout.score(size, photos)) is None:
-            self.broken.add(size)
-            say(f"{self.scout.spec}: it does not run at {size_label(size)}.")
-        elif score.ap is None and photos == self._stages()[-1]:
-            raise InputError("@auto goes by AP, and these photos have no boxes.")
-        else:
-            self.photos[size] = photos
-            say(
-                f"{self.scout.spec}: {size_label(size)} px scores {score.ap or 0:.1f} AP on {counted(photos, 'photo')}."
-            )
-
-    def _at(self, size: Size, photos: int | None = None) -> Resamples:
-        score = self.scout.score(size, photos or self.photos[size])
-        assert score is not None
-        return score
-
-    def _race(self, sizes: list[Size]) -> list[Size]:
-        alive = sizes
-        for photos in self._stages() if sizes else []:
-            for size in (size for size in alive if self.photos[size] < photos):
-                self._score(size, photos)
-            alive = [size for size in alive if size not in self.broken]
-            best = max(alive, key=lambda size: self._at(size, photos).ap or 0)
-            alive = [size for size in alive if not self._clearly_worse(size, best, photos)]
-        sizes = [size for size in sizes if size not in self.broken]
-        return sorted(sizes, key=lambda size: (size not in alive, -(self._at(size).ap or 0), pixels(size)))
-
-    def _clearly_worse(self, size: Size, best: Size, photos: int | None = None) -> bool:
-        photos = photos or min(self.photos[size], self.photos[best])
-        allowed = self.tolerance if pixels(size) < pixels(best) else 0
-        return bootstrap.difference(self._at(size, photos), self._at(best, photos))[2] < -allowed
-
-    def _neighbours(self, ladder: list[Size], ranked: list[Size]) -> list[Size]:
-        """The rungs beside the ladder's best size, and beside any other that is as good within the tolerance."""
-        best = ranked[0]
-        if not (own := [size for size in ranked if size in ladder]):
-            return sorted(ladder, key=lambda size: abs(np.log(pixels(size) / pixels(best))))[:1]
-        least = (self._at(best).ap or 0) - max(self.tolerance, DEFAULT_TOLERANCE)
-        good = [size for size in own[:3] if size == own[0] or (self._at(size).ap or 0) >= least > 0]
-        good = [size for size in good if not self._clearly_worse(size, best)]
-        return [
-            ladder[place]
-            for size in good
-            for place in (ladder.index(size) - 1, ladder.index(size) + 1)
-            if 0 <= place < len(ladder)
-        ]
+    def _explore(self) -> list[Size]:
+        """The sizes that may fit and have been scored, the best first."""
+        ladders = [[size for size in ladder if self._may_fit(size)] for ladder in self._ladders]
+        largest = [size for ladder in ladders for size in ladder[-1:]]
+        ranked = self._race.climb(ladders, coarse([s for s in self._usual_squares if s in ladders[0]]) or largest)
+        if ranked and self._needs_a_fallback(ranked[0]):
+            safe = [size for ladder in ladders if ranked[0] in ladder for size in ladder if self._fitting(size, MARGIN)]
+            return self._race.climb(ladders, safe[-1:])
+        return ranked
 
     def _choose(self, ranked: list[Size]) -> list[Size]:
         """The sizes that should be finalists, if the forecast holds. The most accurate comes first."""
         if not ranked:  # The smallest is the nearest.
-            return [size for size in self.ladders[0] if size not in self.broken][:1]
-        best, aps = ranked[0], {size: self._at(size).ap or 0 for size in ranked}
-        front = [size for size in sorted(ranked, key=pixels) if pixels(size) <= pixels(best)]
-        front = [
-            size
-            for size in front
-            if size == best or all(aps[size] > aps[other] for other in front[: front.index(size)])
-        ]
-        sure = [size for size in front if self.photos[size] == self.photos[best]]
-        chosen = [best, next(size for size in sure if aps[size] >= aps[best] - self.tolerance)]
-        if any(limit.on_speed for limit in limits_of(self.limits)):
-            if best in self.made and not self._fitting(best, SAFE):
-                chosen += [size for size in front if self._fitting(size)][-1:]
-                chosen += [size for size in front if self._fitting(size, SAFE)][-1:]
-        else:
-            useful = [size for size in front if aps[size] >= USEFUL * aps[best]]
+            return [size for size in self._ladders[0] if size not in self._race.broken][:1]
+        best, ap, photos = ranked[0], self._race.ap, self._race.photos
+        front: list[Size] = []  # each more accurate than all smaller ones
+        for size in sorted(ranked, key=pixels):
+            if size == best or (best not in front and (not front or ap(size) > ap(front[-1]))):
+                front.append(size)
+        as_good = [size for size in front if photos[size] == photos[best] and ap(size) >= ap(best) - self._tolerance]
+        chosen = [best, as_good[0]]
+        if not any(limit.on_speed for limit in limits_of(self._limits)):
+            useful, min_ap = [size for size in front if ap(size) >= USEFUL * ap(best)], self._scout.plan.settings.min_ap
             chosen += [useful[place] for place in np.linspace(0, len(useful) - 1, FRONT_SIZES).round().astype(int)]
-            chosen += [size for size in front if self.min_ap and aps[size] >= self.min_ap][:2]
+            chosen += [size for size in front if min_ap and ap(size) >= min_ap][:2]
+        elif self._needs_a_fallback(best):
+            chosen += [size for size in front if self._fitting(size)][-1:]
+            chosen += [size for size in front if self._fitting(size, MARGIN)][-1:]
         return list(dict.fromkeys(chosen))
 
     def _make(self, sizes: list[Size]) -> None:
         """The first size gets every option, to learn which are fast. Later ones get only those, and fp32."""
-        for group in [sizes] if self.made or self.elsewhere else filter(None, [sizes[:1], sizes[1:]]):
+        for group in [sizes] if self._made or self._elsewhere else filter(None, [sizes[:1], sizes[1:]]):
             rows = [(size, option) for size in group for option in self._worth_making(size)]
-            say(f"{self.scout.spec}: making {counted(len(rows), 'row')} at {listing(map(size_label, group))} px.")
-            self.scout.make(rows := list(dict.fromkeys([*rows, *((size, PLAIN) for size in group)])), finalists=True)
-            nothing_to_learn = not limits_of(self.limits) and (self.made or len(self.asked) == 1)
-            self.made += group
-            if self.elsewhere or nothing_to_learn:
+            say(f"{self._scout.spec}: making {counted(len(rows), 'row')} at {listing(map(size_label, group))} px.")
+            rows = list(dict.fromkeys([*rows, *((size, PLAIN) for size in group)]))
+            self._scout.make(rows, finalists=True)
+            nothing_to_learn = not limits_of(self._limits) and (bool(self._made) or len(self._asked) == 1)
+            self._made |= dict.fromkeys(group, MARGIN)
+            if self._elsewhere or nothing_to_learn:
                 continue
-            self.forecast.learn(costs := self.scout.costs(rows))
+            self._forecast.learn(costs := self._scout.costs(rows))
             failed = {option for _, option in rows} - {option for _, option in costs}
-            self.forecast.options = [option for option in self.forecast.options if option not in failed] or [PLAIN]
+            self._forecast.options = [option for option in self._forecast.options if option not in failed] or [PLAIN]
             if not self._may_fit(group[0]):  # The others were chosen by a forecast that no longer holds.
                 return
 
     def _worth_making(self, size: Size) -> list[Option]:
-        if not self.made or self.elsewhere:
-            return self.asked
-        rows = self.forecast.rows(size)
-        fitting = rows[fits(rows, self.limits)]
+        if not self._made or self._elsewhere:
+            return self._asked
+        rows = self._forecast.rows(size)
+        fitting = rows[fits(rows, self._limits)]
         rows = fitting if len(fitting) else rows
+        fastest = rows.option[rows.latency_ms <= NEAR_BEST * rows.latency_ms.min()].head(2)
         in_float = [option for option in fitting.option if option.precision == PLAIN.precision]
-        return list(
-            dict.fromkeys([*rows.option[rows.latency_ms <= NEAR_BEST * rows.latency_ms.min()].head(2), *in_float[:1]])
-        )
+        return list(dict.fromkeys([*fastest, *in_float[:1]]))
 
-    def _with_log(self, sizes: list[Size]) -> list[Variant]:
-        """The rows of these sizes, and of any runtime that would otherwise have none."""
-        runtimes = {option.runtime for option in self.asked}
-        made = [
-            (size, option) for size, option in self.scout.variants if size in self.made and option.runtime in runtimes
-        ]
-        rows = [(size, option) for chosen in sizes for size, option in made if size == chosen]
-        # Only what may fit is worth timing in full, beside each size's fastest and its plain row.
-        worth = {
-            size: [*self._fitting(size, 1 / FORECAST_MARGIN), self.forecast.rows(size).option.iloc[0]] for size in sizes
-        }
-        rows = [(size, option) for size, option in rows if option == PLAIN or option in worth[size]]
-        for option in self.forecast.rows(self.made[0]).option.tolist() + self.asked:
-            if (self.made[0], option) in made and all(option.runtime != other.runtime for _, other in rows):
-                rows.append((self.made[0], option))
-        column = latency_columns(self.limits.end_to_end)[0]
+    def _worth_timing(self, sizes: list[Size]) -> list[Candidate]:
+        """Of each size: what may fit, the fastest and the plain row. Then a row for any runtime that has none."""
+        made = [(size, option) for size, option in self._scout.variants if size in self._made and option in self._asked]
+        rows: list[Candidate] = []
+        for size in sizes:
+            own = [option for option in self._forecast.rows(size).option if (size, option) in made]
+            worth = {*self._fitting(size, 1 / FORECAST_MARGIN), *own[:1], PLAIN}
+            rows += [(size, option) for option in self._asked if option in worth and (size, option) in made]
+        first = next(iter(self._made))  # which has every option
+        for option in [*self._forecast.rows(first).option, *self._asked]:
+            if (first, option) in made and all(option.runtime != other.runtime for _, other in rows):
+                rows.append((first, option))
+        return rows
+
+    def _log(self, finalists: list[Size]) -> SizeSearch:
+        column = latency_columns(self._limits.end_to_end)[0]
         tried = [
             TriedSize(
                 size=size,
-                ap=self._at(size).ap or 0,
-                images=photos,
-                ms=self.forecast.rows(size)[column].min(),
-                finalist=size in sizes,
+                ap=self._race.ap(size),
+                images=self._race.photos[size],
+                ms=self._forecast.rows(size)[column].min(),
+                finalist=size in finalists,
             )
-            for size, photos in sorted(self.photos.items(), key=lambda item: pixels(item[0]))
-            if size not in self.broken
+            for size in sorted(self._race.photos, key=pixels)
         ]
-        log = SizeSearch(
-            model=str(self.scout.spec), tried=tried, stopped=self._why(sizes[0]), flattery=self._flattery()
-        )
-        variants = {variant.id: variant for variant in map(self.scout.variants.__getitem__, rows)}
-        return [replace(variant, search=log) for variant in variants.values()]
+        stopped = self._why(finalists[0])
+        return SizeSearch(model=str(self._scout.spec), tried=tried, stopped=stopped, flattery=self._race.flattery())
 
     def _why(self, best: Size) -> str:
-        larger = [size for ladder in self.ladders if best in ladder for size in ladder[ladder.index(best) + 1 :]]
+        larger = [size for ladder in self._ladders if best in ladder for size in ladder[ladder.index(best) + 1 :]]
         if not self._may_fit(best):
-            smallest = all(size in self.broken for size in self.ladders[0] if pixels(size) < pixels(best))
-            return (
-                "Not even the smallest size fits the limits."
-                if smallest
-                else f"{ROUNDS} rounds found no size that fits."
-            )
+            if all(size in self._race.broken for size in self._ladders[0] if pixels(size) < pixels(best)):
+                return "Not even the smallest size fits the limits."
+            return f"{ROUNDS} rounds found no size that fits."
         if not self._fitting(best, MARGIN):
             return f"{size_label(best)} px is the best that may fit, and lies near the limits."
-        if not larger or larger[0] in self.broken:
+        if not larger or larger[0] in self._race.broken:
             return f"{size_label(best)} px scored best, and is the largest that the search could try."
         if not self._may_fit(larger[0]):
             return f"{size_label(best)} px is the best that fits: {size_label(larger[0])} px would miss the limits."
         return f"{size_label(best)} px scored best, and the sizes on both sides of it scored less."
-
-    def _flattery(self) -> float:
-        """On a resample, the size that comes out best is above its own AP by this much more than the others are."""
-        scores = [
-            self._at(size)
-            for size, photos in self.photos.items()
-            if photos == self._stages()[-1] and size not in self.broken
-        ]
-        if len(scores) < 2 or not scores[0].values:
-            return 0
-        values = np.array([score.values for score in scores])
-        luck = values - values.mean(axis=1, keepdims=True)
-        return round(float(np.mean(luck[values.argmax(axis=0), range(luck.shape[1])] - luck.mean(axis=0))), 2)
