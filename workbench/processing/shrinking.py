@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 BLOCK = 16  # rows or columns of the result in one product. More would mostly multiply by zeros.
-CHUNK = 128  # columns of the photo in one product. More would wake BLAS's own threads, which then spin.
+CHUNK = 48  # columns of the photo in one product. More would wake BLAS's own threads, which then spin.
 
 
 class _Across(NamedTuple):
