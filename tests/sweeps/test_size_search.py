@@ -6,8 +6,8 @@ import workbench as wb
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.analysis.frame import record_of
-from workbench.sweeps.size_search.forecast import Forecast
-from workbench.sweeps.size_search.scout import PLAIN, Costs, Option
+from workbench.sweeps.size_search.forecast import TIMES, Forecast
+from workbench.sweeps.size_search.scout import PLAIN, Costs, Option, Scout
 
 
 @pytest.fixture
@@ -32,6 +32,21 @@ def test_a_budget_that_no_size_meets_gives_the_nearest_row(shared, yolo, tmp_pat
     assert (len(runs), advice.best, advice.nearest.height <= 64, "Nothing fits" in str(advice)) == (1, None, True, True)
 
 
+def test_the_full_timing_overturns_a_slow_spell_and_a_rerun_ends_the_same(shared, yolo, tmp_path, monkeypatch):
+    def in_a_slow_spell(scout, rows, measure=Scout.costs):
+        return {
+            row: costs.model_copy(update={name: 10_000 * getattr(costs, name) for name in TIMES})
+            for row, costs in measure(scout, rows).items()
+        }
+
+    monkeypatch.setattr(Scout, "costs", in_a_slow_spell)
+    asked = {"data": shared / "yolo", "min_fps": 1, "out": tmp_path, **ON_ONNX_RUNTIME}
+    runs = wb.sweep(f"{yolo}@auto", **asked)
+    assert wb.recommend(runs, min_fps=1).best.ap > 50
+    assert len(wb.load(tmp_path)) == len(runs)  # The first finalist, of the smallest size, is gone.
+    assert wb.sweep(f"{yolo}@auto", **asked).measured_at.tolist() == runs.measured_at.tolist()
+
+
 @pytest.mark.parametrize(("size", "words"), [("96,128", "@96+128"), ("100", "Try @96, @128 or @auto")])
 def test_a_wrong_size_is_told_what_to_type(shared, yolo, tmp_path, size, words):
     result = invoke("run", "--models", f"{yolo}@{size}", "--data", shared / "yolo", "--out", tmp_path)
@@ -50,10 +65,11 @@ def test_a_dry_run_names_the_sizes(shared, yolo, tmp_path):
     assert "128 160 192" in result.stdout and not (tmp_path / "out").exists()
 
 
-def test_the_forecast_is_a_line_in_the_pixels_times_each_options_ratio():
-    def costs(ms):
-        return Costs(latency_ms=ms, p90_ms=ms, processing_ms=1, peak_memory_mb=100, size_mb=10)
+def costs(ms):
+    return Costs(latency_ms=ms, p90_ms=ms, processing_ms=1, peak_memory_mb=100, size_mb=10)
 
+
+def test_the_forecast_is_a_line_in_the_pixels_times_each_options_ratio():
     forecast = Forecast([PLAIN, int8 := Option("executorch", "int8")])
     forecast.learn({((100, 100), PLAIN): costs(2), ((200, 200), PLAIN): costs(5), ((200, 200), int8): costs(2.5)})
     rows = forecast.rows((300, 300))
@@ -62,3 +78,12 @@ def test_the_forecast_is_a_line_in_the_pixels_times_each_options_ratio():
         forecast.learn({((200, 200), PLAIN): costs(ms)})
         assert forecast.rows((200, 200)).latency_ms.max() <= 1.2 * min(ms, 5)
     assert forecast.rows((100, 100)).latency_ms.max() < 1.2
+
+
+def test_a_full_timing_moves_every_size_and_later_brief_ones_add_only_ratios():
+    forecast = Forecast([PLAIN, int8 := Option("executorch", "int8")])
+    forecast.learn({((100, 100), PLAIN): costs(2), ((200, 200), PLAIN): costs(5)})
+    forecast.correct({((200, 200), PLAIN): costs(10)})
+    forecast.learn({((100, 100), PLAIN): costs(1), ((100, 100), int8): costs(0.25)})
+    assert forecast.rows((100, 100)).latency_ms.tolist() == pytest.approx([1, 4])
+    assert forecast.rows((200, 200)).latency_ms.tolist() == pytest.approx([2.5, 10])
