@@ -36,6 +36,13 @@ def test_a_name_stands_in_for_a_category_id(score):
     assert (ap, "1 predictions are left out" in notes, "puppy" in notes) == (50, True, True)
 
 
+def test_a_single_cls_models_predictions_count_for_every_class(content, score):
+    content["categories"].append({"id": 99, "name": "hen"})
+    content["annotations"][1]["category_id"] = 99
+    ap, notes = score(*[{"category_id": None, "category": "item"}] * 2)
+    assert (ap, "merged into one" in notes) == (100, True)
+
+
 def test_partial_empty_and_dropped_predictions_get_a_note(content, score):
     assert "cover 1 of the 2 photos" in score({})[1]
     assert "add --images 1" in score({})[1]

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from workbench.datasets.classes import first_few, match_model
 from workbench.datasets.coco_fields import Prediction, check_box_convention, read_json, validated
-from workbench.datasets.dataset import Dataset, open_dataset
+from workbench.datasets.dataset import ANY_OBJECT, Dataset, open_dataset
 from workbench.datasets.layouts.paths import parts_of, portable
 from workbench.schema.detections import Detections
 from workbench.scoring.confusion import swapped_names
@@ -25,7 +25,7 @@ def score_file(
 ) -> tuple[dict[str, float | None], list[str]]:
     """The 12 metrics, and sentences on what they rest on. `subset` is for `open_dataset`."""
     dataset = open_dataset(data, photos=False, **subset)
-    detections, notes = read_predictions(home_expanded(path), dataset, class_map or {})
+    detections, notes, dataset = read_predictions(home_expanded(path), dataset, class_map or {})
     notes += [notice.text for notice in swapped_names(dataset, detections)]
     labels = [Detections.from_rows(np.insert(dataset.boxes(at), 4, 1, axis=1)) for at in range(len(detections))]
     if _overhangs(dataset, labels) and any(map(len, detections)) and not _overhangs(dataset, detections):
@@ -45,8 +45,10 @@ def _overhangs(dataset: Dataset, boxes: list[Detections]) -> bool:
     )
 
 
-def read_predictions(path: Path, dataset: Dataset, class_map: Mapping[str, str]) -> tuple[list[Detections], list[str]]:
-    """Each photo's detections, and notes on how the file was read."""
+def read_predictions(
+    path: Path, dataset: Dataset, class_map: Mapping[str, str]
+) -> tuple[list[Detections], list[str], Dataset]:
+    """Each photo's detections, notes on how the file was read, and the dataset with the classes that they count in."""
     entries = read_json(path)
     if not isinstance(entries, list):
         raise InputError(f"{path} is not a COCO results file: a list of {{image_id, category_id, bbox, score}}.")
@@ -64,6 +66,8 @@ def read_predictions(path: Path, dataset: Dataset, class_map: Mapping[str, str])
         rows[number, :5] = (*each.bbox, each.score)
         photos.append((each.file_name, each.image_id))
         categories.append((each.category_id, "" if each.category_id is not None else str(each.category)))
+    if set(categories) == {(None, ANY_OBJECT)}:
+        dataset, _ = dataset.for_model({0: ANY_OBJECT}, class_map)
     rows[:, 6], photo_notes = _positions(photos, dataset, where)
     rows[:, 5], class_notes = _classes(categories, dataset, class_map, where)
 
@@ -72,7 +76,7 @@ def read_predictions(path: Path, dataset: Dataset, class_map: Mapping[str, str])
     owners = rows[:, -1].astype(int)
     check_box_convention(rows[:, :4], np.array([(photo.width, photo.height) for photo in dataset.photos])[owners], path)
     parts = np.split(rows[:, :-1], np.searchsorted(owners, range(1, len(dataset.photos))))
-    return list(map(Detections.from_rows, parts)), photo_notes + class_notes
+    return list(map(Detections.from_rows, parts)), photo_notes + class_notes, dataset
 
 
 def _positions(
