@@ -123,7 +123,7 @@ def _draw_limits(ax: Axes, chosen: Limits, scored: bool) -> list[Any]:
 
 
 def _keys(runs: pd.DataFrame, ringed: bool) -> list[Line2D]:
-    looks = [(RING, "recommended", ringed), (MISSES, "misses a limit", runs.misses.any())]
+    looks = [(RING, "the verdict's pick", ringed), (MISSES, "misses a limit", runs.misses.any())]
     looks.append((STALE, "out of date", runs.stale.any()))
     return [Line2D([], [], label=label, **look) for look, label, used in looks if used]
 
