@@ -127,6 +127,15 @@ def test_only_the_matmul_choice_multiplies_patches(convolution, fired):
     assert outside(lowered) == set()
 
 
+def test_a_chain_of_slices_is_one_copy_unless_a_link_is_used_elsewhere(emitted):
+    def sliced(x):
+        shared = x.sin()[1:, :, 2:]
+        return [shared[:, -5:-1][:, 1:][..., 3:9], shared[1:, 2:, -1:]]
+
+    check(Call(sliced), (torch.randn(4, 7, 12),))
+    assert emitted["XNNStaticSlice"] == 3
+
+
 def test_the_passes_also_suit_executorchs_partitioner():
     module = Call(lambda x, layer: [F.scaled_dot_product_attention(layer(x), x, x)], nn.Linear(4, 4))
     lowered = check(module, (torch.randn(1, 2, 3, 4),), skip=["delegate_regions", "winograd"])

@@ -22,18 +22,25 @@ def suits_patches(graph: Graph, node: fx.Node) -> bool:
 
 
 def multiply_patches(graph: Graph, layers: Collection[fx.Node]) -> int:
-    """The same multiplications in XNNPACK's matrix kernel, for a copy of each patch."""
+    """The same multiplications in XNNPACK's matrix kernel, for a copy of each patch.
+
+    Each block of the patch has a linear layer of its own. Adding up their results moves less than joining the blocks.
+    """
     fired = 0
     for node in graph.find(aten.conv2d.default):
         if node not in layers or not suits_patches(graph, node) or not (found := weights(graph, node)):
             continue
         (source, _, _, stride, padding, *_), (weight, bias) = arguments(node), found
-        batch, _, *counts = shape(node)
-        kernel, stride = weight.shape[2:], pair(stride)
-        patches = graph.permute(windows(graph, source, kernel, stride, pair(padding), counts), [0, 1, 3, 2, 4, 5])
-        matrix = weight.permute(0, 2, 3, 1).flatten(1)
-        pixels = graph.call(aten.linear.default, graph.reshape(patches, [batch, *counts, -1]), matrix, bias)
-        graph.replace(node, graph.permute(pixels, [0, 3, 1, 2]))
+        (batch, _, *counts), stride = shape(node), pair(stride)
+        blocks, sums = _in_blocks(graph, source, weight.shape[2:], stride, pair(padding), counts), list[fx.Node]()
+        for row, weight_rows in enumerate(weight.split(stride[0], 2)):
+            for column, part in enumerate(weight_rows.split(stride[1], 3)):
+                x = _part(graph, blocks, 1, row, counts[0], part.shape[2])
+                x = _part(graph, x, 3, column, counts[1], part.shape[3])
+                x = graph.reshape(graph.permute(x, [0, 1, 3, 2, 4, 5]), [batch, *counts, -1])
+                x = graph.call(aten.linear.default, x, part.permute(0, 2, 3, 1).flatten(1), None if sums else bias)
+                sums.append(graph.call(aten.add.Tensor, sums[-1], x) if sums else x)
+        graph.replace(node, graph.permute(sums[-1], [0, 3, 1, 2]))
         fired += 1
     return fired
 
@@ -46,9 +53,25 @@ def windows(
     padding: Sequence[int],
     counts: Sequence[int],
 ) -> fx.Node:
-    """The windows of an NCHW image, as (batch, row, row in the window, column, column in the window, channel).
+    """The windows of an NCHW image, as (batch, row, row in the window, column, column in the window, channel)."""
+    x = _in_blocks(graph, image, kernel, stride, padding, counts)
+    for axis, count, size, step in zip((1, 3), counts, kernel, stride, strict=True):
+        lengths = [min(step, size - start) for start in range(0, size, step)]
+        x = graph.cat([_part(graph, x, axis, block, count, length) for block, length in enumerate(lengths)], axis + 1)
+    return x
 
-    XNNPACK slices only with a step of one. So each axis is cut into blocks of one stride, and a window joins a few.
+
+def _in_blocks(
+    graph: Graph,
+    image: fx.Node,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    counts: Sequence[int],
+) -> fx.Node:
+    """A padded NCHW image, as (batch, row of blocks, row in the block, column of blocks, column in the block, channel).
+
+    XNNPACK slices only with a step of one. So each axis is cut into blocks of one stride, and a window spans a few.
     """
     batch, channels, *sides = shape(image)
     blocks = [count + math.ceil(size / step) - 1 for count, size, step in zip(counts, kernel, stride, strict=True)]
@@ -58,8 +81,9 @@ def windows(
     if any(margins := [0, 0, padding[1], right, padding[0], bottom]):
         x = graph.call(aten.constant_pad_nd.default, x, margins, 0.0)
     x = graph.narrow(graph.narrow(x, 1, 0, lengths[0]), 2, 0, lengths[1])
-    x = graph.reshape(x, [batch, blocks[0], stride[0], blocks[1], stride[1], channels])
-    for axis, count, size, step in zip((1, 3), counts, kernel, stride, strict=True):
-        parts = [graph.narrow(x, axis + 1, 0, min(step, size - start)) for start in range(0, size, step)]
-        x = graph.cat([graph.narrow(part, axis, block, count) for block, part in enumerate(parts)], axis + 1)
-    return x
+    return graph.reshape(x, [batch, blocks[0], stride[0], blocks[1], stride[1], channels])
+
+
+def _part(graph: Graph, blocks: fx.Node, axis: int, first: int, count: int, length: int) -> fx.Node:
+    """The first `length` pixels of `count` blocks along one axis."""
+    return graph.narrow(graph.narrow(blocks, axis + 1, 0, length), axis, first, count)

@@ -1,6 +1,7 @@
 """Which ATen operators XNNPACK takes from us, and how each is written."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -268,11 +269,25 @@ def _reshape(subgraph: Subgraph, node: fx.Node, source: fx.Node, _size: list[int
     subgraph.hold(node, subgraph.reshape(subgraph.fetch(source, order), size_in(node, kept)), kept)
 
 
-def _slice(subgraph: Subgraph, node: fx.Node, source: fx.Node, dim: int, start: Any, end: Any, _step: int) -> None:
-    order, first, dim = subgraph.order(source), range(shape(source)[dim])[start:end].start, natural(node)[dim]
-    if math.prod(size_in(node, order)[order.index(dim) :]) < MIN_RUN:
-        order = (dim, *(axis for axis in order if axis != dim))
-    offsets, size = [first if axis == dim else 0 for axis in order], size_in(node, order)
+def _slice(subgraph: Subgraph, node: fx.Node, *_: Any) -> None:
+    """Each slice is a copy, so a chain of them in float is written as one, by its last."""
+
+    def is_sliced_again(each: fx.Node) -> bool:
+        chain = [each, *each.users]
+        slices = all(link.target is aten.slice.Tensor and is_supported(subgraph.graph, link) for link in chain)
+        return slices and len(chain) == 2 and not subgraph.step
+
+    if is_sliced_again(node):
+        return
+    source, starts = node, Counter[int]()
+    while source is node or is_sliced_again(source):
+        source, dim, start, end, _step = arguments(source)
+        starts[natural(node)[dim]] += range(shape(source)[dim])[start:end].start
+    order = subgraph.order(source)
+    innermost = max(starts, key=order.index)
+    if math.prod(size_in(node, order)[order.index(innermost) :]) < MIN_RUN:
+        order = (innermost, *(axis for axis in order if axis != innermost))
+    offsets, size = [starts[axis] for axis in order], size_in(node, order)
     fields = {"input_id": subgraph.fetch(source, order), "num_dims": len(size), "offsets": offsets, "sizes": size}
     subgraph.hold(node, subgraph.emit(schema.XNNStaticSlice, size, **fields), order)
 
