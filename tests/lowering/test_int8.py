@@ -108,6 +108,16 @@ def test_each_layer_takes_the_form_that_was_timed_fastest(monkeypatch, wide_form
     assert 1e-5 < error(run(lowered.buffer, [x])[0], module(x)) < 0.05
 
 
+def test_a_layer_stays_in_integers_where_a_small_gain_would_swell_the_file(monkeypatch):
+    def timed(trials, threads):
+        return {(layer, form): {"integers": 1, "winograd": 0.7}.get(form, 2) for layer, form in trials}
+
+    monkeypatch.setattr("workbench.lowering.layer_timing.time_forms", timed)
+    layers = [nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 256, 3, padding=1)]
+    module, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 32, 32, 32)
+    assert list(Int8Lowering({"forward": (module, (x,))}, [x], convolution="auto").layers) == ["2"]
+
+
 def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results():
     module, x = Detector().eval().requires_grad_(False), torch.randn(1, 3, 16, 16)
     model = Int8Lowering({"forward": (module, (x,))}, [x])

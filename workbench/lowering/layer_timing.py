@@ -30,6 +30,8 @@ from workbench.system.quiet import cores_to_myself
 ROUNDS = 15
 MARGIN = 0.95  # A later form makes a larger file, so it has to win by more than noise.
 INTEGER_MARGIN = 0.85  # Leaving int8 also costs the conversions around the layer.
+SIZE_PRICE = 0.05  # of an int8 model's time, which a form must also save for adding the float model's size to the file
+BYTES_PER_WEIGHT = {INTEGERS: 1, WEIGHTS_ONLY: 1, DIRECT: 4, ON_PATCHES: 4, WINOGRAD: 16}
 MIN_SHARE = 0.004  # of the model's multiplications, in all layers of one shape. Less is not worth timing.
 MIN_MULTIPLICATIONS = 2**22  # in one layer. Smaller ones drown in the time of the call.
 ANY_GRID = Grid(0.1, 0)
@@ -100,6 +102,8 @@ def measured_forms(graph: Graph, int8: bool, threads: int) -> dict[fx.Node, str]
         if len(forms := _candidates(graph, node, int8)) > 1
     }
     seconds = time_forms([(layer, form) for layer, forms in candidates.items() for form in forms], threads)
+    if int8:
+        seconds = _with_price_of_size(seconds, Counter(map(Layer.of, nodes)))
     chosen = {layer: fastest({form: seconds[layer, form] for form in forms}) for layer, forms in candidates.items()}
     in_integers = sum(work[layer] for layer, form in chosen.items() if form == INTEGERS)
     mostly_integers = int8 and 2 * in_integers >= sum(work[layer] for layer in chosen)
@@ -108,6 +112,16 @@ def measured_forms(graph: Graph, int8: bool, threads: int) -> dict[fx.Node, str]
         return INTEGERS if mostly_integers else WEIGHTS_ONLY if int8 and is_linear(node) else DIRECT
 
     return {node: chosen.get(Layer.of(node)) or usual(node) for node in nodes}
+
+
+def _with_price_of_size(seconds: Mapping[Trial, float], counts: Counter[Layer]) -> dict[Trial, float]:
+    """Otherwise a few wide layers in Winograd's form, for 1% of the time, make an int8 file as large as a float one."""
+    whole_time = sum(count * seconds.get((layer, INTEGERS), 0) for layer, count in counts.items())
+    float_size = BYTES_PER_WEIGHT[DIRECT] * sum(count * math.prod(layer.weight) for layer, count in counts.items())
+    return {
+        (layer, form): spent + SIZE_PRICE * whole_time * BYTES_PER_WEIGHT[form] * math.prod(layer.weight) / float_size
+        for (layer, form), spent in seconds.items()
+    }
 
 
 def _candidates(graph: Graph, node: fx.Node, int8: bool) -> list[str]:
