@@ -53,7 +53,7 @@ def _timed(
     artifacts = [row.artifact for row in untimed]
     configurations = [Configuration(row.record.runtime, row.record.threads) for row in untimed]
     limits = {"time_budget": settings.time_budget, "time_limit": settings.time_limit or STAGE_SECONDS}
-    layout = "{desc}: {percentage:3.0f}% of the time budget|{bar}| {elapsed}{postfix}"
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
     try:
         with progress(None, f"Timing {len(untimed)} row(s)", 1, bar_format=layout) as bar:
 
@@ -64,6 +64,7 @@ def _timed(
             timings = time_side_by_side(
                 machines, host, artifacts, configurations, photo, key=key, on_progress=show, **limits
             )
+            bar.n = bar.total  # timing may end within its budget, and a notebook paints an unfinished bar red
     except WorkerError as error:  # the host is gone
         timings = [error] * len(untimed)
     for row, timing in zip(untimed, timings, strict=True):

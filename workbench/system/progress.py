@@ -41,10 +41,11 @@ def _kernel() -> Any:
 
 def say(text: str) -> None:
     """On a line of its own, above any bar."""
+    stream = sys.stdout if in_notebook() else sys.stderr  # JupyterLab shows stderr in the colour of an error
     if tqdm := sys.modules.get("tqdm"):
-        tqdm.tqdm.write(text, sys.stderr)
+        tqdm.tqdm.write(text, stream)
     else:
-        print(text, file=sys.stderr)
+        print(text, file=stream)
 
 
 @functools.cache
