@@ -47,6 +47,19 @@ def test_the_full_timing_overturns_a_slow_spell_and_a_rerun_ends_the_same(shared
     assert wb.sweep(f"{yolo}@auto", **asked).measured_at.tolist() == runs.measured_at.tolist()
 
 
+def test_no_size_is_scored_on_the_mere_hope_that_int8_is_faster(shared, yolo, tmp_path, monkeypatch):
+    def no_gain(scout, rows):
+        return {(size, option): costs(size[0] * size[1] / 1000) for size, option in rows}
+
+    monkeypatch.setattr(Scout, "costs", no_gain)
+    monkeypatch.setattr(Scout, "full_costs", lambda *_: {})
+    asked = ON_ONNX_RUNTIME | {"precisions": "fp32,int8", "max_ap_loss": 100}
+    runs = wb.sweep(f"{yolo}@auto", data=shared / "yolo", min_fps=50, out=tmp_path, **asked)
+    tried = [each.size for each in record_of(runs.iloc[0]).search.tried]
+    assert (128, 128) in tried
+    assert max(height * width for height, width in tried) < 160**2
+
+
 @pytest.mark.parametrize(("size", "words"), [("96,128", "@96+128"), ("100", "Try @96, @128 or @auto")])
 def test_a_wrong_size_is_told_what_to_type(shared, yolo, tmp_path, size, words):
     result = invoke("run", "--models", f"{yolo}@{size}", "--data", shared / "yolo", "--out", tmp_path)

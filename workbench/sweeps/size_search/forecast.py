@@ -49,14 +49,14 @@ class Forecast:
             plain = {size: each.clip(upper=SURPRISE * self._plain_at(size)) for size, each in plain.items()}
         self._plain |= plain
 
-    def rows(self, size: Size, slack: float = 1) -> pd.DataFrame:
+    def rows(self, size: Size, slack: float = 1, options: Sequence[Option] = ()) -> pd.DataFrame:
         """A line for each option, fastest first, with the columns that limits read. `slack` stretches the times."""
-        plain = self._plain_at(size)
-        rows = pd.DataFrame([plain * self._ratio(option, size) for option in self.options])
+        plain, options = self._plain_at(size), options or self.options
+        rows = pd.DataFrame([plain * self._ratio(option, size) for option in options])
         rows[TIMES] *= slack
         rows["end_to_end_ms"] = rows.latency_ms + rows.processing_ms
         rows["end_to_end_p90_ms"] = rows.p90_ms + rows.processing_ms
-        return rows.assign(option=pd.Series(self.options, dtype=object)).sort_values("end_to_end_ms", kind="stable")
+        return rows.assign(option=pd.Series(options, dtype=object)).sort_values("end_to_end_ms", kind="stable")
 
     def _plain_at(self, size: Size) -> pd.Series:
         """Every cost is about linear in the number of pixels, between and beyond the sizes that were timed."""

@@ -110,9 +110,9 @@ class Search:
         variants = {variant.id: variant for variant in map(self._scout.variants.__getitem__, self._rows)}
         self.finalists = [replace(variant, search=log) for variant in variants.values()]
 
-    def _fitting(self, size: Size, slack: float = 1) -> list[Option]:
+    def _fitting(self, size: Size, slack: float = 1, options: Sequence[Option] = ()) -> list[Option]:
         """Fastest first."""
-        rows = self._forecast.rows(size, slack)
+        rows = self._forecast.rows(size, slack, options)
         return rows.option[fits(rows, self._limits)].tolist() if size not in self._race.broken else []
 
     def _may_fit(self, size: Size) -> bool:
@@ -124,6 +124,10 @@ class Search:
     def _explore(self) -> list[Size]:
         """The sizes that may fit and have been scored, the best first."""
         ladders = [[size for size in ladder if self._may_fit(size)] for ladder in self._ladders]
+        if not self._made:
+            # Large sizes are dear to score and to quantise, so they wait until an option has shown its gain.
+            modest = [[s for s in ladder if self._fitting(s, 1 / FORECAST_MARGIN, [PLAIN])] for ladder in ladders]
+            ladders = modest if any(modest) else ladders
         largest = [size for ladder in ladders for size in ladder[-1:]]
         ranked = self._race.climb(ladders, coarse([s for s in self._usual_squares if s in ladders[0]]) or largest)
         if ranked and self._needs_a_fallback(ranked[0]):
