@@ -30,8 +30,9 @@ def timed_again(best, budget, count, data, time_budget):
     with tempfile.TemporaryDirectory() as scratch:
         asked = {"runtimes": best.runtime, "data": data, "images": 1, "profile": False, "time_budget": time_budget}
         runs = [wb.sweep(best.file, out=f"{scratch}/{number}", **asked) for number in range(count)]
-    times = [round(each.end_to_end_ms[0], 2) for each in runs]
-    print(f"  Timed again by itself, within the budget in {sum(ms <= budget for ms in times)} of {count}: {times}")
+    times = [each.end_to_end_ms[0] for each in runs]
+    fitting = sum(ms <= budget for ms in times)
+    print(f"  Timed again by itself, it fits in {fitting} of {count}: {min(times):.2f} to {max(times):.2f} ms")
 
 
 def main(options):

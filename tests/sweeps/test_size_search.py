@@ -1,11 +1,15 @@
 """`@auto`, on a real model whose AP peaks at 160 to 192 px and then halves."""
 
+import shutil
+
 import pytest
 
 import workbench as wb
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.analysis.frame import record_of
+from workbench.measure.side_by_side import time_side_by_side
+from workbench.sweeps.size_search import scout, search
 from workbench.sweeps.size_search.forecast import TIMES, Forecast
 from workbench.sweeps.size_search.scout import PLAIN, Costs, Option, Scout
 
@@ -33,10 +37,10 @@ def test_a_budget_that_no_size_meets_gives_the_nearest_row(shared, yolo, tmp_pat
 
 
 def test_the_full_timing_overturns_a_slow_spell_and_a_rerun_ends_the_same(shared, yolo, tmp_path, monkeypatch):
-    def in_a_slow_spell(scout, rows, measure=Scout.costs):
+    def in_a_slow_spell(self, rows, measure=Scout.costs):
         return {
             row: costs.model_copy(update={name: 10_000 * getattr(costs, name) for name in TIMES})
-            for row, costs in measure(scout, rows).items()
+            for row, costs in measure(self, rows).items()
         }
 
     monkeypatch.setattr(Scout, "costs", in_a_slow_spell)
@@ -48,7 +52,7 @@ def test_the_full_timing_overturns_a_slow_spell_and_a_rerun_ends_the_same(shared
 
 
 def test_no_size_is_scored_on_the_mere_hope_that_int8_is_faster(shared, yolo, tmp_path, monkeypatch):
-    def no_gain(scout, rows):
+    def no_gain(self, rows):
         return {(size, option): costs(size[0] * size[1] / 1000) for size, option in rows}
 
     monkeypatch.setattr(Scout, "costs", no_gain)
@@ -58,6 +62,31 @@ def test_no_size_is_scored_on_the_mere_hope_that_int8_is_faster(shared, yolo, tm
     tried = [each.size for each in record_of(runs.iloc[0]).search.tried]
     assert (128, 128) in tried
     assert max(height * width for height, width in tried) < 160**2
+
+
+def test_a_precision_that_cannot_be_made_says_why(shared, yolo, tmp_path, capsys):
+    for part in ("images", "labels"):  # without the train split, which would calibrate int8
+        shutil.copytree(shared / "yolo" / part / "val", tmp_path / "data" / part / "val")
+    (tmp_path / "data/data.yaml").write_text((shared / "yolo/data.yaml").read_text().replace("train:", "#"))
+    asked = ON_ONNX_RUNTIME | {"precisions": "fp32,int8", "min_fps": 1e6}
+    wb.sweep(f"{yolo}@auto", data=tmp_path / "data", out=tmp_path / "out", **asked)
+    assert "int8 needs `calibration`" in capsys.readouterr().err
+
+
+def test_a_draft_is_timed_in_int8_without_the_search_for_float_layers(shared, yolo, tmp_path, monkeypatch):
+    timed = []
+
+    def noting(machines, host, files, *others, **named):
+        timed.append([file.manifest for file in files])
+        return time_side_by_side(machines, host, files, *others, **named)
+
+    monkeypatch.setattr(search, "SLOW_MS", 0)
+    monkeypatch.setattr(scout, "time_side_by_side", noting)
+    asked = ON_ONNX_RUNTIME | {"precisions": "int8", "min_fps": 1e6, "max_ap_loss": 100}
+    runs = wb.sweep(f"{yolo}@auto", data=shared / "yolo", out=tmp_path, **asked)
+    draft, real = (each.export for batch in timed for each in batch if each.precision == "int8")
+    assert ("max_ap_loss" in draft, real["max_ap_loss"]) == (False, 100)
+    assert record_of(runs.iloc[0]).artifact.manifest.export == real
 
 
 @pytest.mark.parametrize(("size", "words"), [("96,128", "@96+128"), ("100", "Try @96, @128 or @auto")])

@@ -64,6 +64,8 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
                 timed = [row.record for row in rows if isinstance(row, Row)]
                 if not [search for search in searches if search.reconsider(timed)]:
                     break
+            for log in (variant.search for search in searches for variant in search.finalists[:1] if variant.search):
+                say(f"{log.model}: {log.stopped}")
             records = score_rows(rows, settings, machines, dataset, folder)
             folder.drop_drafts()
             records += time_on_device(records, plan, first_photo(dataset), folder)

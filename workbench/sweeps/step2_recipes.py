@@ -31,8 +31,11 @@ class Weights(NamedTuple):
     key: str
 
 
-def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan:
-    """Each source as a recipe or a cached artifact, once its classes are known to fit the dataset."""
+def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool, drafts: bool = False) -> Plan:
+    """Each source as a recipe or a cached artifact, once its classes are known to fit the dataset.
+
+    A draft is only to be timed, so it is quantised as untrained weights are: on few photos, with no search.
+    """
     settings, calibration = plan.settings, _calibration(plan, dataset)
     sources = {v.state.reference: v.state for v in plan.variants if isinstance(v.state, Source)}
     weights = {reference: _weights(source, download) for reference, source in sources.items()}
@@ -55,7 +58,7 @@ def find_weights(plan: Plan, dataset: Dataset | None, *, download: bool) -> Plan
         if precision.calibrated:
             if calibration is None:  # the user's own file still runs as it is
                 return variant.at(Failure(UnavailableError(NO_CALIBRATION)))
-            if variant.gets_ap:
+            if variant.gets_ap and not drafts:
                 labels = _labels(dict(classes).get(variant.model, {}), calibration, settings.class_map)
                 budget = Budget(settings.max_ap_loss, *labels)
                 recipe = replace(recipe, calibration=calibration.photos, budget=budget)

@@ -25,7 +25,9 @@ def searches(panel: Panel, options: ReportOptions) -> Parts:
     for search in latest.values():
         yield tag("p", f"{shareable(search.model)} scored {counted(len(search.tried), 'size')}. {search.stopped}")
         if search.tried:
-            caption = "AP in fp32. A hollow size was clearly worse, and was dropped after fewer photos."
+            caption = "AP in fp32."
+            if len({each.images for each in search.tried}) > 1:
+                caption += " A hollow size was clearly worse, and was dropped after fewer photos."
             yield plot_html(functools.partial(_plot_ap, search), caption)
         if search.tried and not any(record.scored_on for record in records):  # It forecast no device's times.
             caption = "On the fastest runtime and precision, as forecast from a few short timings."

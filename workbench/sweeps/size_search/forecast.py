@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import pandas as pd
 
-from workbench.sweeps.size_search.ladders import Size, pixels
+from workbench.sweeps.size_search.ladders import Size, distance, pixels
 from workbench.sweeps.size_search.scout import PLAIN, Candidate, Costs, Option
 
 # Of the plain row's latency, until an option has been timed. Low, so that no size is ruled out too soon.
@@ -20,6 +19,7 @@ class Forecast:
         self.options = list(options)
         self._plain: dict[Size, pd.Series] = {}
         self._ratios: dict[Option, dict[Size, pd.Series]] = {}
+        self.drafted: dict[Option, pd.Series] = {}  # ratios that stand until a real file has been timed
         self._corrected = False
 
     def learn(self, timed: Mapping[Candidate, Costs]) -> None:
@@ -30,6 +30,13 @@ class Forecast:
         for (size, option), each in costs.items():
             if (size, PLAIN) in costs:
                 self._ratios.setdefault(option, {})[size] = each / costs[size, PLAIN]
+
+    def learn_from_drafts(self, timed: Mapping[Candidate, Costs]) -> None:
+        costs = {row: pd.Series(dict(each)) for row, each in timed.items()}
+        self.drafted = {
+            option: each / costs[size, PLAIN] for (size, option), each in costs.items() if (size, PLAIN) in costs
+        }
+        self.options = [option for option in self.options if option in self.drafted] or self.options
 
     def correct(self, timed: Mapping[Candidate, Costs]) -> None:
         """By a full timing. Its rows are then forecast exactly, and brief timings add only ratios."""
@@ -62,8 +69,8 @@ class Forecast:
         """Every cost is about linear in the number of pixels, between and beyond the sizes that were timed."""
         if size in self._plain:
             return self._plain[size]
-        near, *others = sorted(self._plain, key=lambda other: _distance(size, other))
-        far = next((other for other in others if _distance(near, other) > 0.4), None)
+        near, *others = sorted(self._plain, key=lambda other: distance(size, other))
+        far = next((other for other in others if distance(near, other) > 0.4), None)
         if far is None:  # the machine's noise would decide the slope
             return self._plain[near] * pixels(size) / pixels(near)
         slope = ((self._plain[far] - self._plain[near]) / (pixels(far) - pixels(near))).clip(lower=0)
@@ -72,11 +79,9 @@ class Forecast:
 
     def _ratio(self, option: Option, size: Size) -> pd.Series | float:
         if timed := self._ratios.get(option):
-            return timed[min(timed, key=lambda other: _distance(size, other))]
+            return timed[min(timed, key=lambda other: distance(size, other))]
+        if option in self.drafted:
+            return self.drafted[option]
         hope = HOPED_FOR.get(option.precision, HOPED_FOR_IN_FLOAT)
         times = {"latency_ms": hope, "p90_ms": hope, "processing_ms": HOPED_FOR_IN_FLOAT}
         return pd.Series(times).reindex(list(Costs.model_fields), fill_value=hope / 2)
-
-
-def _distance(one: Size, other: Size) -> float:
-    return abs(np.log(pixels(one) / pixels(other)))

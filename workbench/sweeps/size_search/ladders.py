@@ -23,6 +23,10 @@ def pixels(size: Size) -> int:
     return size[0] * size[1]
 
 
+def distance(one: Size, other: Size) -> float:
+    return abs(math.log(pixels(one) / pixels(other)))
+
+
 def ladders(own_side: int, step: int, dataset: Dataset | None) -> list[list[Size]]:
     """Squares and, unless the photos are square, sizes of their shape. Both go up to twice the model's own side."""
     reach = 1 if dataset and dataset.smoke_set else 2  # A smoke test is not worth the slowest sizes.

@@ -7,12 +7,13 @@ from workbench.analysis.wording import counted
 from workbench.models.spec import size_label
 from workbench.schema.accuracy import Resamples
 from workbench.scoring import bootstrap
-from workbench.sweeps.size_search.ladders import Size, pixels
+from workbench.sweeps.size_search.ladders import Size, distance, pixels
 from workbench.sweeps.size_search.scout import PLAIN, Scout
 from workbench.system.errors import InputError
 from workbench.system.progress import say
 
 FIRST_PHOTOS, MOST_PHOTOS = 40, 1000  # for scouting. Finalists get all
+NEAR = 0.46  # half the distance between two coarse sizes
 
 
 class Race:
@@ -42,6 +43,11 @@ class Race:
             neighbours = [size for ladder in ladders for size in self._neighbours(ladder, ranked)]
             if not (wanted := self._untried(neighbours)):
                 return ranked
+
+    def covers(self, size: Size, ladders: list[list[Size]]) -> bool:
+        """Whether a rung near this size has been scored, from which a climb would reach it if it were better."""
+        scored = (other for ladder in ladders for other in ladder if other in self.photos)
+        return any(distance(size, other) < NEAR for other in scored)
 
     def flattery(self) -> float:
         """On a resample, the size that comes out best is above its own AP by this much more than the others are."""
@@ -96,14 +102,13 @@ class Race:
         return at_most < -allowed
 
     def _neighbours(self, ladder: list[Size], ranked: list[Size]) -> list[Size]:
-        """The rungs beside the ladder's best size, and beside any other that is as good within the tolerance."""
-        best = ranked[0]
-        if not (own := [size for size in ranked if size in ladder]):
-            return sorted(ladder, key=lambda size: abs(np.log(pixels(size) / pixels(best))))[:1]
+        """The rung nearest the best size, and those beside the ladder's own best and any that is about as good."""
+        best, own = ranked[0], [size for size in ranked if size in ladder]
+        nearest = sorted(ladder, key=lambda size: distance(size, best))[:1]
         least = self.ap(best) - max(self._tolerance, DEFAULT_TOLERANCE)
         good = [size for size in own[:3] if size == own[0] or self.ap(size) >= least > 0]
         good = [size for size in good if not self._clearly_worse(size, best)]
-        return [
+        return nearest + [
             ladder[place]
             for size in good
             for place in (ladder.index(size) - 1, ladder.index(size) + 1)

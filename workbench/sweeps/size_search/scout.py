@@ -1,6 +1,6 @@
 """Cheap measurements of one model at any size, made with the sweep's own steps and kept in its caches."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from workbench.models.spec import Spec
 from workbench.schema import latency
 from workbench.schema.accuracy import Resamples
 from workbench.schema.artifact import ArtifactFile
-from workbench.schema.precision import FULL
+from workbench.schema.precision import FULL, PRECISIONS
 from workbench.schema.record import Record, Timing
 from workbench.schema.results_folder import ResultsFolder
 from workbench.scoring import bootstrap, scores
@@ -41,6 +41,11 @@ class Option(NamedTuple):
 
     runtime: str
     precision: str
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether its file takes long to make."""
+        return PRECISIONS[self.precision].calibrated
 
 
 PLAIN = Option("onnxruntime", FULL)  # AP in fp32 is the same on every runtime, so this one scouts for all
@@ -69,17 +74,23 @@ class Scout:
     def make(self, wanted: Sequence[Candidate], *, finalists: bool = False) -> None:
         """Export these, side by side. Raises SizeError if the model needs another step between its sizes."""
         wanted = [row for row in wanted if finalists or row not in self.variants]
+        self.variants |= self._made(wanted, finalists=finalists)
+
+    def _made(
+        self, wanted: Sequence[Candidate], *, finalists: bool = False, drafts: bool = False
+    ) -> dict[Candidate, Variant]:
         planned: dict[Candidate, Variant] = {}
         for size in dict.fromkeys(size for size, _ in wanted):
             planned |= {
                 (size, option): variant for option, variant in self._planned(size).items() if (size, option) in wanted
             }
-        plan = find_weights(replace(self.plan, variants=list(planned.values())), self.dataset, download=True)
+        plan = replace(self.plan, variants=list(planned.values()))
+        plan = find_weights(plan, self.dataset, download=True, drafts=drafts)
         made = make_files(plan, self.dataset if finalists else None).variants
         for variant in made:
             if isinstance(variant.state, Failure) and isinstance(variant.state.error, SizeError):
                 raise variant.state.error
-        self.variants |= dict(zip(planned, made, strict=True))
+        return dict(zip(planned, made, strict=True))
 
     def _planned(self, size: Size) -> dict[Option, Variant]:
         settings = self.plan.settings
@@ -97,14 +108,11 @@ class Scout:
         }
         return as_given | {Option(each.runtime.name, each.precision): each for each in variants}
 
-    def file(self, size: Size, option: Option = PLAIN) -> ArtifactFile | None:
-        variant = self.variants.get((size, option))
-        return variant.state.artifact if variant and isinstance(variant.state, Ready) else None
-
     def score(self, size: Size, photos: int) -> Resamples | None:
         """On that many photos from all over the dataset. None if the model does not run at this size."""
         if (size, photos) not in self._scores:
-            self._scores[size, photos] = self._scored(artifact, photos) if (artifact := self.file(size)) else None
+            artifact = _file(self.variants.get((size, PLAIN)))
+            self._scores[size, photos] = self._scored(artifact, photos) if artifact else None
         return self._scores[size, photos]
 
     def _scored(self, artifact: ArtifactFile, photos: int) -> Resamples | None:
@@ -118,9 +126,10 @@ class Scout:
             matches = scores.evaluate(job.dataset, [each.relabelled(job.classes.index) for each in found]).matches
             return bootstrap.resample(matches, RESAMPLES)
 
-    def costs(self, rows: Collection[Candidate]) -> dict[Candidate, Costs]:
-        """Briefly timed side by side, each at its best thread count."""
-        trials, settings = self._trials(rows), self.plan.settings
+    def costs(self, rows: Sequence[Candidate], *, drafts: bool = False) -> dict[Candidate, Costs]:
+        """Briefly timed side by side, each at its best thread count. Drafts are made for this, and never scored."""
+        trials = self._trials(rows, self._made(rows, drafts=True) if drafts else self.variants)
+        settings = self.plan.settings
         if not read_checked(_Timed, path := self._kept_at(trials, "brief")):
             timings = time_side_by_side(
                 self._machines,
@@ -137,7 +146,7 @@ class Scout:
 
     def full_costs(self, rows: Collection[Candidate], timed: Sequence[Record]) -> dict[Candidate, Costs]:
         """From the sweep's timing of these rows: the one given, or else an earlier run's. Empty if there is none."""
-        trials = self._trials(rows)
+        trials = self._trials(rows, self.variants)
         path = self._kept_at(trials, self.plan.settings.time_budget)
         if timed:
             timings = {record.id: record.timing for record in timed}
@@ -145,9 +154,9 @@ class Scout:
             _keep(path, trials, list(map(timings.get, ids)))
         return _kept(path, trials)
 
-    def _trials(self, rows: Collection[Candidate]) -> list["_Trial"]:
+    def _trials(self, rows: Collection[Candidate], variants: Mapping[Candidate, Variant]) -> list["_Trial"]:
         counts = self.plan.threads(self.plan.hosts[0])
-        return [_Trial(row, file, threads) for row in rows if (file := self.file(*row)) for threads in counts]
+        return [_Trial(row, file, threads) for row in rows if (file := _file(variants.get(row))) for threads in counts]
 
     def _kept_at(self, trials: list["_Trial"], effort: str | float) -> Path:
         """Timings stay in the results folder, so that a resumed search takes the same turns."""
@@ -164,6 +173,10 @@ class _Trial(NamedTuple):
 
 class _Timed(BaseModel):
     costs: list[Costs | None]
+
+
+def _file(variant: Variant | None) -> ArtifactFile | None:
+    return variant.state.artifact if variant and isinstance(variant.state, Ready) else None
 
 
 def _keep(path: Path, trials: list[_Trial], timings: Sequence[Timing | Exception | None]) -> None:
