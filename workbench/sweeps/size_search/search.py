@@ -31,7 +31,8 @@ NEAR_BEST = 1.15  # Once the options have been timed, only those within this of 
 SLOW_MS = 50  # A slower model takes minutes to quantise, so drafts first show whether that is worth it.
 MODEST_GAIN = 1.3  # what the fastest option is taken to gain, until they have been timed
 # Short timings can be off, so the full timing decides among finalists on both sides of a limit.
-MARGIN = 1.15  # A size is ruled out only if it misses by more than this.
+MARGIN = 1.15  # A size is ruled out only if it misses by more than this,
+FORECAST_MARGIN = 1.08  # or by this before it is made, which is dear. The forecast errs on the fast side already.
 ROOM = 1.05  # One that fits by less gets a smaller one beside it. After a surprise, MARGIN takes its place.
 WORTH_A_ROUND = 0.5  # in AP: what another size must gain, for all to be timed again
 USEFUL = 0.5  # of the best AP: where the front begins
@@ -114,12 +115,12 @@ class Search:
                 self._forecast.learn_from_drafts(self._scout.costs(rows, drafts=True))
 
     def _settle(self) -> None:
-        chosen: list[Size] = []
+        chosen = self._choose(self._explore())
         for _ in range(ROUNDS):
-            chosen = self._choose(self._explore())
             if not (new := [size for size in chosen if self._lacks_rows(size)]):
                 break
             self._make(new)
+            chosen = self._choose(self._explore())
         sizes = [size for size in chosen if size in self._made] or list(self._made)[-1:]
         self._rows = self._worth_timing(sizes)
         log = self._log(sizes)
@@ -132,7 +133,7 @@ class Search:
         return rows.option[fits(rows, self._limits)].tolist() if size not in self._race.broken else []
 
     def _may_fit(self, size: Size) -> bool:
-        return bool(self._fitting(size, 1 / self._made.get(size, MARGIN)))
+        return bool(self._fitting(size, 1 / self._made.get(size, FORECAST_MARGIN)))
 
     def _fastest(self, size: Size) -> list[Option]:
         """The fastest option and those near it, of those that fit if any does."""
@@ -144,7 +145,8 @@ class Search:
         return size not in self._made or all((size, each) not in self._scout.variants for each in self._fastest(size))
 
     def _needs_a_fallback(self, size: Size) -> bool:
-        return size in self._made and not self._fitting(size, self._room)
+        """Known only once real files have been timed. It is then made in the same round, on another core."""
+        return bool(self._made) and not self._fitting(size, self._room)
 
     def _explore(self) -> list[Size]:
         """The sizes that may fit and have been scored, the best first."""
