@@ -34,8 +34,8 @@ def real(shared, tmp_path_factory):
 class GivenTimes:
     """A scout on a machine where fp32 takes `ms` at 128 px, and other options take `ratios` of that."""
 
-    def __init__(self, real, budget, ms, ratios, draft_ratios=None):
-        asked = {"runtimes": ["onnxruntime", "openvino"], "precisions": ["fp32", "int8"], "max_latency_ms": budget}
+    def __init__(self, real, budget, ms, ratios, draft_ratios=None, **asked):
+        asked |= {"runtimes": ["onnxruntime", "openvino"], "precisions": ["fp32", "int8"], "max_latency_ms": budget}
         self.plan = replace(real.plan, settings=real.plan.settings.model_copy(update=asked | {"ap_tolerance": 0}))
         self.real, self.spec, self.dataset, self.score = real, real.spec, real.dataset, real.score
         self.ms, self.ratios, self.draft_ratios = ms, ratios, draft_ratios or ratios
@@ -112,6 +112,16 @@ def test_a_slow_model_is_not_quantised_where_its_drafts_gain_nothing_and_the_rep
 def test_the_runner_up_is_made_once_a_draft_has_proved_too_hopeful(real):
     scout = GivenTimes(real, 10_000, 400, {ORT_INT8: 0.5, OV_INT8: 0.8}, {ORT_INT8: 0.5, OV_INT8: 0.3}).search()
     assert [option for _, option in scout.quantised()] == [OV_INT8, ORT_INT8]
+
+
+def test_a_slow_model_is_not_quantised_again_for_a_tenth_of_a_point_unless_min_ap_may_need_it(real):
+    beats_its_draft = {"ratios": {ORT_INT8: 0.35, OV_INT8: 0.9}, "draft_ratios": {ORT_INT8: 0.5, OV_INT8: 0.9}}
+    scout = GivenTimes(real, budget=310, ms=400, **beats_its_draft).search()
+    assert scout.quantised() == [((160, 160), ORT_INT8)]
+    assert "192 px may fit too, but scored within 1 AP of 160 px" in scout.stopped
+    assert ((192, 192), ORT_INT8) in GivenTimes(
+        real, budget=310, ms=400, min_ap=51, **beats_its_draft
+    ).search().finalists
 
 
 def test_a_fast_model_needs_no_drafts(real):

@@ -35,6 +35,7 @@ MARGIN = 1.15  # A size is ruled out only if it misses by more than this,
 FORECAST_MARGIN = 1.08  # or by this before it is made, which is dear. The forecast errs on the fast side already.
 ROOM = 1.05  # One that fits by less gets a smaller one beside it. After a surprise, MARGIN takes its place.
 WORTH_A_ROUND = 0.5  # in AP: what another size must gain, for all to be timed again
+WORTH_QUANTISING = 1.0  # and for a slow model to be quantised again. Two int8 files differ by about this by chance.
 USEFUL = 0.5  # of the best AP: where the front begins
 FRONT_SIZES = 5
 
@@ -162,8 +163,17 @@ class Search:
             ranked = self._race.climb(ladders, [])
         if ranked and self._needs_a_fallback(ranked[0]):
             own = next(ladder for ladder in ladders if ranked[0] in ladder)
-            return self._race.climb(ladders, [size for size in own if self._fitting(size, self._room)][-1:])
-        return ranked
+            ranked = self._race.climb(ladders, [size for size in own if self._fitting(size, self._room)][-1:])
+        return [size for size in ranked if not self._gains_too_little(size)]
+
+    def _gains_too_little(self, size: Size) -> bool:
+        """Whether it would take minutes to make, and a smaller size that is made and fits is nearly as good."""
+        if size in self._made or not self._forecast.drafted or self._scout.plan.settings.min_ap:  # any gain may count
+            return False
+        if not all(option.calibrated for option in self._fitting(size, 1 / FORECAST_MARGIN)):
+            return False
+        smaller = [other for other in self._made if other in self._race.photos and pixels(other) < pixels(size)]
+        return any(self._fitting(other) and self._race.lead(size, other) <= WORTH_QUANTISING for other in smaller)
 
     def _is_modest(self, size: Size) -> bool:
         """Large sizes are dear to score and to quantise, so they wait until a real file has shown its gain."""
@@ -270,6 +280,12 @@ class Search:
             if all(size in self._race.broken for size in self._ladders[0] if pixels(size) < pixels(best)):
                 return "Not even the smallest size fits the limits."
             return f"{ROUNDS} rounds found no size that fits."
+        skipped = [size for size in self._race.photos if self._may_fit(size) and self._gains_too_little(size)]
+        if better := [size for size in skipped if self._race.lead(size, best) > 0]:
+            return (
+                f"{listing(map(size_label, better))} px may fit too, but scored within {WORTH_QUANTISING:g} AP of "
+                f"{size_label(best)} px: too little to quantise a slow model again. Name a size to get its row."
+            )
         if not self._fitting(best, self._room):
             return f"{size_label(best)} px is the best that may fit, and lies near the limits."
         if not larger or larger[0] in self._race.broken:
