@@ -113,7 +113,13 @@ def test_ctrl_c_leaves_whole_lines_and_a_video_that_plays(deploy, pixels, tmp_pa
         "--draw",
         tmp_path / "out.mp4",
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
+    ) as process:
         lines = [process.stdout.readline() for _ in range(3)]  # It cannot finish: the pipe holds too little.
         process.send_signal(signal.SIGINT)
         lines += process.stdout.readlines()
