@@ -55,8 +55,8 @@ def photo_path(cache):
 def short_turns():
     """Tests ask whether timing works, and never for its precision."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("workbench.measure.rounds.TURN_MS", 10)
-        patch.setattr("workbench.measure.rounds.MIN_ROUNDS", 2)
+        patch.setattr("workbench.device.timing.rounds.TURN_MS", 10)
+        patch.setattr("workbench.device.timing.rounds.MIN_ROUNDS", 2)
         yield
 
 

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from workbench.schema.accuracy import Accuracy, Resamples
-from workbench.schema.artifact import Artifact
-from workbench.schema.manifest import Manifest
-from workbench.schema.record import OperatorTotal, ProcessRun, Record, Timing
+from workbench.device.schema.accuracy import Accuracy, Resamples
+from workbench.device.schema.artifact import Artifact
+from workbench.device.schema.latency import ProcessRun, Timing
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.row import OperatorTotal, Row
+from workbench.device.system.host import Cpu, Host
+from workbench.device.system.storage import key_of
 from workbench.scoring.scores import METRICS
-from workbench.system.host import Cpu, Host
-from workbench.system.storage import key_of
 
 
 def host(name="desk", **versions):
@@ -53,7 +54,7 @@ def record(model, ms, ap=None, runtime="onnxruntime", *, size=320, family="Net",
     fields.setdefault("accuracy", None if ap is None else accuracy(ap, model, data))
     artifact = Artifact(sha256=key_of(model, runtime), size_bytes=int(ms * 1e6), manifest=manifest)
     measured = timing(ms, seed=seed, **dict(clock))
-    return Record(model=model, runtime=runtime, artifact=artifact, timing=measured, measured_at="2026-01-01", **fields)
+    return Row(model=model, runtime=runtime, artifact=artifact, timing=measured, measured_at="2026-01-01", **fields)
 
 
 def profile(provider, **ms):

@@ -20,7 +20,7 @@ class Running:
     def kill_when_busy(self, index, after=0.5):
         """`kill -9` a worker once it has started on a task."""
         worker = psutil.Process(self.workers[index].pid)
-        while not any("workbench.system.child" in child.cmdline() for child in worker.children(recursive=True)):
+        while not any("workbench.device.system.child" in child.cmdline() for child in worker.children(recursive=True)):
             time.sleep(0.05)
         time.sleep(after)
         kill_tree(worker.pid)

@@ -22,9 +22,9 @@ from tests.invented import record, saved
 from tests.sweeps.test_faults import strike, wait_for
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, write_dataset
+from workbench.device.system.worker import Worker
 from workbench.export.pool import export_all
 from workbench.processing.photos import check_photo, read_photo
-from workbench.system.worker import Worker
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from tests.invented import record, saved
 from tests.models.test_transformers import save_tiny
 from tests.tiny import QUICK
 from workbench.cli import main
-from workbench.system.storage import NOTEBOOKS, cache_in_use
+from workbench.device.system.storage import NOTEBOOKS, cache_in_use
 
 
 def invoke(*words):
@@ -118,7 +118,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, blobs_onnx, blobs_data):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     (tmp_path / "cut.onnx").write_bytes(b"\x08")
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
-    where = "from workbench.system.storage import NOTEBOOKS; print(NOTEBOOKS)"
+    where = "from workbench.device.system.storage import NOTEBOOKS; print(NOTEBOOKS)"
     assert subprocess.check_output([sys.executable, "-c", where], **installed).startswith(str(tmp_path / "site"))
     flags = ["--models", f"{blobs_onnx},cut.onnx", "--data", blobs_data, "--out", "out", "--time-budget", "0.001"]
     result = subprocess.run(

@@ -10,10 +10,10 @@ import pytest
 import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke, papermill
+from workbench.device.system.storage import NOTEBOOKS
 from workbench.notebook import conclude, read_parameters
 from workbench.sweeps.run import check_outcome
 from workbench.sweeps.settings import Settings
-from workbench.system.storage import NOTEBOOKS
 
 code, markdown = nbformat.v4.new_code_cell, nbformat.v4.new_markdown_cell
 

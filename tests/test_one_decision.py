@@ -12,13 +12,13 @@ import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke, papermill
 from tests.tiny import QUICK, blobs_file
+from workbench.analysis.options import ReportOptions, stored_options
 from workbench.analysis.panels import panels_of
 from workbench.analysis.stored_verdict import FILE, StoredVerdict
+from workbench.device.schema.results_folder import ResultsFolder
+from workbench.device.shipped.shipment import Shipment
 from workbench.notebook import read_parameters
 from workbench.reporting.answers import choice
-from workbench.schema.options import ReportOptions
-from workbench.schema.results_folder import ResultsFolder
-from workbench.shipping.shipment import Shipment
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_under_random_limits(tmp_path, monkeypatch, shipped, seed):
     """The report's own parts, without the seconds that a kernel takes to start."""
     monkeypatch.chdir(tmp_path)
     more = random_case(seed, folder := tmp_path / "out")
-    options = ReportOptions(**ResultsFolder(folder).options().given | more)
+    options = ReportOptions(**stored_options(folder).given | more)
     [panel] = panels_of(wb.load(folder), options)
     (folder / FILE).write_text(StoredVerdict.of([panel], options, [folder], folder).model_dump_json())
     check_all_agree("".join(choice.verdict(panel, options)), folder, shipped)

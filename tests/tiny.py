@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from workbench.detector import Detector
+from workbench.device.detector import Detector
+from workbench.device.schema.manifest import Manifest, manifest_path
 from workbench.models.exported_files import open_file
 from workbench.runtimes import RUNTIMES
-from workbench.schema.manifest import Manifest, manifest_path
 
 CLASSES = ["red", "green", "blue"]
 QUICK = {"time_budget": 0.001, "profile": False, "convolution": "direct"}

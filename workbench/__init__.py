@@ -1,11 +1,13 @@
 """Which object detector to ship on a CPU, on which runtime, and how sure that answer is."""
 
 import importlib
+import os
 from typing import Any
 
-from workbench.system import released_paths
-
-released_paths.install()
+# Libraries read these as they start, here or in a child process, and then keep no usage statistics.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # the one library that would talk in a sweep's own process
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # it shows several, even for a cached model
 
 # Imported on first use: timing processes import this package too, and their memory is measured.
 _HOMES = {
@@ -36,9 +38,9 @@ _HOMES = {
     "draw": "reporting.drawing",
     "open_dataset": "datasets.dataset",
     "Model": "models.custom",
-    "Manifest": "schema.manifest",
-    "InputError": "system.errors",
-    "SweepError": "system.errors",
+    "Manifest": "device.schema.manifest",
+    "InputError": "device.system.errors",
+    "SweepError": "device.system.errors",
 }
 __all__ = list(_HOMES)
 

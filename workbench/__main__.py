@@ -2,7 +2,7 @@
 
 import sys
 
-from workbench.system.errors import interruptible
+from workbench.device.system.errors import interruptible
 
 
 def main() -> None:

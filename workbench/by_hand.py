@@ -15,36 +15,35 @@ import pandas as pd
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
-from workbench.detector import Detector, named
+from workbench.analysis.standing import with_standing
+from workbench.device.detector import Detector, named
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.results_folder import ResultsFolder
+from workbench.device.schema.row import VARIANT, Row
+from workbench.device.system.errors import InputError, SweepError, stoppable
+from workbench.device.system.host import describe_host, using_host
+from workbench.device.system.progress import progress
+from workbench.device.system.storage import cache_in_use, home_expanded
+from workbench.device.system.validation import validated
+from workbench.device.system.worker import Worker
+from workbench.device.timing.machines import Machines
 from workbench.measure.accuracy_pass import AccuracyPass
-from workbench.measure.machines import Machines
-from workbench.measure.this_host import describe_host
 from workbench.models.custom import Model
+from workbench.processing.boxes import BOX
 from workbench.processing.decoders import OwnDecoder, postprocess
 from workbench.processing.photos import AnyPhoto, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import Session
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import BOX
-from workbench.schema.record import Record
-from workbench.schema.results_folder import ResultsFolder
-from workbench.schema.row_id import VARIANT
 from workbench.scoring.scores import METRICS
 from workbench.shipping.copies import NO_FILE, Copies
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, connect, first_photo, open_data
 from workbench.sweeps.planned_variant import Failure, Ready
-from workbench.sweeps.row_in_progress import Row, Rows, rows_of
+from workbench.sweeps.row_in_progress import Pending, Rows, rows_of
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.step1_plan import Plan, make_plan
 from workbench.sweeps.step2_recipes import find_weights
 from workbench.sweeps.step3_export import export_missing
 from workbench.sweeps.step4_timing import time_rows
-from workbench.system.errors import InputError, SweepError, stoppable
-from workbench.system.host import using_host
-from workbench.system.progress import progress
-from workbench.system.storage import cache_in_use, home_expanded
-from workbench.system.validation import validated
-from workbench.system.worker import Worker
 
 
 @stoppable()
@@ -145,7 +144,7 @@ def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
     settings = validated(Settings, {"time_budget": time_budget, "profile": False})
     with _stage(runners, settings) as (rows, machines, folder):
         timed = time_rows(rows, settings, machines, first_photo(), folder)
-        runs = _frame([row if isinstance(row, Record) else folder.save(row.record) for row in timed], folder)
+        runs = _frame([row if isinstance(row, Row) else folder.save(row.record) for row in timed], folder)
         ratios = pd.DataFrame([contrast(row, runs.iloc[0]) for row in runs.itertuples()]).iloc[1:, :4]
     names = [*VARIANT, "threads", "latency_ms", "latency_low", "latency_high", "p90_ms"]
     return runs[names].assign(model=[runner.model for runner in runners]).join(ratios).join(runs.warnings)
@@ -180,7 +179,7 @@ def evaluate(
         raise InputError(f"{runner.model} has untrained weights, so it has no AP.")
     chosen = validated(Settings, {"data": data, "images": images, "exif": runner._plan.settings.exif} | settings)
     with _stage([runner], chosen) as ([row], machines, folder):
-        assert isinstance(row, Row)  # or the runner would not have loaded
+        assert isinstance(row, Pending)  # or the runner would not have loaded
         dataset = open_data(chosen)
         job = AccuracyPass(row.artifact, runner.runtime, machines.hosts, dataset, chosen.class_map)
         photos = progress(dataset.photos, f"{runner.model} on {runner.runtime}", unit="image")
@@ -231,13 +230,13 @@ def _stage(runners: Sequence[Runner], settings: Settings) -> Iterator[tuple[Rows
             twin = any(other.model == runner.model and other.runtime == runner.runtime for other in runners[:number])
             name = f"{runner.model} #{number + 1}" if twin else runner.model  # each needs a record of its own
             [row] = rows_of(runner._plan.after(functools.partial(replace, model=name)), folder)
-            rows.append(row if isinstance(row, Record) else row.having(position=number))
+            rows.append(row if isinstance(row, Row) else row.having(position=number))
         yield rows, machines, folder
 
 
-def _frame(records: list[Record], folder: ResultsFolder) -> pd.DataFrame:
+def _frame(records: list[Row], folder: ResultsFolder) -> pd.DataFrame:
     for record in records:
         if record.status != "ok":
             raise SweepError(f"{record.model} on {record.runtime}: {record.cause}")
     records = sorted(records, key=lambda record: record.position)
-    return frame_of([(record, record.path_in(folder.path)) for record in records])
+    return frame_of(with_standing(records))

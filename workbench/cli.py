@@ -13,13 +13,21 @@ from typing import Any
 
 import click
 
-from workbench.schema.options import Limits, ReportOptions
-from workbench.schema.row_id import IDENTITY
+from workbench.analysis.options import Limits, ReportOptions
+from workbench.device.schema.row import IDENTITY
+from workbench.device.system.errors import (
+    KEPT,
+    InputError,
+    SweepError,
+    UnavailableError,
+    interruptible,
+    status_of,
+    unknown,
+)
+from workbench.device.system.progress import say
+from workbench.device.system.storage import cache_dir, cache_in_use, home_expanded
+from workbench.device.system.validation import validated
 from workbench.sweeps.settings import QUICKSTART_MODELS, Settings, as_list, read_preset
-from workbench.system.errors import KEPT, InputError, SweepError, UnavailableError, interruptible, status_of, unknown
-from workbench.system.progress import say
-from workbench.system.storage import cache_dir, cache_in_use, home_expanded
-from workbench.system.validation import validated
 
 
 class _Commands(click.Group):
@@ -101,7 +109,7 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     from workbench.analysis.frame import record_of
     from workbench.analysis.panels import panels_of
     from workbench.analysis.wording import listing, row_label
-    from workbench.sweeps.run import check_outcome, with_earlier_rows
+    from workbench.sweeps.outcome import check_outcome, with_earlier_rows
 
     for panel in panels_of(with_earlier_rows(runs, settings), settings):
         click.echo("\n".join(filter(None, [panel.title, *panel.advice.sentences])))
@@ -228,7 +236,7 @@ def export(preset: Path | None, folder: Path, **flags: Any) -> None:
 @click.argument("folder", type=home_expanded)
 def init(folder: Path) -> None:
     """Copy the notebooks and presets into FOLDER. Files that are already there are left as they are."""
-    from workbench.system.storage import NOTEBOOKS
+    from workbench.device.system.storage import NOTEBOOKS
 
     for source in sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("params/*.yaml")]):
         target = folder / source.relative_to(NOTEBOOKS)

@@ -14,20 +14,21 @@ from IPython.display import display
 import workbench
 from workbench.analysis.comparison import BASELINE
 from workbench.analysis.frame import find_row, load, named
+from workbench.analysis.options import TARGETS, ReportOptions
 from workbench.analysis.panels import panels_of
 from workbench.analysis.stored_verdict import options_in_force
+from workbench.device.schema.row import VARIANT
+from workbench.device.system.errors import InputError
+from workbench.device.system.progress import in_notebook
+from workbench.device.system.storage import home_expanded
+from workbench.device.system.validation import validated
 from workbench.models.spec import parse_spec
 from workbench.reporting.commands import STARTED_IN
 from workbench.reporting.parameter_cells import parameters_in
-from workbench.schema.options import TARGETS, ReportOptions
-from workbench.schema.row_id import VARIANT
 from workbench.sweeps.given_files import program_files
-from workbench.sweeps.run import check_outcome, with_earlier_rows
+from workbench.sweeps.outcome import check_outcome, with_earlier_rows
 from workbench.sweeps.settings import Settings, as_list, read_preset
-from workbench.system.errors import InputError
-from workbench.system.progress import in_notebook
-from workbench.system.storage import home_expanded
-from workbench.system.validation import read_yaml, validated
+from workbench.system.yaml_text import read_yaml
 
 BY_HAND_USES = {"runtimes", "threads", "convolution", "exif", "time_limit", "time_budget", "out"}
 BY_HAND_USES |= {"data", "images", "seed", "class_map", "max_detections"}

@@ -7,10 +7,10 @@ import pytest
 
 import workbench as wb
 from tests.invented import accuracy, record, saved
+from workbench.analysis.options import Limits
 from workbench.analysis.panels import panels_of
-from workbench.schema.accuracy import Curve, Threshold
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.options import Limits
+from workbench.device.schema.accuracy import Curve, Threshold
+from workbench.device.schema.notice import Kind, Notice
 
 THRESHOLD = Threshold(value=0.35, precision=0.8, recall=0.6, f1=0.686)
 

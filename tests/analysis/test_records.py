@@ -9,7 +9,7 @@ import pytest
 import workbench as wb
 from tests.invented import assert_holds, record, saved
 from workbench.analysis.frame import write_csv
-from workbench.schema.record import read_record
+from workbench.device.schema.row import read_record
 
 PUBLISHED = sorted(path.parent for path in (Path(__file__).parents[2] / "results").glob("*/records"))
 

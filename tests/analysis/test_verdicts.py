@@ -8,8 +8,8 @@ from tests.invented import host, profile, record, saved, timing
 from workbench.analysis.comparison import TOO_CLOSE, regressions
 from workbench.analysis.gaps import gap_sentences
 from workbench.analysis.operators import group_of
+from workbench.device.schema import latency
 from workbench.runtimes.protocol import OUTSIDE
-from workbench.schema import latency
 
 WANDERING = np.exp(np.random.default_rng(0).normal(0, 0.2, (4, 5)))
 

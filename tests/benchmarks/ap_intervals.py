@@ -17,7 +17,7 @@ import cpuinfo
 import numpy as np
 
 from workbench.datasets.dataset import open_dataset
-from workbench.schema.detections import Detections
+from workbench.processing.boxes import Detections
 from workbench.scoring.bootstrap import difference, interval, resample
 from workbench.scoring.predictions import read_predictions
 from workbench.scoring.scores import ClassMatches, Matches, evaluate

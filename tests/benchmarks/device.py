@@ -30,8 +30,8 @@ from tests.devices import on_device
 from tests.shipping.test_detect import write_video
 from tests.sshd import serving
 from workbench.analysis.frame import record_of
-from workbench.schema import latency
-from workbench.shipping.shipment import Shipment
+from workbench.device.schema import latency
+from workbench.device.shipped.shipment import Shipment
 
 WORKBENCH = [sys.executable, "-m", "workbench"]
 PIP = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps"]

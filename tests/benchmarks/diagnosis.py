@@ -17,10 +17,10 @@ import numpy as np
 import workbench as wb
 from tests.scoring.test_mistakes import reached
 from tests.tiny import opened
-from workbench.detector import Detector
+from workbench.device.detector import Detector
+from workbench.device.shipped.detector import ShippedDetector
 from workbench.measure import setup_trials
 from workbench.models.catalogue import IMAGENET
-from workbench.shipping.shipped_detector import ShippedDetector
 
 PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 DRAWS = 20

@@ -13,11 +13,12 @@ import pandas as pd
 import workbench as wb
 from workbench.analysis.frame import record_of
 from workbench.datasets.dataset import open_dataset
-from workbench.measure import jobs
-from workbench.measure.this_host import describe_host
-from workbench.schema.artifact import locate
+from workbench.device.detector import detect
+from workbench.device.schema.artifact import locate
+from workbench.device.system.host import describe_host
+from workbench.device.system.worker import Worker
+from workbench.processing.photos import PhotoFile
 from workbench.scoring.agreement import share_reproduced
-from workbench.system.worker import Worker
 
 SHOWN = ["model", "runtime", "latency_ratio", "ratio_low", "ratio_high", "ap_difference"]
 
@@ -27,11 +28,11 @@ def show(title, table):
 
 
 def tuned_against_stock(tuned, stock):
-    photos = [jobs.PhotoFile(photo.path, photo.sha256, "apply") for photo in open_dataset("sample", 3).photos]
+    photos = [PhotoFile(photo.path, photo.sha256, "apply") for photo in open_dataset("sample", 3).photos]
     artifacts, found = [locate(record_of(row).artifact) for row in (tuned, stock)], []
     with Worker() as worker:
         for artifact in artifacts:
-            found.append([boxes for boxes, _ in worker.stream(jobs.detect, artifact, "executorch", 2, photos)])
+            found.append([boxes for boxes, _ in worker.stream(detect, artifact, "executorch", 2, photos)])
     seconds = [artifact.manifest.export["seconds"] for artifact in artifacts]
     return {
         "model": tuned.model,

@@ -13,16 +13,17 @@ from pathlib import Path
 import workbench as wb
 from workbench.analysis.frame import record_of
 from workbench.datasets.dataset import open_calibration
-from workbench.measure import jobs
-from workbench.measure.machines import ThisMachine
-from workbench.measure.rounds import Configuration
-from workbench.measure.side_by_side import time_side_by_side
-from workbench.measure.this_host import describe_host
-from workbench.schema import latency
-from workbench.schema.artifact import locate
+from workbench.device.schema import latency
+from workbench.device.schema.artifact import locate
+from workbench.device.system.host import describe_host
+from workbench.device.system.storage import file_sha256
+from workbench.device.system.worker import Worker
+from workbench.device.timing import jobs
+from workbench.device.timing.machines import ThisMachine
+from workbench.device.timing.rounds import Configuration
+from workbench.device.timing.side_by_side import time_side_by_side
+from workbench.processing.photos import PhotoFile
 from workbench.sweeps.machines_and_data import first_photo
-from workbench.system.storage import file_sha256
-from workbench.system.worker import Worker
 
 THREADS = 2
 RUNTIMES = "onnxruntime,executorch,openvino"
@@ -54,7 +55,7 @@ def write_plain_nncf(source, samples, path):
 
 
 def against_nncf(out, coco, budget):
-    photos = [jobs.PhotoFile(photo.path, photo.sha256, "apply") for photo in open_calibration(coco).photos]
+    photos = [PhotoFile(photo.path, photo.sha256, "apply") for photo in open_calibration(coco).photos]
     for model, data in {"detr-r50@480": {"data": coco, **budget}, "rfdetr-nano": {"untrained": True}}.items():
         runs = wb.sweep(model, calibration=coco, out=out / model, **COMMON, **data)
         source, ours = (

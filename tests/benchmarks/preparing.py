@@ -9,9 +9,9 @@ import timeit
 import numpy as np
 import torch
 
+from workbench.device.schema.manifest import Manifest
 from workbench.models.catalogue import IMAGENET
 from workbench.processing.inputs import preprocess
-from workbench.schema.manifest import Manifest
 
 
 def with_torch(photo, manifest):

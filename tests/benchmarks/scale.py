@@ -78,7 +78,7 @@ def images(coco, folder):
 
     from tests.tiny import to_onnx
     from workbench.datasets.classes import COCO_CLASSES
-    from workbench.schema.manifest import Manifest, manifest_path
+    from workbench.device.schema.manifest import Manifest, manifest_path
 
     class Tiny(torch.nn.Linear):
         """300 detections of all classes for each photo, as RF-DETR gives."""

@@ -12,9 +12,9 @@ import pandas as pd
 
 import workbench as wb
 from workbench.analysis.frame import record_of
+from workbench.analysis.options import Limits
 from workbench.analysis.rule import Contest
 from workbench.analysis.wording import row_label
-from workbench.schema.options import Limits
 
 HALVES = 200
 

@@ -19,7 +19,7 @@ def write_model(path, layers):
     import torch
 
     from tests.tiny import to_onnx
-    from workbench.schema.manifest import Manifest, manifest_path
+    from workbench.device.schema.manifest import Manifest, manifest_path
 
     class Layers(torch.nn.Module):
         def __init__(self):
@@ -54,7 +54,7 @@ def width(folder):
     """DETR's paired ratio at the default time budget, and where its variance comes from."""
     import workbench as wb
     from workbench.analysis.frame import record_of
-    from workbench.schema import latency
+    from workbench.device.schema import latency
 
     for trial in range(3):
         runs = wb.sweep("detr-r50@480", untrained=True, profile=False, out=folder / str(trial))
@@ -102,14 +102,14 @@ class BareLoop:
 
 
 def clock(folder):
-    from workbench.measure import jobs
-    from workbench.measure.rounds import calls_in_turn
-    from workbench.measure.stopwatch import Stopwatch
+    from workbench.device.system.hardware import usable_cores
+    from workbench.device.system.worker import Worker
+    from workbench.device.timing import jobs
+    from workbench.device.timing.rounds import calls_in_turn
+    from workbench.device.timing.stopwatch import Stopwatch
     from workbench.sweeps.export_only import export_to
     from workbench.sweeps.machines_and_data import first_photo
     from workbench.sweeps.settings import Settings
-    from workbench.system.hardware import usable_cores
-    from workbench.system.worker import Worker
 
     for variant, _ in export_to(Settings(models="detr-r50@320"), folder):
         artifact, ratios = variant.state.artifact, []

@@ -1,7 +1,7 @@
 import pytest
 
 from workbench.datasets.classes import COCO_CLASSES, ClassMatch, lacking_notices, match_classes
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 
 def test_coco_has_80_classes_up_to_id_90():

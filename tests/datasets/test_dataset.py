@@ -10,7 +10,7 @@ from pycocotools import mask
 
 from workbench.datasets import coco_fields as formats
 from workbench.datasets.dataset import open_calibration, open_dataset
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 
 def relative(photos, folder):

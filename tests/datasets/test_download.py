@@ -13,7 +13,7 @@ from PIL import Image
 
 from workbench.datasets import download
 from workbench.datasets.dataset import open_dataset, pending_downloads
-from workbench.system.errors import UnavailableError
+from workbench.device.system.errors import UnavailableError
 
 ARCHIVE, PHOTO = f"/{download.ARCHIVE}", "/val2017/1.jpg"
 

@@ -9,8 +9,8 @@ from PIL import ExifTags, Image
 
 from workbench.datasets import archives
 from workbench.datasets.dataset import has_train_split, open_calibration, open_dataset
+from workbench.device.system.errors import InputError
 from workbench.scoring.predictions import score_file
-from workbench.system.errors import InputError
 
 ROW = "1 0.25 0.5 0.25 0.5\n"
 BOX = [20, 30, 40, 60, 1]  # That row in a photo of 160 by 120.

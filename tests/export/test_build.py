@@ -4,10 +4,10 @@ import torch
 
 from tests.tiny import Blobs, build, detections_of, manifest, session_of
 from workbench import Model
+from workbench.device.system.errors import UnavailableError
 from workbench.export.recipe import Recipe
 from workbench.models.source import weights_key, weights_path
 from workbench.processing.photos import read_photo
-from workbench.system.errors import UnavailableError
 
 
 def recipe_of(module, name="onnx"):

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
+from workbench.device.system.worker import Worker
 from workbench.lowering import convolution_choice, layer_timing
 from workbench.lowering.layer_timing import Layer, fastest
-from workbench.system.worker import Worker
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from tests.lowering.test_program import Call, Detector, check, run
+from workbench.device.system.errors import InputError
 from workbench.lowering.program import Int8Lowering, lower
-from workbench.system.errors import InputError
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from executorch.runtime import Runtime
 from torch import nn
 from torch.nn import functional as F
 
+from workbench.device.system.errors import InputError, UnavailableError
 from workbench.lowering.program import lower
 from workbench.lowering.xnnpack.subgraph import Subgraph
-from workbench.system.errors import InputError, UnavailableError
 
 
 class Call(nn.Module):

@@ -9,7 +9,7 @@ import workbench as wb
 from tests.tiny import ON_ONNX_RUNTIME, opened, write_dataset
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.cluster import _packed, _portable
-from workbench.measure.jobs import PhotoFile
+from workbench.processing.photos import PhotoFile
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from workbench.datasets.classes import COCO_CLASSES
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
 from workbench.measure.contradictions import contradictions
+from workbench.processing.boxes import Detections
 from workbench.processing.decoders import postprocess
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Manifest
 
 APART = np.array([[8 * index, 0, 8 * index + 6, 6] for index in range(12)], float)
 LOGITS = np.random.default_rng(0).normal(0, 3, (12, 3))

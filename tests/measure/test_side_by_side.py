@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests import invented
-from workbench.measure.rounds import Configuration, Generation
-from workbench.measure.side_by_side import GENERATIONS_TO_TRUST, MIN_GENERATIONS, time_side_by_side
-from workbench.schema import latency
+from workbench.device.schema import latency
+from workbench.device.timing.rounds import Configuration, Generation
+from workbench.device.timing.side_by_side import GENERATIONS_TO_TRUST, MIN_GENERATIONS, time_side_by_side
 
 
 class NoisyHost:

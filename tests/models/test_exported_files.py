@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.tiny import CLASSES, Blobs, InProcess, detections_of, manifest, opened, to_onnx, to_pte
+from workbench.device.schema.manifest import Manifest, manifest_path
+from workbench.device.system.errors import InputError, UnusableModelError
 from workbench.models.exported_files import NO_DELEGATE, open_file
-from workbench.schema.manifest import Manifest, manifest_path
-from workbench.system.errors import InputError, UnusableModelError
 
 PHOTO = np.zeros((96, 192, 3), np.uint8)
 PHOTO[24:72, 48:144, 1] = 255

@@ -9,9 +9,9 @@ import torch
 
 from tests.models.test_exported_files import assert_finds_green
 from tests.tiny import CLASSES, Blobs, opened, to_onnx
+from workbench.device.schema.manifest import manifest_path
+from workbench.device.system.errors import InputError
 from workbench.models.families import FAMILIES, fitting
-from workbench.schema.manifest import manifest_path
-from workbench.system.errors import InputError
 
 
 def join(*columns):

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tiny import Blobs, blobs_file, manifest, opened, to_pte
+from workbench.device.schema.manifest import Manifest, manifest_path
+from workbench.device.system.errors import InputError
 from workbench.models.manifests import read_fields
 from workbench.models.signature import read_signatures
-from workbench.schema.manifest import Manifest, manifest_path
-from workbench.system.errors import InputError
 
 words = st.sampled_from(["no", "007", "null", "~", "1e3", "0", "", " a", "2020-01-01", "=", "a\x85b"]) | st.text()
 values = st.recursive(

@@ -11,14 +11,14 @@ import torch
 from PIL import Image
 from skimage import data
 
+from workbench.device.system.errors import InputError, UnavailableError
 from workbench.models.loading import load_module, perturb
 from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
+from workbench.processing.boxes import Detections
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
-from workbench.schema.detections import Detections
 from workbench.scoring.agreement import share_reproduced
-from workbench.system.errors import InputError, UnavailableError
 
 
 def checkpoint(path, favourite, **arguments):

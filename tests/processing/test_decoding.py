@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.ops import batched_nms
 
+from workbench.device.schema.manifest import Manifest, Processing
+from workbench.device.system.errors import InputError
+from workbench.processing.boxes import Detections
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
 from workbench.processing.nms import suppress
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Manifest, Processing
 from workbench.scoring.agreement import share_reproduced
-from workbench.system.errors import InputError
 
 sides = st.integers(40, 200)
 

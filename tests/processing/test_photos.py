@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from workbench.device.schema.manifest import Manifest
+from workbench.device.system.errors import InputError
 from workbench.processing import inputs, photos
 from workbench.processing.photos import check_photo, read_photo
-from workbench.schema.manifest import Manifest
-from workbench.system.errors import InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from workbench.device.schema.manifest import Manifest
+from workbench.device.system.errors import InputError
 from workbench.processing.decoders import postprocess
-from workbench.schema.manifest import Manifest
-from workbench.system.errors import InputError
 
 BOX = [10, 20, 40, 60]
 FOUND = [10, 20, 30, 40, 0.5, 2]

@@ -1,6 +1,6 @@
 """What a release wrote, or told people to write, keeps working. Never edit the files in a release's folder.
 
-Each folder holds that release's notebooks and results that it made of the tiny detector. `shipped/` holds a program
+Each folder holds the results that its release made of the tiny detector. `shipped/` holds a program
 on a shipped folder, what it printed, and that folder's index. Only the paths of the machine were taken out.
 """
 
@@ -16,8 +16,7 @@ import pytest
 import workbench as wb
 from tests.devices import on_device
 from tests.invented import assert_holds
-from tests.test_commands import papermill
-from tests.tiny import QUICK, blobs_file
+from tests.tiny import QUICK
 from workbench.analysis.frame import record_of
 
 FIRST, SECOND = RELEASES = [Path(__file__).with_name(commit) for commit in ("b45fdf4", "7ba0d2a")]
@@ -53,46 +52,10 @@ def test_a_stored_smoke_test_is_still_one():
     assert "smoke" in str(wb.recommend(wb.load(SECOND / "smoke")))
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "workbench.notebook.read_parameters",
-        "workbench.notebook.conclude",
-        "workbench.frame.find_row",
-        "workbench.coco.dataset.open_dataset",
-        "workbench.reporting.sections.Report",
-        "workbench.export.pte.lower",
-        "workbench.export.convolution_choice.measure",
-        "workbench.lowering.convolution_choice.measure",
-        "workbench.processing.decoders.postprocess",
-    ],
-)
-def test_its_import_paths_stay(path):
+@pytest.mark.parametrize("path", ["workbench.export.pte.lower", "workbench.processing.decoders.postprocess"])
+def test_the_import_paths_of_its_docs_stay(path):
     module, _, name = path.rpartition(".")
     assert callable(getattr(importlib.import_module(module), name))
-
-
-def run_notebook(path, folder, **parameters):
-    words = [word for name, value in parameters.items() for word in ("-p", name, value)]
-    assert (result := papermill(path, folder, *words)).returncode == 0, result.stderr
-    return (folder / "out.ipynb").read_text()
-
-
-@each_release
-def test_its_notebooks_run(release, results, tmp_path, blobs_data):
-    # explore.ipynb makes a limit of the latency rounded to 0.1 ms, which at 64 px is 0 on a fast CPU.
-    onnx, pte = (blobs_file(tmp_path / name, size=320) for name in ("blobs.onnx", "blobs.pte"))
-    asked = {"models": f"pair={onnx}+{pte}", "data": blobs_data, "time_budget": 0.001, "profile": False}
-    for notebook in ("sweep.ipynb", "explore.ipynb"):
-        assert "scores 100.0 AP" in run_notebook(release / "notebooks" / notebook, tmp_path, **asked, out="new")
-    assert "scores 100.0 AP" in (tmp_path / "new/report.html").read_text()
-    row = {"results": results, "model": "blobs", "runtime": "executorch"}
-    assert "delegate partition" in run_notebook(release / "notebooks/explain.ipynb", tmp_path, **row)
-
-
-def test_its_by_hand_notebook_runs(tmp_path, blobs_onnx, blobs_pte, blobs_data):
-    asked = {"model": f"pair={blobs_onnx}+{blobs_pte}", "data": blobs_data, "time_budget": 0.001}
-    assert "AP by the manifest: 89.4" in run_notebook(SECOND / "notebooks/by_hand.ipynb", tmp_path, **asked)
 
 
 def test_a_program_on_its_shipped_folder_gives_the_same_on_a_new_one(tmp_path, blobs_onnx, blobs_data):

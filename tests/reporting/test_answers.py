@@ -12,11 +12,11 @@ import workbench as wb
 from tests.analysis.test_recommendation import THRESHOLD, scored
 from tests.invented import accuracy, host, record, saved
 from workbench import cli
+from workbench.analysis.options import ReportOptions
 from workbench.datasets.dataset import open_dataset
+from workbench.device.schema.accuracy import Curve
+from workbench.device.schema.notice import Kind, Notice
 from workbench.reporting.sections import Report
-from workbench.schema.accuracy import Curve
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.options import ReportOptions
 
 CURVE = Curve(threshold=[0.1, 0.35, 0.9], precision=[0.25, 0.8, 1], recall=[1, 0.6, 0.1])
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from tests.tiny import Blobs, opened, session_of, to_pte
+from workbench.device.schema.artifact import TensorSpec
+from workbench.device.schema.manifest import Manifest
+from workbench.device.system.errors import InputError
 from workbench.models.exported_files import artifact_of
 from workbench.models.signature import read_signatures
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import OUTSIDE, conform
-from workbench.schema.artifact import TensorSpec
-from workbench.schema.manifest import Manifest
-from workbench.system.errors import InputError
 
 
 @pytest.fixture(params=["onnxruntime", "openvino", "executorch"])

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from workbench.datasets.dataset import open_dataset
-from workbench.schema.accuracy import Resamples
+from workbench.device.schema.accuracy import Resamples
+from workbench.device.system.errors import InputError
 from workbench.scoring import bootstrap
 from workbench.scoring.bootstrap import difference, interval, resample, weighted_ap
 from workbench.scoring.predictions import read_predictions
 from workbench.scoring.scores import evaluate
-from workbench.system.errors import InputError
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
-from workbench.schema.detections import Detections
+from workbench.device.shipped.detector import ShippedDetector
+from workbench.processing.boxes import Detections
 from workbench.scoring.mistakes import HIT, KINDS, sort_mistakes, summarise
-from workbench.shipping.shipped_detector import ShippedDetector
 
 
 def test_each_kind_is_told_from_the_others():

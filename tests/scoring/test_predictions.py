@@ -1,7 +1,7 @@
 import pytest
 
+from workbench.device.system.errors import InputError
 from workbench.scoring.predictions import score_file
-from workbench.system.errors import InputError
 
 
 @pytest.fixture

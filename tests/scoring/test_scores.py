@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from workbench.datasets.dataset import open_dataset
-from workbench.schema.detections import Detections
+from workbench.device.system.errors import InputError
+from workbench.processing.boxes import Detections
 from workbench.scoring.predictions import read_predictions
 from workbench.scoring.scores import METRICS, evaluate
-from workbench.system.errors import InputError
 
 
 def score(data, predictions, images=None):

@@ -17,9 +17,9 @@ from PIL import Image
 import workbench as wb
 from tests.devices import bare_python, on_device
 from tests.tiny import ON_ONNX_RUNTIME
+from workbench.device.shipped.detector import ShippedDetector
 from workbench.shipping import requirements
 from workbench.shipping.device_files import TEMPLATES
-from workbench.shipping.shipped_detector import ShippedDetector
 
 
 @pytest.fixture(scope="module")

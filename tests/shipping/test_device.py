@@ -15,9 +15,9 @@ from tests.invented import host, record, saved
 from tests.sshd import SSHD, pack_wheels, serving
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME, blobs_file
-from workbench.measure.this_host import describe_host
+from workbench.device.shipped.shipment import Shipment
+from workbench.device.system.host import describe_host
 from workbench.shipping.requirements import PACKAGES
-from workbench.shipping.shipment import Shipment
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.step1_plan import Plan
 from workbench.sweeps.step2_recipes import _tuning

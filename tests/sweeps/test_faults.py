@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import workbench as wb
 from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, manifest
 from workbench.cli import main
-from workbench.schema.results_folder import ResultsFolder
+from workbench.device.schema.results_folder import ResultsFolder
 
 STAGES = {"export": "steps", "timing": "turn", "accuracy": "detect"}
 
@@ -186,7 +186,7 @@ def test_an_output_folder_takes_one_sweep_at_a_time(blobs_onnx, blobs_data, tmp_
 TIMED_DRIVER = """
 import sys, time
 import workbench as wb
-from workbench.measure import rounds
+from workbench.device.timing import rounds
 
 ON_ONNX_RUNTIME = {"runtimes": "onnxruntime", "time_budget": 0.001, "profile": False}
 

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 from workbench.cli import _settings, run
-from workbench.measure.this_host import describe_host
+from workbench.device.system.errors import InputError
+from workbench.device.system.host import describe_host
+from workbench.device.system.storage import NOTEBOOKS
+from workbench.device.system.validation import validated
 from workbench.models.spec import parse_spec
 from workbench.notebook import read_parameters
 from workbench.sweeps.settings import Settings, read_preset
 from workbench.sweeps.step1_plan import make_plan
-from workbench.system.errors import InputError
-from workbench.system.storage import NOTEBOOKS
-from workbench.system.validation import validated
 
 
 def settings(**fields):

@@ -8,7 +8,7 @@ import workbench as wb
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.analysis.frame import record_of
-from workbench.measure.side_by_side import time_side_by_side
+from workbench.device.timing.side_by_side import time_side_by_side
 from workbench.sweeps.size_search import scout, search
 from workbench.sweeps.size_search.forecast import TIMES, Forecast
 from workbench.sweeps.size_search.scout import PLAIN, Costs, Option, Scout

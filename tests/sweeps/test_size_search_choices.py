@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from workbench.device.schema.results_folder import ResultsFolder
 from workbench.runtimes import RUNTIMES
-from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.machines_and_data import connect, open_data
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search.ladders import ladders, pixels

@@ -13,11 +13,11 @@ import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, blobs_file, manifest, opened, to_onnx
-from workbench.measure.machines import ThisMachine
+from workbench.device.system.errors import SweepError
+from workbench.device.timing.machines import ThisMachine
 from workbench.models.origin import remember_origin
 from workbench.models.source import sources_of, weights_key
 from workbench.models.spec import parse_spec
-from workbench.system.errors import SweepError
 
 
 class Shifted(Blobs):

@@ -9,7 +9,7 @@ import pytest
 import workbench as wb
 from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, blobs_file, manifest, write_dataset
 from workbench.analysis.frame import record_of
-from workbench.measure.machines import ThisMachine
+from workbench.device.timing.machines import ThisMachine
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.step1_plan import make_plan
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from workbench.measure.disturbance import is_slowed_by_heat
-from workbench.system import hardware
-from workbench.system.worker import Worker
+from workbench.device.system import hardware
+from workbench.device.system.worker import Worker
+from workbench.device.timing.disturbance import is_slowed_by_heat
 
 
 def written(folder, files):

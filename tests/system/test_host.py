@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from workbench.measure.disturbance import Counters, disturbances, read_counters
-from workbench.system.hardware import usable_cores
-from workbench.system.host import using_host
-from workbench.system.worker import Worker, WorkerError
+from workbench.device.system.hardware import usable_cores
+from workbench.device.system.host import using_host
+from workbench.device.system.worker import Worker, WorkerError
+from workbench.device.timing.disturbance import Counters, disturbances, read_counters
 
 
 @pytest.mark.parametrize(

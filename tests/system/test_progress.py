@@ -4,8 +4,8 @@ from jupyter_client.manager import run_kernel
 def test_a_sweep_that_goes_well_shows_nothing_red_in_jupyterlab(blobs_onnx, blobs_data, tmp_path):
     source = f"""
 import workbench as wb
-from workbench.measure import side_by_side
-from workbench.system.progress import say
+from workbench.device.timing import side_by_side
+from workbench.device.system.progress import say
 
 side_by_side.MAX_GENERATIONS = 2  # so that timing ends well within its budget
 say("A remark.")

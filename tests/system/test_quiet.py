@@ -1,8 +1,8 @@
 import psutil
 
 from tests.sweeps.test_faults import wait_for
-from workbench.system.quiet import cores_to_myself
-from workbench.system.worker import Worker
+from workbench.device.system.quiet import cores_to_myself
+from workbench.device.system.worker import Worker
 
 
 def with_the_cores():

@@ -1,6 +1,6 @@
 import pytest
 
-from workbench.system.storage import source_key
+from workbench.device.system.storage import source_key
 
 
 def test_a_cache_key_cannot_rest_on_code_that_has_moved():

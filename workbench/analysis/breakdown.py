@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from workbench.analysis.frame import as_runs, record_of
-from workbench.schema.accuracy import Accuracy
-from workbench.schema.row_id import IDENTITY, RowId
-from workbench.system.errors import InputError
+from workbench.device.schema.accuracy import Accuracy
+from workbench.device.schema.row import IDENTITY, RowId
+from workbench.device.system.errors import InputError
 
 CURVE = ["threshold", "threshold_precision", "threshold_recall", "f1"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.schema.options import Limits
+from workbench.analysis.options import Limits
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.analysis.options import Limits
 from workbench.analysis.wording import counted
-from workbench.schema.accuracy import Accuracy
-from workbench.schema.options import Limits
-from workbench.system.errors import InputError
+from workbench.device.schema.accuracy import Accuracy
+from workbench.device.system.errors import InputError
 
 ENOUGH_OBJECTS = 20
 

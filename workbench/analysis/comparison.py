@@ -8,15 +8,14 @@ import pandas as pd
 
 from workbench.analysis.frame import as_row, as_runs, load, record_of
 from workbench.analysis.wording import row_label
-from workbench.schema import latency
-from workbench.schema.accuracy import Accuracy
-from workbench.schema.precision import FULL
-from workbench.schema.record import Record
-from workbench.schema.row_id import IDENTITY, VARIANT, RowId
+from workbench.device.schema import latency
+from workbench.device.schema.accuracy import Accuracy
+from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import IDENTITY, VARIANT, Row, RowId
+from workbench.device.system.errors import InputError, unknown
+from workbench.device.system.host import Host
+from workbench.device.system.storage import home_expanded
 from workbench.scoring import bootstrap
-from workbench.system.errors import InputError, unknown
-from workbench.system.host import Host
-from workbench.system.storage import home_expanded
 
 BASELINE = "onnxruntime"
 TOO_CLOSE = "too close to call"
@@ -204,7 +203,7 @@ def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool, m
     return pd.DataFrame(lines, columns=COLUMNS)
 
 
-def _model_changes(before: Record, after: Record) -> list[str]:
+def _model_changes(before: Row, after: Row) -> list[str]:
     assert before.artifact is not None and after.artifact is not None
     old, new = (
         each.model_dump(mode="json", exclude={"export", "name"})

@@ -7,11 +7,11 @@ import pandas as pd
 
 from workbench.analysis.frame import as_row, as_runs, folder_of, record_of
 from workbench.analysis.wording import listing, row_label
+from workbench.device.schema.accuracy import FALLBACK_THRESHOLD
+from workbench.device.schema.row import IDENTITY, RowId
+from workbench.device.system.errors import InputError
 from workbench.measure.gallery import Gallery, read_gallery
-from workbench.schema.accuracy import FALLBACK_THRESHOLD
-from workbench.schema.row_id import IDENTITY, RowId
 from workbench.scoring.mistakes import HIT, KINDS, sort_mistakes
-from workbench.system.errors import InputError
 
 TOO_OLD = "scored by an earlier release, whose records lack the kinds of error. Run the sweep again."
 

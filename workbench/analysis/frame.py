@@ -1,6 +1,7 @@
 """Records as a plain DataFrame, and the way back from a row to its record."""
 
 import functools
+import math
 import re
 import statistics
 import warnings
@@ -11,17 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench.analysis.standing import Standing, standings_of
+from workbench.analysis.standing import with_standing
+from workbench.device.schema import latency
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.schema.row import VARIANT, NewerFormatError, Row, read_record
+from workbench.device.system.errors import InputError, unknown
+from workbench.device.system.storage import home_expanded, replacing, stamp_of
 from workbench.runtimes import RUNTIMES
-from workbench.schema import latency
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.precision import PRECISIONS
-from workbench.schema.record import NewerFormatError, Record, read_record
-from workbench.schema.row_id import VARIANT
 from workbench.scoring import bootstrap
 from workbench.scoring.scores import METRICS
-from workbench.system.errors import InputError, unknown
-from workbench.system.storage import home_expanded, replacing, stamp_of
 
 _PROCESS_COSTS = ["preprocess_ms", "postprocess_ms", "load_ms", "first_call_ms", "import_memory_mb"]
 _LATENCIES = ["latency_ms", "latency_low", "latency_high", "p90_ms", "p90_low", "p90_high"]
@@ -49,27 +50,39 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
             try:
                 if (stored := _read(file)).record.status == "ok" and not stored.columns.get("latency_ms", 0) > 0:
                     raise _senseless(file)
-                records.append((stored.record, file))
+                records.append(stored.record)
             except NewerFormatError:
                 raise
             except InputError as error:
                 damaged.append(str(error))
-        found += sorted(records, key=lambda pair: pair[0].position)
+        found += sorted(records, key=lambda row: row.position)
     if not found:
         raise InputError("\n".join(damaged) or "Give at least one results folder.")
     for problem in damaged:
         warnings.warn(problem, stacklevel=2)
-    runs = frame_of(found)
+    runs = frame_of(with_standing(found))
     if damaged:
         runs.attrs["damaged_records"] = len(damaged)
     return runs
 
 
-def frame_of(records: Sequence[tuple[Record, Path]]) -> pd.DataFrame:
-    standings = standings_of(records)
+def rows_of(given: Any) -> list[Row]:
+    """The rows behind a DataFrame of `load` or `sweep`, or behind one of its lines."""
+    rows = []
+    for line in as_runs(given).itertuples():
+        row = record_of(line)
+        file = ArtifactFile(**dict(row.artifact), path=Path(line.file)) if row.artifact and line.file else None
+        loss = None if pd.isna(line.ap_loss) else (line.ap_loss, line.ap_loss_low, line.ap_loss_high)
+        rows.append(row.having(file=file, stale=bool(line.stale), ap_loss=loss, remarks=notices_of(line)))
+    return rows
+
+
+def frame_of(saved: Sequence[Row]) -> pd.DataFrame:
+    """Of rows that have their standing."""
+    paths = [row.path_in(row.folder or Path()) for row in saved]
     rows = [
-        _read(path).columns | _standing_columns(standing) | {"record": str(path.resolve())}
-        for standing, (_, path) in zip(standings, records, strict=True)
+        _read(path).columns | _standing_columns(row) | {"record": str(path)}
+        for row, path in zip(saved, paths, strict=True)
     ]
     runs = pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
     runs[_TEXTS] = runs[_TEXTS].astype(object).fillna("").astype(str)
@@ -97,7 +110,7 @@ def as_row(given: Any) -> Any:
     return runs.iloc[0]
 
 
-def record_of(row: Any) -> Record:
+def record_of(row: Any) -> Row:
     """The whole record behind a row of `load` or `sweep`."""
     record = _read(Path(row.record)).record
     if record.measured_at != row.measured_at:
@@ -155,7 +168,7 @@ def write_csv(runs: pd.DataFrame, path: Path) -> None:
 
 
 class _Stored(NamedTuple):
-    record: Record
+    record: Row
     columns: dict[str, Any]  # those that depend on no other row
 
 
@@ -183,16 +196,16 @@ def _senseless(path: Path) -> InputError:
     return InputError(f"{path} is damaged: its measurements make no sense. Run its sweep again.")
 
 
-def _standing_columns(standing: Standing) -> dict[str, Any]:
-    return dict(zip(_LOSS, standing.ap_loss, strict=True)) | {
-        "warnings": "\n".join(" ".join(notice.text.split()) for notice in standing.notices),
-        "warning_kinds": "\n".join(notice.kind for notice in standing.notices),
+def _standing_columns(standing: Row) -> dict[str, Any]:
+    return dict(zip(_LOSS, standing.ap_loss or [math.nan] * 3, strict=True)) | {
+        "warnings": "\n".join(" ".join(notice.text.split()) for notice in standing.remarks),
+        "warning_kinds": "\n".join(notice.kind for notice in standing.remarks),
         "stale": standing.stale,
-        "file": str(standing.file or ""),
+        "file": str(standing.file.path) if standing.file else "",
     }
 
 
-def _own_columns(record: Record) -> dict[str, Any]:
+def _own_columns(record: Row) -> dict[str, Any]:
     row = record.id._asdict() | record.model_dump(include={"status", "stage", "cause", "measured_at", "on_device"})
     row["runtime_version"] = record.host.versions.get(RUNTIMES[record.runtime].library)
     if artifact := record.artifact:

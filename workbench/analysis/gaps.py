@@ -8,9 +8,9 @@ from workbench.analysis.comparison import BASELINE, TOO_CLOSE, contrast, pairs_a
 from workbench.analysis.frame import record_of
 from workbench.analysis.operators import PLAIN, group_shares, operator_table
 from workbench.analysis.wording import listing, span
+from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import Row
 from workbench.runtimes.protocol import OUTSIDE
-from workbench.schema.precision import FULL
-from workbench.schema.record import Record
 
 TUNED, STOCK = "executorch", "executorch-stock"
 INTRODUCTIONS = {STOCK: f"ExecuTorch's stock export ({STOCK})", TUNED: f"The tuned export ({TUNED})"}
@@ -40,7 +40,7 @@ def gap_sentences(runs: pd.DataFrame) -> list[str]:
     ]
 
 
-def gap_sentence(pairs: Pairs, records: list[tuple[Record, Record]], *, operators: bool = False) -> str:
+def gap_sentence(pairs: Pairs, records: list[tuple[Row, Row]], *, operators: bool = False) -> str:
     """With `operators`, it also names those that lose the most."""
     (row, base), contrasts = pairs[0], pd.DataFrame([contrast(row, base) for row, base in pairs])
     # A user's own .pte also runs on `executorch`, and nobody tuned that.
@@ -73,7 +73,7 @@ def gap_sentence(pairs: Pairs, records: list[tuple[Record, Record]], *, operator
     return " ".join(sentences)
 
 
-def _merged_groups(records: list[tuple[Record, Record]]) -> dict[str, str]:
+def _merged_groups(records: list[tuple[Row, Row]]) -> dict[str, str]:
     """Where one kind of work shows up as another, only their sum can be compared."""
     merged: dict[str, str] = {}
     everyone = [record for pair in records for record in pair]
@@ -93,6 +93,6 @@ def _chief(operators: pd.DataFrame) -> str:
     return listing(chief)
 
 
-def share_outside(record: Record) -> float:
+def share_outside(record: Row) -> float:
     operators = operator_table(record)
     return float(operators.share[operators.provider == OUTSIDE].sum())

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from workbench.schema.record import Record
+from workbench.device.schema.row import Row
 
 # The first pattern that matches an operator's name decides.
 GROUPS = {
@@ -31,7 +31,7 @@ def group_of(operator: str) -> str:
     return next(group for group, pattern in GROUPS.items() if re.search(pattern, operator.lower()))
 
 
-def operator_table(record: Record) -> pd.DataFrame:
+def operator_table(record: Row) -> pd.DataFrame:
     """The profile, slowest operator first, with each one's group and its share of the total."""
     operators = pd.DataFrame(
         [dict(entry) for entry in record.profile or []], columns=["operator", "provider", "calls", "ms"]
@@ -41,5 +41,5 @@ def operator_table(record: Record) -> pd.DataFrame:
     return operators.sort_values("ms", ascending=False, ignore_index=True)
 
 
-def group_shares(record: Record) -> pd.Series:
+def group_shares(record: Row) -> pd.Series:
     return operator_table(record).groupby("group").share.sum().reindex(list(GROUPS), fill_value=0)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import pandas as pd
 
 from workbench.analysis.frame import dataset_keys, deciding
+from workbench.analysis.options import Limits
 from workbench.analysis.recommendation import Recommendation, recommend
 from workbench.analysis.wording import counted, folder_labels, row_label
-from workbench.schema.options import Limits
-from workbench.schema.row_id import IDENTITY, VARIANT
+from workbench.device.schema.row import IDENTITY, VARIANT
 
 
 @dataclass(frozen=True)

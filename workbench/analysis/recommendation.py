@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.frame import as_runs, dataset_keys, deciding
+from workbench.analysis.options import Limits
 from workbench.analysis.rule import Contest
 from workbench.analysis.verdict_text import Wording, nothing_fits
 from workbench.analysis.wording import counted, listing
-from workbench.schema.options import Limits
-from workbench.system.errors import InputError
-from workbench.system.validation import documented_by, validated
+from workbench.device.system.errors import InputError
+from workbench.device.system.validation import documented_by, validated
 
 
 @dataclass(frozen=True)

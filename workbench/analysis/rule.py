@@ -9,8 +9,8 @@ from workbench.analysis.budget import Limit, latency_columns, limits_of, misses_
 from workbench.analysis.class_thresholds import Target
 from workbench.analysis.comparison import AP_TIE, Contrast, contrast
 from workbench.analysis.frame import record_of
-from workbench.schema import latency
-from workbench.schema.options import Limits
+from workbench.analysis.options import Limits
+from workbench.device.schema import latency
 
 DEFAULT_TOLERANCE = 1.0  # About the noise in a paired difference of AP on a hundred photos.
 CONTENDERS = 20  # the rows with the lowest medians, which are then compared pair by pair

@@ -3,59 +3,37 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
 
-from workbench.models.origin import changed_origin
+from workbench.device.schema.artifact import last_seen
+from workbench.device.schema.format import ONNX
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.schema.row import FROM_FILE, Row
+from workbench.models.origin import changed_file
 from workbench.runtimes import RUNTIMES
-from workbench.schema.artifact import last_seen
-from workbench.schema.format import ONNX
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.precision import FULL, PRECISIONS
-from workbench.schema.record import FROM_FILE, Record
 from workbench.scoring import bootstrap
 
 # A row of reduced precision has collapsed when it loses more than both of these.
 COLLAPSE_POINTS = 3
 COLLAPSE_SHARE = 0.1
-UNKNOWN = (math.nan, math.nan, math.nan)
 
 
-class Standing(NamedTuple):
-    record: Record
-    file: Path | None  # if the measured bytes are on this machine
-    stale: bool
-    ap_loss: tuple[float, float, float]  # to the same weights in full precision, with its paired interval
-    notices: list[Notice]
-
-
-def standings_of(records: Sequence[tuple[Record, Path]]) -> list[Standing]:
+def with_standing(rows: Sequence[Row]) -> list[Row]:
     by_model, by_folder = defaultdict(list), defaultdict(list)
-    for record, path in records:
-        if record.status == "ok":
-            by_model[record.model].append(record)
-            if not changed_file(record):  # Weights that have been replaced outdate no others.
-                by_folder[record.model, path.parent].append(record)
-    return [_standing(record, by_model[record.model], by_folder[record.model, path.parent]) for record, path in records]
+    for row in rows:
+        if row.ok:
+            by_model[row.model].append(row)
+            if not changed_file(row):  # Weights that have been replaced outdate no others.
+                by_folder[row.model, row.folder].append(row)
+    return [_standing(row, by_model[row.model], by_folder[row.model, row.folder]) for row in rows]
 
 
-def changed_file(record: Record) -> Path | None:
-    """The user's file or weights behind the row, if other bytes lie there now.
-
-    A damaged export outdates nothing, because it is only the cache's, and can be made again.
-    """
-    if record.model_key:
-        return changed_origin(record)
-    seen = last_seen(record.artifact) if record.artifact else None
-    return seen.path if seen and seen.path.exists() and not seen.is_intact() else None
-
-
-def _standing(record: Record, kin: Sequence[Record], neighbours: Sequence[Record]) -> Standing:
+def _standing(record: Row, kin: Sequence[Row], neighbours: Sequence[Row]) -> Row:
     """`kin` have its name. Its `neighbours` are also in its folder: another folder may mean another model by it."""
     seen = last_seen(record.artifact) if record.artifact else None
-    file = seen.path if seen and seen.is_intact() else None
+    file = seen if seen and seen.is_intact() else None
     if record.status != "ok":
-        return Standing(record, file, False, UNKNOWN, record.notices)
+        return record.having(file=file, remarks=record.notices)
     parts = (record, record.artifact, record.timing, record.accuracy)
     notices = [notice for part in parts if part for notice in part.notices]
     if outdated_by := _outdated_by(record, neighbours):
@@ -64,23 +42,25 @@ def _standing(record: Record, kin: Sequence[Record], neighbours: Sequence[Record
     if record.accuracy and precision.varies_by_cpu and record.scored_on not in (None, record.host.cpu):
         text = f"Its AP was measured on another kind of CPU, and may differ on this one in {precision.name}."
         notices.append(Notice(Kind.UNSURE_AP, text))
-    loss, doubt = _loss(record, kin) if precision.reduced else (UNKNOWN, None)
-    return Standing(record, file, bool(outdated_by), loss, [*notices, doubt] if doubt else notices)
+    loss, doubt = _loss(record, kin) if precision.reduced else (None, None)
+    return record.having(
+        file=file, stale=bool(outdated_by), ap_loss=loss, remarks=[*notices, doubt] if doubt else notices
+    )
 
 
-def _outdated_by(record: Record, neighbours: Sequence[Record]) -> str | None:
+def _outdated_by(record: Row, neighbours: Sequence[Row]) -> str | None:
     if any(other.measured_at > record.measured_at and _other_weights(record, other) for other in neighbours):
         return "later rows of this name come from other weights"
     changed = changed_file(record)
     return f"{changed.name} has changed since it was measured" if changed else None
 
 
-def _other_weights(one: Record, other: Record) -> bool:
+def _other_weights(one: Row, other: Row) -> bool:
     (kind, weights), (other_kind, other_weights) = _origin(one), _origin(other)
     return kind == other_kind and weights != other_weights
 
 
-def _origin(record: Record) -> tuple[tuple[object, ...], str]:
+def _origin(record: Row) -> tuple[tuple[object, ...], str]:
     """What the row was made from, and a hash of that. One name may cover several kinds, such as a.onnx+a.pte."""
     assert record.artifact is not None
     suffix, notes = RUNTIMES[record.runtime].format.suffix, record.artifact.manifest.export
@@ -91,9 +71,9 @@ def _origin(record: Record) -> tuple[tuple[object, ...], str]:
     return (suffix, notes.get("recipe"), notes.get("weights", record.precision)), record.artifact.sha256
 
 
-def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, float], Notice | None]:
+def _loss(record: Row, kin: Sequence[Row]) -> tuple[tuple[float, float, float] | None, Notice | None]:
     if not (record.accuracy and record.artifact):
-        return UNKNOWN, Notice(Kind.UNSURE_AP, f"The accuracy of {record.precision} is untested.")
+        return None, Notice(Kind.UNSURE_AP, f"The accuracy of {record.precision} is untested.")
     own = record.accuracy.resamples
     twins = [
         other.accuracy.resamples
@@ -102,9 +82,7 @@ def _loss(record: Record, kin: Sequence[Record]) -> tuple[tuple[float, float, fl
         if other.accuracy and other.accuracy.resamples.dataset_key == own.dataset_key
     ]
     if not twins:
-        return UNKNOWN, Notice(
-            Kind.OTHER, f"No {FULL} row of this model shows how much AP {record.precision} has cost."
-        )
+        return None, Notice(Kind.OTHER, f"No {FULL} row of this model shows how much AP {record.precision} has cost.")
     points, low, high = loss = bootstrap.difference(twins[0], own)
     if points > max(COLLAPSE_POINTS, COLLAPSE_SHARE * (twins[0].ap or 0)):
         text = f"AP collapsed in {record.precision}: {own.ap:.1f} against {twins[0].ap:.1f} in float."

@@ -9,12 +9,11 @@ import pandas as pd
 from pydantic import BaseModel
 
 from workbench.analysis.frame import folder_of
+from workbench.analysis.options import ReportOptions, stored_options
 from workbench.analysis.panels import Panel
-from workbench.schema.options import ReportOptions
-from workbench.schema.results_folder import ResultsFolder
-from workbench.schema.row_id import RowId
-from workbench.system.errors import InputError
-from workbench.system.storage import file_sha256, key_of, read_checked
+from workbench.device.schema.row import RowId
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import file_sha256, key_of, read_checked
 
 FILE = "verdict.json"
 
@@ -93,7 +92,7 @@ def options_in_force(folder: Path) -> ReportOptions:
     """Those of the folder's report or, if a sweep came after it or there is none, of its sweep."""
     verdict = StoredVerdict.beside(folder)
     current = verdict and verdict.is_current(folder)
-    return ReportOptions.model_validate(verdict.limits) if verdict and current else ResultsFolder(folder).options()
+    return ReportOptions.model_validate(verdict.limits) if verdict and current else stored_options(folder)
 
 
 def options_for(runs: pd.DataFrame) -> ReportOptions:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import pandas as pd
 
 from workbench.analysis.frame import record_of
+from workbench.device.schema.format import ONNX, PTE
+from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import FROM_FILE
+from workbench.device.system.host import Cpu
 from workbench.runtimes import RUNTIMES
-from workbench.schema.format import ONNX, PTE
-from workbench.schema.precision import FULL
-from workbench.schema.record import FROM_FILE
-from workbench.system.host import Cpu
 
 BF16 = {"avx512bf16", "amxbf16"}
 VNNI = {"avx512vnni", "avxvnni", "amxint8"}

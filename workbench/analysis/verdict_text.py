@@ -11,8 +11,8 @@ from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, Contrast, contrast,
 from workbench.analysis.frame import notices_of, record_of
 from workbench.analysis.rule import Contest
 from workbench.analysis.wording import counted, listing, rounded, row_label, told_apart
-from workbench.schema import latency
-from workbench.schema.notice import Kind
+from workbench.device.schema import latency
+from workbench.device.schema.notice import Kind
 
 TOO_NOISY = (
     0.25  # Half a latency's interval, as a share of it. Less is too much only where it could change the verdict.

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.schema.precision import FULL
+from workbench.device.schema.precision import FULL
 
 
 def rounded(value: float) -> str:

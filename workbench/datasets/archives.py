@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock
 
-from workbench.system.errors import InputError
-from workbench.system.progress import progress
-from workbench.system.storage import cache_dir, is_sealed, key_of, seal
+from workbench.device.system.errors import InputError
+from workbench.device.system.progress import progress
+from workbench.device.system.storage import cache_dir, is_sealed, key_of, seal
 
 MAX_BYTES = 50_000_000_000  # Unpacked. Admits the whole of COCO.
 MAX_MEMBERS = 1_000_000

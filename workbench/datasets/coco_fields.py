@@ -25,7 +25,7 @@ from pydantic import (
     model_validator,
 )
 
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 MAX_JSON_BYTES = 500_000_000  # Admits COCO's train2017.
 MAX_TEXT_BYTES = 100_000_000  # Admits a list of a million photos.

@@ -17,11 +17,11 @@ from workbench.datasets.coco_fields import ImageEntry
 from workbench.datasets.layouts import choose_split, find_splits
 from workbench.datasets.layouts.coco import read_annotations
 from workbench.datasets.layouts.paths import SPLITS, find_images, is_hidden
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.system.errors import InputError, unknown
+from workbench.device.system.progress import progress
+from workbench.device.system.storage import file_sha256, home_expanded, key_of
 from workbench.processing.photos import ExifPolicy, Shape, check_photo
-from workbench.schema.notice import Kind, Notice
-from workbench.system.errors import InputError, unknown
-from workbench.system.progress import progress
-from workbench.system.storage import file_sha256, home_expanded, key_of
 
 VAL2017_IMAGES = 5000
 MAX_LISTED = 100

@@ -16,10 +16,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from workbench.datasets.coco_fields import read_json
+from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.progress import progress
+from workbench.device.system.storage import cache_dir, replacing
 from workbench.processing.photos import is_readable
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.progress import progress
-from workbench.system.storage import cache_dir, replacing
 
 NAME = "coco-val2017"
 ARCHIVE = "annotations/annotations_trainval2017.zip"

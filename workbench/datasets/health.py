@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from workbench.datasets.annotations import CLASS, CROWD, Split
-from workbench.schema.notice import Kind, Notice
-from workbench.system.errors import InputError
-from workbench.system.storage import file_sha256
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import file_sha256
 
 SERIOUS = 0.05  # of the boxes or photos. Fewer move AP by less than its own noise
 MANY_CROWDS = 0.15  # of the objects. COCO has about 0.01

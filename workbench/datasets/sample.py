@@ -9,7 +9,7 @@ from filelock import FileLock
 from PIL import Image, ImageOps
 
 from workbench.datasets.classes import COCO_CLASSES
-from workbench.system.storage import cache_dir, file_sha256, is_sealed, replacing, seal, write_text
+from workbench.device.system.storage import cache_dir, file_sha256, is_sealed, replacing, seal, write_text
 
 NAME = "sample"
 NOTE = (

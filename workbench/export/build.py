@@ -8,7 +8,12 @@ from pathlib import Path
 
 import torch
 
-from workbench.detector import prepare
+from workbench.device.detector import prepare
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.storage import function_named
 from workbench.export.checking import check, decoded
 from workbench.export.int8.quantize import Job, quantize
 from workbench.export.recipe import Recipe
@@ -17,11 +22,6 @@ from workbench.models.loading import load_module
 from workbench.models.signature import Signature, read_signatures
 from workbench.models.source import Source
 from workbench.processing.photos import read_photo
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.manifest import Manifest
-from workbench.schema.precision import PRECISIONS
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.storage import function_named
 
 
 def steps(recipe: Recipe, photo_path: Path, path: Path, threads: int) -> Iterator[str | list[ArtifactFile]]:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.detector import Detector, Prepared
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Manifest
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.precision import PRECISIONS
+from workbench.device.detector import Detector, Prepared
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.system.errors import UnavailableError
+from workbench.processing.boxes import Detections
 from workbench.scoring.agreement import count_pairs, overlaps, share_reproduced
-from workbench.system.errors import UnavailableError
 
 MIN_REPRODUCED = 0.9
 CHECKED_DETECTIONS = 10

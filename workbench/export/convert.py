@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from workbench.detector import Prepared, prepare
+from workbench.device.detector import Prepared, prepare
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.system.storage import function_named
 from workbench.export.checking import check
 from workbench.export.int8.quantize import Job, quantize
 from workbench.export.onnx.graph_tools import feeds_of, load_float
 from workbench.export.recipe import Recipe
 from workbench.models.exported_files import artifact_of
 from workbench.models.signature import read_signatures
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.precision import PRECISIONS
-from workbench.system.storage import function_named
 
 
 def steps(

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import filelock
 
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.system.hardware import usable_cores, usable_memory
+from workbench.device.system.host import using_host
+from workbench.device.system.worker import StandingWorker, Worker
 from workbench.export.recipe import Recipe
-from workbench.schema.artifact import ArtifactFile
-from workbench.system.hardware import usable_cores, usable_memory
-from workbench.system.host import using_host
-from workbench.system.worker import StandingWorker, Worker
 
 BYTES_PER_EXPORT = 4e9
 

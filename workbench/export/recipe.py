@@ -9,16 +9,13 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from workbench.datasets.dataset import Dataset, Photo
-from workbench.models.source import Source, weights_key
-from workbench.models.spec import size_label
-from workbench.runtimes import RUNTIMES, Runtime
-from workbench.schema.artifact import Artifact, ArtifactFile
-from workbench.schema.format import ONNX
-from workbench.schema.manifest import manifest_path
-from workbench.schema.precision import PRECISIONS
-from workbench.system.errors import InputError
-from workbench.system.host import MODEL_LIBRARIES, library_versions, this_cpu
-from workbench.system.storage import (
+from workbench.device.schema.artifact import Artifact, ArtifactFile
+from workbench.device.schema.format import ONNX
+from workbench.device.schema.manifest import manifest_path
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.system.errors import InputError
+from workbench.device.system.host import MODEL_LIBRARIES, library_versions, this_cpu
+from workbench.device.system.storage import (
     cache_dir,
     file_sha256,
     file_stem,
@@ -28,6 +25,9 @@ from workbench.system.storage import (
     stamp_of,
     write_text,
 )
+from workbench.models.source import Source, weights_key
+from workbench.models.spec import size_label
+from workbench.runtimes import RUNTIMES, Runtime
 
 LOADING_CODE = (
     "export/build",

@@ -5,8 +5,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from workbench.device.system.errors import InputError
 from workbench.lowering.passes.graph import is_static
-from workbench.system.errors import InputError
 
 DEPENDS_ON_DATA = (
     "The size of this model's output depends on the data, as it does after a score threshold or NMS, and ExecuTorch "

@@ -16,6 +16,7 @@ import torch
 from executorch.extension.pybindings import portable_lib
 from torch import fx
 
+from workbench.device.system.quiet import cores_to_myself
 from workbench.lowering.convolution_forms import DIRECT, INTEGERS, ON_PATCHES, WEIGHTS_ONLY, WINOGRAD, WINOGRAD_FROM
 from workbench.lowering.passes.affine import weights
 from workbench.lowering.passes.copies import remove_copies
@@ -25,7 +26,6 @@ from workbench.lowering.passes.winograd import suits_winograd, winograd
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.operators import is_linear, is_supported
 from workbench.lowering.xnnpack.quantization import Grid, Step
-from workbench.system.quiet import cores_to_myself
 
 ROUNDS = 15
 MARGIN = 0.95  # A later form makes a larger file, so it has to win by more than noise.

@@ -15,6 +15,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from workbench.device.system.errors import InputError, UnavailableError, unknown
+from workbench.device.system.hardware import usable_cores
 from workbench.lowering import contract, int8, passes
 from workbench.lowering.calibration import fitted
 from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS, WEIGHTS_ONLY
@@ -24,8 +26,6 @@ from workbench.lowering.passes.graph import Graph
 from workbench.lowering.passes.strided import anchor_strided_views
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.quantization import Step
-from workbench.system.errors import InputError, UnavailableError, unknown
-from workbench.system.hardware import usable_cores
 
 Lowering = Literal["tuned", "stock", "portable", "cpu"]
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]

@@ -1,1 +1,1 @@
-"""Measuring, in child processes: both runtimes can abort, and their thread pools are process-wide."""
+"""`score` and `time`: what a row is measured by."""

@@ -7,23 +7,23 @@ from pathlib import Path
 from workbench.datasets import classes
 from workbench.datasets.classes import ClassMatch
 from workbench.datasets.dataset import Dataset
+from workbench.device.schema.accuracy import Accuracy
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.system.host import Host, library_versions, using_host
+from workbench.device.system.progress import progress
+from workbench.device.system.storage import key_of, source_key
+from workbench.device.timing.machines import Machines
 from workbench.measure.contradictions import contradictions
 from workbench.measure.detection_cache import open_store
 from workbench.measure.gallery import save_gallery
-from workbench.measure.jobs import PhotoFile
-from workbench.measure.machines import Machines
+from workbench.processing.boxes import Detections
+from workbench.processing.photos import PhotoFile
 from workbench.runtimes import RUNTIMES
-from workbench.schema.accuracy import Accuracy
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Manifest
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.precision import PRECISIONS
 from workbench.scoring import bootstrap, mistakes, scores, threshold
 from workbench.scoring.confusion import swapped_names
-from workbench.system.host import Host, library_versions, using_host
-from workbench.system.progress import progress
-from workbench.system.storage import key_of, source_key
 
 SUSPECT_AP = 1
 COLLAPSED = "AP has collapsed to near zero. Check the input size, the weights, the manifest and the class names."
@@ -55,7 +55,7 @@ class AccuracyPass:
     def detections_key(self) -> str:
         libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow")
         machines = sorted({(host.cpu.kind, *(host.versions[name] for name in libraries)) for host in self.hosts})
-        code = source_key("detector", "processing/*", "measure/detection_cache", f"runtimes/{libraries[0]}")
+        code = source_key("device/detector", "processing/*", "measure/detection_cache", f"runtimes/{libraries[0]}")
         return key_of(self.artifact.key, libraries, machines, self.dataset.exif, code)
 
     @property

@@ -10,15 +10,15 @@ from typing import Any
 
 import distributed
 
-from workbench.measure import jobs
-from workbench.measure.machines import Result
-from workbench.measure.this_host import describe_host
-from workbench.schema.artifact import Artifact, ArtifactFile
-from workbench.schema.detections import Detections
-from workbench.system.errors import InputError
-from workbench.system.host import Host, using_host
-from workbench.system.storage import cache_dir, replacing, source_key
-from workbench.system.worker import StandingWorker, Worker, WorkerError
+from workbench.device.detector import detect
+from workbench.device.schema.artifact import Artifact, ArtifactFile
+from workbench.device.system.errors import InputError
+from workbench.device.system.host import Host, describe_host, using_host
+from workbench.device.system.storage import cache_dir, replacing, source_key
+from workbench.device.system.worker import StandingWorker, Worker, WorkerError
+from workbench.device.timing.machines import Result
+from workbench.processing.boxes import Detections
+from workbench.processing.photos import PhotoFile
 
 WAIT_SECONDS = 15
 # Each shard starts a process, which takes seconds; a lost shard is done again.
@@ -61,7 +61,7 @@ class Cluster:
         arguments = (
             function,
             list(map(_packed, artifacts)),
-            *(_portable(a) if isinstance(a, jobs.PhotoFile) else a for a in rest),
+            *(_portable(a) if isinstance(a, PhotoFile) else a for a in rest),
         )
         [(_, result)] = self._run(_call_here, iter([arguments]), workers)
         return result
@@ -71,7 +71,7 @@ class Cluster:
         hosts: Sequence[Host],
         artifact: ArtifactFile,
         runtime: str,
-        photos: Sequence[jobs.PhotoFile],
+        photos: Sequence[PhotoFile],
         time_limit: float,
     ) -> Iterator[tuple[int, Detections]]:
         workers = self._supply(hosts, [artifact])
@@ -155,7 +155,7 @@ def _stop(client: str) -> None:
             worker.kill()
 
 
-def _portable(photo: jobs.PhotoFile) -> jobs.PhotoFile:
+def _portable(photo: PhotoFile) -> PhotoFile:
     return photo._replace(source=photo.content())
 
 
@@ -194,7 +194,7 @@ def _call_here(function: Callable[..., Result], artifacts: Sequence[Packed], *re
         return function(helper, list(map(_here, artifacts)), *rest)
 
 
-def _detect_here(artifact: Packed, runtime: str, photos: list[jobs.PhotoFile], time_limit: float) -> list[Any]:
+def _detect_here(artifact: Packed, runtime: str, photos: list[PhotoFile], time_limit: float) -> list[Any]:
     """On one thread, as Dask expects of a task: it runs one for each thread of the worker."""
     with using_host(alone=False), Worker(time_limit) as worker:
-        return list(worker.stream(jobs.detect, _here(artifact), runtime, 1, photos))
+        return list(worker.stream(detect, _here(artifact), runtime, 1, photos))

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind, Notice
+from workbench.processing.boxes import Detections
 from workbench.processing.decoders import DECODERS, NMS_IOU, columns_of
 from workbench.processing.nms import suppress
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Manifest
-from workbench.schema.notice import Kind, Notice
 
 CONFIDENT = 0.3
 SUSPECT_LOWEST_SCORE = 0.1  # a model that lists its boxes gives faint ones too, unless it drops them

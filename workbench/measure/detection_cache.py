@@ -12,8 +12,8 @@ import filelock
 import numpy as np
 
 from workbench.datasets.dataset import Photo
-from workbench.schema.detections import Detections
-from workbench.system.storage import cache_dir
+from workbench.device.system.storage import cache_dir
+from workbench.processing.boxes import Detections
 
 CHECKPOINT_SECONDS = 1
 

@@ -9,10 +9,10 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from workbench.datasets.annotations import CLASS, CROWD
 from workbench.datasets.dataset import Dataset
+from workbench.device.schema.accuracy import Threshold
+from workbench.device.system.storage import read_checked, write_text
+from workbench.processing.boxes import Detections
 from workbench.processing.photos import ExifPolicy
-from workbench.schema.accuracy import Threshold
-from workbench.schema.detections import Detections
-from workbench.system.storage import read_checked, write_text
 
 LOWEST_SCORE = 0.1  # or half the row's threshold, if that is less
 FAINT_ONES = 30  # kept in each photo, below the threshold

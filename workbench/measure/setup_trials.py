@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.datasets.dataset import Dataset, spread
-from workbench.detector import Detector, Prepared
+from workbench.device.detector import Detector, Prepared
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind, Notice
 from workbench.measure.accuracy_pass import as_scored
 from workbench.models.catalogue import IMAGENET
 from workbench.models.families import UNDECODED, has_a_row_for_each_cell
+from workbench.processing.boxes import Detections
 from workbench.processing.photos import read_photo
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Manifest
-from workbench.schema.notice import Kind, Notice
 from workbench.scoring.confusion import swapped_names
 from workbench.scoring.scores import Matches, evaluate
 

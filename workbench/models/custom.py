@@ -10,11 +10,11 @@ from typing import Any
 
 import cloudpickle
 
+from workbench.device.schema.manifest import Manifest, manifest_from
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import cache_dir, home_expanded, key_of, replacing
 from workbench.models.manifests import read_fields
 from workbench.models.source import Source
-from workbench.schema.manifest import Manifest, manifest_from
-from workbench.system.errors import InputError
-from workbench.system.storage import cache_dir, home_expanded, key_of, replacing
 
 
 class Model:

@@ -7,16 +7,24 @@ from pathlib import Path
 import numpy as np
 from pydantic import RootModel
 
+from workbench.device.schema.artifact import ArtifactFile, content_sha256
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.system.errors import InputError, SizeError, UnusableModelError
+from workbench.device.system.storage import (
+    cache_dir,
+    file_sha256,
+    key_of,
+    read_checked,
+    source_key,
+    stamp_of,
+    write_text,
+)
+from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.models.manifests import manifest_file_of, manifest_of, unread_columns
 from workbench.models.signature import Signature, read_signatures
 from workbench.processing.inputs import preprocess
 from workbench.runtimes import RUNTIMES
-from workbench.schema.artifact import ArtifactFile, content_sha256
-from workbench.schema.manifest import Manifest
-from workbench.schema.notice import Kind, Notice
-from workbench.system.errors import InputError, SizeError, UnusableModelError
-from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked, source_key, stamp_of, write_text
-from workbench.system.worker import StandingWorker, WorkerError
 
 NO_DELEGATE = "This .pte has no delegate, so it runs on plain kernels, many times slower than with XNNPACK."
 # Validation keeps everything above 0.001, and AP barely moves up to here.

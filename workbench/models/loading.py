@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from workbench.device.schema.manifest import Manifest, manifest_from
 from workbench.models.source import Source
-from workbench.schema.manifest import Manifest, manifest_from
 
 
 class TensorsOut(torch.nn.Module):

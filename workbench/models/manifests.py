@@ -6,16 +6,17 @@ from typing import Any
 
 import yaml
 
+from workbench.device.schema.manifest import Manifest, manifest_from, manifest_path
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.precision import FULL
+from workbench.device.system.errors import InputError
+from workbench.device.system.validation import check_names
 from workbench.models.families import mask_coefficients, suggestions
 from workbench.models.recognition import recognise
 from workbench.models.signature import Signature
 from workbench.processing.columns import spare_columns
 from workbench.processing.decoders import DECODERS, chosen_outputs, columns_of
-from workbench.schema.manifest import Manifest, manifest_from, manifest_path
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.precision import FULL
-from workbench.system.errors import InputError
-from workbench.system.validation import check_names, read_yaml
+from workbench.system.yaml_text import read_yaml
 
 QUESTIONS = {
     "size": "[height, width]",

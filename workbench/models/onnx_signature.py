@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx
 
+from workbench.device.schema.artifact import TensorSpec
+from workbench.device.schema.precision import FULL
 from workbench.models.onnx_threshold import score_threshold
 from workbench.models.onnx_weights import tensors_of, weight_file
 from workbench.models.signature import Signature
-from workbench.schema.artifact import TensorSpec
-from workbench.schema.precision import FULL
 
 NARROWEST_FIRST = ("int2", "int4", "fp4", "fp8", "int8", "bf16", "fp16")
 # ONNX's names for types. int8 shows by its operators, because tables of indices are stored in 8 bits too.

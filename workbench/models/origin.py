@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import RootModel
 
+from workbench.device.schema.artifact import ArtifactFile, content_sha256, last_seen
+from workbench.device.schema.row import FROM_FILE, Row
+from workbench.device.system.storage import cache_dir, key_of, read_checked, write_text
 from workbench.models.source import Source, key_of_weights
-from workbench.schema.artifact import ArtifactFile, content_sha256
-from workbench.schema.record import FROM_FILE, Record
-from workbench.system.storage import cache_dir, key_of, read_checked, write_text
 
 
 def remember_origin(source: Source | ArtifactFile) -> str | None:
@@ -24,7 +24,7 @@ def remember_origin(source: Source | ArtifactFile) -> str | None:
     return origin
 
 
-def changed_origin(record: Record) -> Path | None:
+def changed_origin(record: Row) -> Path | None:
     """Where other weights now lie. Moved or deleted ones outdate nothing."""
     if not (record.origin and record.model_key and record.artifact):
         return None
@@ -40,3 +40,14 @@ def changed_origin(record: Record) -> Path | None:
 
 def _pointer(origin: str) -> Path:
     return cache_dir() / "artifacts" / "origins" / origin
+
+
+def changed_file(record: Row) -> Path | None:
+    """The user's file or weights behind the row, if other bytes lie there now.
+
+    A damaged export outdates nothing, because it is only the cache's, and can be made again.
+    """
+    if record.model_key:
+        return changed_origin(record)
+    seen = last_seen(record.artifact) if record.artifact else None
+    return seen.path if seen and seen.path.exists() and not seen.is_intact() else None

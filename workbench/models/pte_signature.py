@@ -9,9 +9,9 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from flatbuffers import number_types, table
 
+from workbench.device.schema.artifact import TensorSpec
+from workbench.device.schema.precision import FULL
 from workbench.models.signature import Signature
-from workbench.schema.artifact import TensorSpec
-from workbench.schema.precision import FULL
 
 _DTYPES = {"BYTE": "uint8", "CHAR": "int8", "SHORT": "int16", "INT": "int32", "LONG": "int64"}
 _DTYPES |= {"HALF": "float16", "FLOAT": "float32", "DOUBLE": "float64"}

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench.datasets.classes import COCO_CLASSES
+from workbench.device.system.errors import InputError
 from workbench.models.catalogue import RFDETR_PROCESSING
 from workbench.models.families import mask_coefficients
 from workbench.models.signature import Signature
-from workbench.system.errors import InputError
-from workbench.system.validation import read_yaml
+from workbench.system.yaml_text import read_yaml
 
 RFDETR_QUERIES = 300
 

@@ -12,10 +12,10 @@ from rfdetr.export.prepare import prepare_export_graph
 from rfdetr.utilities.io import _safe_torch_load
 
 from workbench.datasets.classes import COCO_CLASSES
+from workbench.device.system.errors import InputError, SizeError, UnavailableError
 from workbench.models.catalogue import CATALOGUE, RFDETR_PROCESSING
 from workbench.models.loading import perturb
 from workbench.models.source import PLUS_LICENCE, Source
-from workbench.system.errors import InputError, SizeError, UnavailableError
 
 # What rfdetr takes from a checkpoint's `model_config` alone, though older checkpoints have them in `args`.
 TRAINING_SETTINGS = ("resolution", "num_select", "num_queries", "dec_layers", "num_windows", "patch_size")

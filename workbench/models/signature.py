@@ -4,11 +4,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from workbench.schema.artifact import TensorSpec
-from workbench.schema.format import FORMATS
-from workbench.schema.precision import FULL
-from workbench.system.errors import UnusableModelError
-from workbench.system.storage import function_named
+from workbench.device.schema.artifact import TensorSpec
+from workbench.device.schema.format import FORMATS
+from workbench.device.schema.precision import FULL
+from workbench.device.system.errors import UnusableModelError
+from workbench.device.system.storage import function_named
 
 
 class Signature(BaseModel):

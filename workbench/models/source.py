@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workbench.device.schema.artifact import content_sha256
+from workbench.device.schema.manifest import manifest_path
+from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.progress import say
+from workbench.device.system.storage import key_of
 from workbench.models.catalogue import CATALOGUE, TRANSFORMERS_FAMILIES
 from workbench.models.spec import HUB_PREFIX, Spec, size_label, split_method
-from workbench.schema.artifact import content_sha256
-from workbench.schema.manifest import manifest_path
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.progress import say
-from workbench.system.storage import key_of
-from workbench.system.validation import read_yaml
+from workbench.system.yaml_text import read_yaml
 
 PLUS_LICENCE = "whose licence needs a Roboflow plan. If you hold one: `pip install rfdetr[plus]`."
 

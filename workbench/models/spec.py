@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from workbench.device.schema.format import PROGRAM_SUFFIXES
+from workbench.device.schema.manifest import MAX_SIDE
+from workbench.device.system.errors import InputError, unknown
+from workbench.device.system.storage import home_expanded
 from workbench.models.catalogue import CATALOGUE
-from workbench.schema.format import PROGRAM_SUFFIXES
-from workbench.schema.manifest import MAX_SIDE
-from workbench.system.errors import InputError, unknown
-from workbench.system.storage import home_expanded
 
 HUB_PREFIX = "hf:"
 CHECKPOINT_SUFFIXES = (".pth", ".ckpt")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 Shape = Sequence[int | None]
 

@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from workbench.device.schema.manifest import Processing
+from workbench.device.system.errors import InputError, unknown
+from workbench.processing.boxes import Detections
 from workbench.processing.columns import Shape, check_columns, named_columns, spare_columns, table_shapes
 from workbench.processing.geometry import place
 from workbench.processing.nms import suppress
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Processing
-from workbench.system.errors import InputError, unknown
 
 # Ultralytics validates with these.
 MIN_SCORE = 0.001

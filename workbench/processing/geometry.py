@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workbench.schema.manifest import Processing
+from workbench.device.schema.manifest import Processing
 
 
 class Placement(NamedTuple):

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image
 
+from workbench.device.schema.manifest import Processing
+from workbench.device.system.hardware import usable_cores
 from workbench.processing.geometry import Placement, place
 from workbench.processing.shrinking import BLOCK, shrunk_rows
-from workbench.schema.manifest import Processing
-from workbench.system.hardware import usable_cores
 
 LETTERBOX_GREY = 114
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as OpenCV and Pillow make grey

@@ -1,19 +1,20 @@
 """Image files as the RGB pixels that a person labelling them saw."""
 
+import hashlib
 import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from workbench.system.errors import InputError
-from workbench.system.progress import say_once
-from workbench.system.storage import home_expanded
+from workbench.device.system.errors import InputError
+from workbench.device.system.progress import say_once
+from workbench.device.system.storage import home_expanded
 
 ExifPolicy = Literal["apply", "ignore"]
 # A path, the bytes of a file, a Pillow image, or (height, width, 3) RGB uint8.
@@ -133,3 +134,20 @@ def _rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+class PhotoFile(NamedTuple):
+    """A photo as a child gets it: a path on this machine, or the bytes for another."""
+
+    source: Path | bytes
+    sha256: str
+    exif: ExifPolicy
+
+    def content(self) -> bytes:
+        return self.source.read_bytes() if isinstance(self.source, Path) else self.source
+
+    def pixels(self) -> np.ndarray:
+        if hashlib.sha256(content := self.content()).hexdigest() != self.sha256:
+            name = self.source if isinstance(self.source, Path) else "A photo"
+            raise InputError(f"{name} changed while the sweep was running. Run it again.")
+        return read_photo(content, self.exif)

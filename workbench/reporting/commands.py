@@ -10,10 +10,9 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.frame import folder_of, record_of
+from workbench.analysis.options import Limits, ReportOptions, stored_options
 from workbench.analysis.wording import folder_labels
-from workbench.schema.options import Limits, ReportOptions
-from workbench.schema.results_folder import ResultsFolder
-from workbench.schema.row_id import RowId
+from workbench.device.schema.row import RowId
 
 STARTED_IN = "WORKBENCH_STARTED_IN"  # tells a rendering kernel the folder in which the user stands
 
@@ -33,7 +32,7 @@ def run_command(recorded: str, options: ReportOptions) -> str:
 
 
 def report_command(runs: pd.DataFrame, options: ReportOptions) -> str:
-    stored = ResultsFolder(folder_of(runs.iloc[0])).options()
+    stored = stored_options(folder_of(runs.iloc[0]))
     return shlex.join(
         ["workbench", "report", *_folders(runs).values(), *_flags(options, stored, ReportOptions.model_fields)]
     )
@@ -42,7 +41,7 @@ def report_command(runs: pd.DataFrame, options: ReportOptions) -> str:
 def ship_command(row: pd.Series, runs: pd.DataFrame, options: ReportOptions) -> str:
     """It names the row, so that no later report or sweep can lead it to another."""
     flags = [word for name, value in RowId.of(row)._asdict().items() for word in _flag(name, str(value))]
-    flags += _flags(options, ResultsFolder(folder_of(row)).options(), Limits.model_fields)
+    flags += _flags(options, stored_options(folder_of(row)), Limits.model_fields)
     return shlex.join(["workbench", "ship", _folders(runs)[folder_of(row)], *flags, "--out", "deploy"])
 
 

@@ -14,6 +14,10 @@ from workbench.analysis.failures import error_costs
 from workbench.analysis.frame import record_of
 from workbench.analysis.operators import PLAIN
 from workbench.analysis.wording import rounded, row_label
+from workbench.device.schema import latency
+from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import IDENTITY
+from workbench.device.system.errors import InputError
 from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points
 from workbench.reporting.style import (
@@ -29,10 +33,6 @@ from workbench.reporting.style import (
     set_title,
     shortened,
 )
-from workbench.schema import latency
-from workbench.schema.precision import FULL
-from workbench.schema.row_id import IDENTITY
-from workbench.system.errors import InputError
 
 CLASSES_SHOWN = 20
 

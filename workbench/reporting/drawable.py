@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from workbench.schema.precision import FULL
-from workbench.system.errors import InputError
+from workbench.device.schema.precision import FULL
+from workbench.device.system.errors import InputError
 
 NAMES = ["model", "runtime", "host", "family", "data", "weights", "record", "measured_at"]
 TEXTS = dict.fromkeys(NAMES, "") | {"precision": FULL, "status": "ok"}

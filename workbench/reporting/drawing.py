@@ -10,16 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from workbench.analysis.frame import as_row, record_of
-from workbench.measure import jobs
-from workbench.processing.photos import ExifPolicy, pixels_of, read_photo
+from workbench.device.detector import detect
+from workbench.device.schema.artifact import locate
+from workbench.device.system.errors import InputError
+from workbench.device.system.hardware import usable_cores
+from workbench.device.system.host import using_host
+from workbench.device.system.storage import file_sha256, home_expanded
+from workbench.device.system.worker import Worker
+from workbench.processing.boxes import BOX, Detections
+from workbench.processing.photos import ExifPolicy, PhotoFile, pixels_of, read_photo
 from workbench.reporting.style import PALETTE, new_axes, plain
-from workbench.schema.artifact import locate
-from workbench.schema.detections import BOX, Detections
-from workbench.system.errors import InputError
-from workbench.system.hardware import usable_cores
-from workbench.system.host import using_host
-from workbench.system.storage import file_sha256, home_expanded
-from workbench.system.worker import Worker
 
 CONFIDENT = 0.5
 
@@ -33,9 +33,9 @@ def show(
     if record.status != "ok" or record.artifact is None:
         raise InputError(f"{row.model} on {row.runtime} is {row.status}: {row.cause}")
     pixels, manifest = read_photo(path, exif), record.artifact.manifest
-    photos = [jobs.PhotoFile(path, file_sha256(path), exif)]
+    photos = [PhotoFile(path, file_sha256(path), exif)]
     with using_host(alone=False), Worker() as worker:
-        [found] = worker.stream(jobs.detect, locate(record.artifact), record.runtime, usable_cores(), photos)
+        [found] = worker.stream(detect, locate(record.artifact), record.runtime, usable_cores(), photos)
     found = found.above(min_score)
     if manifest.classes:  # the other slots are padding or background
         found = found[np.isin(found.classes, list(manifest.classes))]

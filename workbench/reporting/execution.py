@@ -15,9 +15,9 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbconvert import HTMLExporter
 from nbconvert.preprocessors import TagRemovePreprocessor
 
+from workbench.device.system.errors import InputError
 from workbench.reporting.commands import STARTED_IN
 from workbench.reporting.notes import markdown_html
-from workbench.system.errors import InputError
 
 NOTEBOOK_ONLY = "notebook-only"  # the tag of cells that a report neither runs nor shows
 INLINE_PLOTS = "module://matplotlib_inline.backend_inline"

@@ -11,12 +11,12 @@ from workbench.analysis.frame import as_row, folder_of, load, record_of
 from workbench.analysis.gaps import gap_sentence, share_outside
 from workbench.analysis.operators import group_shares, operator_table
 from workbench.analysis.wording import counted, rounded
-from workbench.measure.machines import ThisMachine, profile_alone
+from workbench.device.schema.artifact import locate
+from workbench.device.schema.row import Row
+from workbench.device.system.errors import InputError, stoppable
+from workbench.device.timing.machines import ThisMachine, profile_alone
 from workbench.reporting.detail_plots import plot_groups
-from workbench.schema.artifact import locate
-from workbench.schema.record import Record
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
-from workbench.system.errors import InputError, stoppable
 
 NOTABLE_OVERHEAD = 0.2
 
@@ -85,12 +85,12 @@ def explain(row: Any) -> Explanation:
     )
 
 
-def _operators(record: Record, latency_ms: float) -> pd.DataFrame:
+def _operators(record: Row, latency_ms: float) -> pd.DataFrame:
     operators = operator_table(record)
     return operators.assign(profiled_ms=operators.ms, ms=operators.share * latency_ms)
 
 
-def _profiled(row: Any) -> Record:
+def _profiled(row: Any) -> Row:
     record = record_of(row)
     if record.profile is not None or record.artifact is None:
         return record

@@ -10,16 +10,16 @@ from matplotlib.lines import Line2D
 
 from workbench.analysis.budget import fits, latency_columns, limits_of
 from workbench.analysis.frame import dataset_keys, record_of
+from workbench.analysis.options import Limits
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.wording import counted
+from workbench.device.schema.precision import FULL
+from workbench.device.system.errors import InputError
+from workbench.device.system.validation import documented_by, validated
 from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points, spread_markers
 from workbench.reporting.style import FAINT, INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
-from workbench.schema.options import Limits
-from workbench.schema.precision import FULL
 from workbench.scoring import bootstrap
-from workbench.system.errors import InputError
-from workbench.system.validation import documented_by, validated
 
 AP = ("ap", "ap_low", "ap_high")
 PALE = 0.35

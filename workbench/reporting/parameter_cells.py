@@ -11,8 +11,8 @@ from typing import Any
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from workbench.system.errors import unknown
-from workbench.system.progress import in_batch, say_once
+from workbench.device.system.errors import unknown
+from workbench.device.system.progress import in_batch, say_once
 
 HEADING = re.compile(r"^# Parameters\b", re.MULTILINE)
 

@@ -12,14 +12,13 @@ from papermill.parameterize import parameterize_notebook
 from workbench.analysis import stored_verdict
 from workbench.analysis.class_thresholds import Target
 from workbench.analysis.frame import load, record_of
+from workbench.analysis.options import ReportOptions, stored_options
+from workbench.device.system.errors import InputError, stoppable
+from workbench.device.system.progress import say
+from workbench.device.system.storage import NOTEBOOKS, file_sha256, home_expanded, key_of, write_text
+from workbench.device.system.validation import documented_by, validated
+from workbench.device.system.worker import Worker, WorkerError
 from workbench.reporting.parameter_cells import assignments
-from workbench.schema.options import ReportOptions
-from workbench.schema.results_folder import ResultsFolder
-from workbench.system.errors import InputError, stoppable
-from workbench.system.progress import say
-from workbench.system.storage import NOTEBOOKS, file_sha256, home_expanded, key_of, write_text
-from workbench.system.validation import documented_by, validated
-from workbench.system.worker import Worker, WorkerError
 from workbench.system.written import Written
 
 RELEASED_DEFAULT = "ap_tolerance = 0.1  # AP points to give up for a faster row\n"  # an unedited line, in older copies
@@ -42,7 +41,7 @@ def report(
     runs = load(paths)  # so that a bad folder gives its own message, and not a notebook's traceback
     source = home_expanded(notebook) if notebook else NOTEBOOKS / "sweep.ipynb"
     cells = _read(source)
-    chosen = validated(ReportOptions, ResultsFolder(paths[0]).options().overridden(options))
+    chosen = validated(ReportOptions, stored_options(paths[0]).overridden(options))
     if Target.of(chosen) and not any(
         (accuracy := record_of(row).accuracy) and accuracy.class_curves for row in runs.itertuples()
     ):

@@ -9,11 +9,11 @@ import pandas as pd
 
 import workbench
 from workbench.analysis.frame import load
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.stored_verdict import StoredVerdict
+from workbench.device.system.errors import InputError
+from workbench.device.system.validation import validated
 from workbench.reporting.sections import Report
-from workbench.schema.options import ReportOptions
-from workbench.system.errors import InputError
-from workbench.system.validation import validated
 
 
 class ReportKernel:

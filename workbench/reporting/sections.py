@@ -8,11 +8,11 @@ from typing import ClassVar
 import pandas as pd
 from IPython.display import HTML, display
 
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.panels import Panel, panels_of
 from workbench.reporting.answers import caveats, choice, hosts, precisions, provenance, sizes, speed, weakness
 from workbench.reporting.markup import Parts, tag
 from workbench.reporting.side_files import save_files
-from workbench.schema.options import ReportOptions
 
 NO_LIMITS = ReportOptions.model_validate({})
 

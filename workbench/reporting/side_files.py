@@ -6,13 +6,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench.analysis.frame import write_csv
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.panels import Panel
+from workbench.device.system.storage import replacing, write_text
 from workbench.reporting import tables
 from workbench.reporting.main_plot import plot, plot_height
 from workbench.reporting.style import WIDTH, image_bytes
-from workbench.schema.options import ReportOptions
 from workbench.system.markdown import markdown_text
-from workbench.system.storage import replacing, write_text
 
 
 def save_files(runs: pd.DataFrame, panels: list[Panel], options: ReportOptions, folder: Path) -> None:

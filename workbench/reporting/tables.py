@@ -10,10 +10,10 @@ from workbench.analysis.budget import latency_columns
 from workbench.analysis.comparison import BASELINE, TOO_CLOSE, Contrast, contrast, plain_choices
 from workbench.analysis.frame import as_runs
 from workbench.analysis.wording import folder_labels, rounded
+from workbench.device.schema.precision import FULL
+from workbench.device.system.errors import InputError
 from workbench.reporting.latex import TextTable
 from workbench.runtimes import RUNTIMES
-from workbench.schema.precision import FULL
-from workbench.system.errors import InputError
 from workbench.system.markdown import markdown_text
 
 RATIO = f"Ratio to {BASELINE}"

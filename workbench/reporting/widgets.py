@@ -10,17 +10,17 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench.analysis.frame import as_runs, dataset_keys, deciding
+from workbench.analysis.options import Limits
 from workbench.analysis.panels import panels_of
 from workbench.analysis.recommendation import recommend
 from workbench.analysis.stored_verdict import options_for
 from workbench.analysis.wording import row_label
+from workbench.device.system.errors import InputError
+from workbench.device.system.validation import documented_by, validated
 from workbench.reporting.main_plot import plot, plot_height
 from workbench.reporting.marked_photos import View, photo_figure, worst_first
 from workbench.reporting.style import WIDTH, image_bytes
-from workbench.schema.options import Limits
 from workbench.scoring.mistakes import KINDS
-from workbench.system.errors import InputError
-from workbench.system.validation import documented_by, validated
 
 SCREEN_DPI = 100
 ANY = "any"

@@ -3,9 +3,9 @@
 import importlib
 from dataclasses import dataclass
 
+from workbench.device.schema.format import MODULE, ONNX, PTE, Format
+from workbench.device.schema.precision import PRECISIONS
 from workbench.runtimes.protocol import Session
-from workbench.schema.format import MODULE, ONNX, PTE, Format
-from workbench.schema.precision import PRECISIONS
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench.device.schema.artifact import ArtifactFile, TensorSpec
+from workbench.device.system.errors import UnavailableError
 from workbench.runtimes.protocol import OUTSIDE, OperatorTime, Session
-from workbench.schema.artifact import ArtifactFile, TensorSpec
-from workbench.system.errors import UnavailableError
 
 # From 1.6 on this keeps torch out of the process, and so out of the measured memory.
 os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from workbench.device.schema.artifact import ArtifactFile, TensorSpec
 from workbench.runtimes.protocol import OperatorTime, Session
-from workbench.schema.artifact import ArtifactFile, TensorSpec
 
 _DTYPES = {"float": "float32", "double": "float64"}
 

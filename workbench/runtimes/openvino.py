@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from workbench.device.schema.artifact import ArtifactFile, TensorSpec
+from workbench.device.system.errors import UnavailableError
 from workbench.runtimes.protocol import OperatorTime, Session
-from workbench.schema.artifact import ArtifactFile, TensorSpec
-from workbench.system.errors import UnavailableError
 
 # Importing OpenVINO's model converter, which is not needed here, sends usage statistics.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]

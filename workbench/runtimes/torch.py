@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from workbench.device.schema.artifact import ArtifactFile, TensorSpec
 from workbench.runtimes.protocol import Session
-from workbench.schema.artifact import ArtifactFile, TensorSpec
 
 
 class TorchSession(Session):

@@ -4,7 +4,7 @@ import numpy as np
 from pycocotools.mask import iou
 from scipy.optimize import linear_sum_assignment
 
-from workbench.schema.detections import Detections
+from workbench.processing.boxes import Detections
 
 
 def box_overlaps(first: np.ndarray, second: np.ndarray, crowds: bool = False) -> np.ndarray:

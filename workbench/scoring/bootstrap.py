@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from workbench.schema.accuracy import Resamples
+from workbench.device.schema.accuracy import Resamples
+from workbench.device.system.errors import InputError
 from workbench.scoring.scores import ClassMatches, Matches
-from workbench.system.errors import InputError
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
 METHOD = 2

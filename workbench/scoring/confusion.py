@@ -8,8 +8,8 @@ from scipy.optimize import linear_sum_assignment
 
 from workbench.datasets.annotations import CLASS
 from workbench.datasets.dataset import Dataset
-from workbench.schema.detections import Detections
-from workbench.schema.notice import Kind, Notice
+from workbench.device.schema.notice import Kind, Notice
+from workbench.processing.boxes import Detections
 from workbench.scoring.agreement import box_overlaps
 from workbench.scoring.scores import evaluate
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from workbench.datasets.annotations import CLASS, CROWD, IGNORED
 from workbench.datasets.dataset import Dataset
-from workbench.schema.accuracy import Confusion, Errors
-from workbench.schema.detections import Detections
+from workbench.device.schema.accuracy import Confusion, Errors
+from workbench.processing.boxes import Detections
 from workbench.scoring.agreement import box_overlaps
 from workbench.scoring.bootstrap import class_ap
 

@@ -13,11 +13,11 @@ from workbench.datasets.classes import first_few, match_model
 from workbench.datasets.coco_fields import Prediction, check_box_convention, read_json, validated
 from workbench.datasets.dataset import ANY_OBJECT, Dataset, open_dataset
 from workbench.datasets.layouts.paths import parts_of, portable
-from workbench.schema.detections import Detections
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import home_expanded
+from workbench.processing.boxes import Detections
 from workbench.scoring.confusion import swapped_names
 from workbench.scoring.scores import evaluate
-from workbench.system.errors import InputError
-from workbench.system.storage import home_expanded
 
 
 def score_file(

@@ -12,8 +12,8 @@ from pycocotools.cocoeval import COCOeval
 
 from workbench.datasets.annotations import AREA, CLASS, CROWD, IGNORED
 from workbench.datasets.dataset import Dataset
-from workbench.schema.detections import Detections
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
+from workbench.processing.boxes import Detections
 
 METRICS = (
     "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",

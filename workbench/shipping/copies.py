@@ -4,11 +4,11 @@ import itertools
 import shutil
 from pathlib import Path
 
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.manifest import Manifest, manifest_path
-from workbench.system.errors import InputError
-from workbench.system.progress import say
-from workbench.system.storage import file_sha256, file_stem, key_of, replacing, write_text
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest, manifest_path
+from workbench.device.system.errors import InputError
+from workbench.device.system.progress import say
+from workbench.device.system.storage import file_sha256, file_stem, key_of, replacing, write_text
 
 NO_FILE = "Eager PyTorch has no file to ship."
 SIGNATURE = "# Exporting again keeps any edit to this file. Unedited: "

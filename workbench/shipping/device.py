@@ -8,16 +8,14 @@ from collections.abc import Collection, Sequence
 from importlib.metadata import files
 from pathlib import Path
 
-import pandas as pd
-
-from workbench.schema.record import Record
+from workbench.device.schema.row import Row
+from workbench.device.system.host import Host, library_versions
+from workbench.device.system.progress import say
 from workbench.shipping.device_files import write_program
-from workbench.shipping.ship import write_shipment
 from workbench.shipping.ssh import Connection, DeviceError, connected, last_line
-from workbench.system.host import Host, library_versions
-from workbench.system.progress import say
+from workbench.shipping.writing import write_shipment
 
-DESCRIBE = "from workbench.measure.this_host import describe_host; print(describe_host().model_dump_json())"
+DESCRIBE = "from workbench.device.system.host import describe_host; print(describe_host().model_dump_json())"
 INSTALL = ["install", "--no-deps", "--only-binary", ":all:", "--no-cache-dir", "--disable-pip-version-check"]
 
 
@@ -32,7 +30,7 @@ def prepare_device(name: str, runtimes: Collection[str]) -> Host:
         return Host.model_validate_json(last_line(output))
 
 
-def bench_on_device(name: str, runs: pd.DataFrame, threads: Sequence[int], photo: Path, seconds: float) -> list[Record]:
+def bench_on_device(name: str, runs: Sequence[Row], threads: Sequence[int], photo: Path, seconds: float) -> list[Row]:
     """The records that `bench.py` writes for these rows' files."""
     with tempfile.TemporaryDirectory() as scratch:
         write_shipment(runs, folder := Path(scratch) / "shipped")
@@ -44,7 +42,7 @@ def bench_on_device(name: str, runs: pd.DataFrame, threads: Sequence[int], photo
             _, output = device.python_output("bench.py", *options, "--out", "results")
             if not (records := device.call("read", "results/records/*.json")):
                 raise DeviceError(f"The timing failed on {name}: {last_line(output)}")
-    return sorted(map(Record.model_validate_json, records), key=lambda record: record.position)
+    return sorted(map(Row.model_validate_json, records), key=lambda record: record.position)
 
 
 def _set_up(device: Connection, folder: Path) -> None:

@@ -10,24 +10,20 @@ import jinja2
 
 from workbench.analysis.class_thresholds import Target, class_thresholds
 from workbench.analysis.frame import record_of
+from workbench.device.shipped.check import tolerance_of
+from workbench.device.shipped.shipment import ShippedRow
+from workbench.device.system.storage import PACKAGE, file_sha256, write_text
 from workbench.runtimes import RUNTIMES
-from workbench.shipping.check import tolerance_of
 from workbench.shipping.requirements import FOR_VIDEO, pythons, requirements
-from workbench.shipping.shipment import ShippedRow
 from workbench.system.markdown import markdown_text
-from workbench.system.storage import PACKAGE, file_sha256, write_text
 
 TEMPLATES = Path(__file__).with_name("scripts")
-CODE = ["__init__", "detector", "system/*", "schema/*", "processing/*", "runtimes/__init__", "runtimes/protocol"]
-CODE += [f"measure/{name}" for name in ("__init__", "disturbance", "jobs", "machines", "rounds", "stopwatch")]
-CODE += ["measure/this_host", "measure/side_by_side"]
-CODE += [f"shipping/{name}" for name in ("__init__", "check", "device_sweep", "shipment", "shipped_detector")]
-CODE += [f"shipping/{name}" for name in ("boxes_on_photo", "detect_inputs", "video")]
+CODE = ["__init__", "device/**/*", "processing/*", "runtimes/*"]
 
 
 def write_program(folder: Path, runtimes: Collection[str], measured: Mapping[str, str]) -> None:
     """All that does not depend on the models. `runtimes` are the libraries' names."""
-    for pattern in [*CODE, *(f"runtimes/{library}" for library in runtimes)]:
+    for pattern in CODE:
         for source in PACKAGE.glob(f"{pattern}.py"):
             (target := folder / source.relative_to(PACKAGE.parent)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import filelock
 
-from workbench.shipping.shipment import INDEX, Shipment
-from workbench.system.errors import InputError
-from workbench.system.storage import cache_dir, file_sha256, key_of, read_checked
+from workbench.device.shipped.shipment import INDEX, Shipment
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import cache_dir, file_sha256, key_of, read_checked
 
 SCRATCH = ".ship.partial"
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # from Linux's headers

@@ -8,18 +8,17 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.budget import fits
-from workbench.analysis.frame import load, named
+from workbench.analysis.frame import load, named, record_of
+from workbench.analysis.options import TARGETS, ReportOptions, stored_options
 from workbench.analysis.panels import panels_of
 from workbench.analysis.stored_verdict import Decision, StoredVerdict
+from workbench.device.schema.row import RowId
+from workbench.device.system.errors import InputError
+from workbench.device.system.progress import say
+from workbench.device.system.validation import validated
 from workbench.runtimes import RUNTIMES
-from workbench.schema.options import TARGETS, ReportOptions
-from workbench.schema.results_folder import ResultsFolder
-from workbench.schema.row_id import RowId
 from workbench.shipping.copies import NO_FILE
-from workbench.shipping.ship import how_to_remake, measured_file
-from workbench.system.errors import InputError
-from workbench.system.progress import say
-from workbench.system.validation import validated
+from workbench.shipping.writing import how_to_remake, measured_file
 
 
 def rows_to_ship(
@@ -39,7 +38,7 @@ def rows_to_ship(
         sentence, says_ship = verdict.decision.text, verdict.decision.ship
     else:
         runs = named(load(folders), names)
-        options = validated(ReportOptions, ResultsFolder(folders[0]).options().overridden(limits))
+        options = validated(ReportOptions, stored_options(folders[0]).overridden(limits))
         advice = _advice(runs, options)
         best, sentence, says_ship = advice.best, str(advice), advice.says_ship
     if not says_ship:
@@ -55,14 +54,16 @@ def rows_to_ship(
 def _of_the_verdict(decision: Decision, runs: pd.DataFrame, again: str) -> pd.Series:
     if (chosen := decision.best) is None:
         for row in runs[runs.stale].itertuples():
-            measured_file(row)
+            measured_file(record_of(row))
         raise InputError(decision.text)
     name = f"The report names {chosen.model} on {chosen.runtime}"
     if not (same := [row for _, row in runs.iterrows() if RowId.of(row) == RowId.of(chosen)]):
-        raise InputError(f"{name}, whose record is gone. {how_to_remake(runs.iloc[0])}\nOr decide without it: {again}")
+        raise InputError(
+            f"{name}, whose record is gone. {how_to_remake(record_of(runs.iloc[0]))}\nOr decide without it: {again}"
+        )
     if not RUNTIMES[chosen.runtime].format.inspector:
         raise InputError(f"{name}. {NO_FILE} Choose another with --runtime.")
-    measured_file(same[0])
+    measured_file(record_of(same[0]))
     if same[0].artifact_sha256 != chosen.artifact_sha256 or same[0].stale:
         raise InputError(f"{name}, and that model has been replaced since. This decides again:\n  {again}")
     return same[0]
@@ -70,7 +71,7 @@ def _of_the_verdict(decision: Decision, runs: pd.DataFrame, again: str) -> pd.Se
 
 def _advice(runs: pd.DataFrame, options: ReportOptions) -> Any:
     if len(runs) == 1:
-        measured_file(runs.iloc[0])  # says why it cannot be shipped, before any limit does
+        measured_file(record_of(runs.iloc[0]))  # says why it cannot be shipped, before any limit does
     if not (has_file := _has_file(runs)).any():
         raise InputError(NO_FILE)
     if not has_file.all():
@@ -81,7 +82,7 @@ def _advice(runs: pd.DataFrame, options: ReportOptions) -> Any:
         raise InputError(f"These results have a verdict for each of: {titles}. Pick one, as with --host or --model.")
     if panels[0].advice.best is None:
         for row in runs[runs.stale & has_file].itertuples():
-            measured_file(row)
+            measured_file(record_of(row))
         raise InputError(str(panels[0].advice))
     return panels[0].advice
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.progress import say, say_once
 from workbench.shipping.device_files import TEMPLATES, hashes_in
 from workbench.shipping.requirements import OLDEST_PYTHON
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.progress import say, say_once
 
 GREETING = "detector-workbench"
 # The only text that the device's shell ever sees. It suits any shell, and any Python 3.

@@ -6,17 +6,17 @@ import pandas as pd
 
 from workbench.analysis.wording import listing
 from workbench.datasets.dataset import Dataset, pending_downloads
+from workbench.device.schema.row import IDENTITY
+from workbench.device.system.errors import status_of
 from workbench.export.recipe import Recipe
 from workbench.models.source import Source
 from workbench.models.spec import Spec, size_label
-from workbench.schema.row_id import IDENTITY
 from workbench.sweeps.machines_and_data import connect, open_data
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search import ladders
 from workbench.sweeps.step1_plan import Plan, make_plan
 from workbench.sweeps.step2_recipes import find_weights
-from workbench.system.errors import status_of
 
 
 def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:

@@ -8,24 +8,24 @@ from typing import Any
 from pydantic import RootModel
 
 from workbench.datasets.dataset import Dataset
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.format import ONNX
+from workbench.device.schema.notice import Notice
+from workbench.device.schema.precision import FULL
+from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.hardware import usable_cores
+from workbench.device.system.host import library_versions, this_cpu, using_host
+from workbench.device.system.progress import say
+from workbench.device.system.storage import cache_dir, key_of, read_checked, source_key, write_text
+from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.export.checking import check_against_onnxruntime
 from workbench.export.recipe import Recipe
 from workbench.measure.setup_trials import check_setup
 from workbench.models.source import Source
 from workbench.runtimes import RUNTIMES
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.format import ONNX
-from workbench.schema.notice import Notice
-from workbench.schema.precision import FULL
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.step1_plan import Plan
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.hardware import usable_cores
-from workbench.system.host import library_versions, this_cpu, using_host
-from workbench.system.progress import say
-from workbench.system.storage import cache_dir, key_of, read_checked, source_key, write_text
-from workbench.system.worker import StandingWorker, WorkerError
 
 
 def is_users_module(recipe: Recipe) -> bool:

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from workbench.measure.this_host import describe_host
+from workbench.device.system.errors import UnavailableError
+from workbench.device.system.host import describe_host
+from workbench.device.system.progress import say
 from workbench.shipping.copies import NO_FILE, Copies
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.step1_plan import make_plan
 from workbench.sweeps.step2_recipes import find_weights
 from workbench.sweeps.step3_export import export_missing
-from workbench.system.errors import UnavailableError
-from workbench.system.progress import say
 
 
 def export_to(settings: Settings, folder: Path) -> list[tuple[Variant, Path | Exception]]:

@@ -5,16 +5,16 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.format import ONNX, PROGRAM_SUFFIXES, PTE
+from workbench.device.schema.precision import FLOATS, FULL, PRECISIONS
+from workbench.device.system.errors import InputError, UnavailableError, UnusableModelError
+from workbench.device.system.worker import StandingWorker
 from workbench.models.exported_files import open_file
 from workbench.models.spec import CHECKPOINT_SUFFIXES, Spec, size_label, split_method
 from workbench.runtimes import RUNTIMES, Runtime
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.format import ONNX, PROGRAM_SUFFIXES, PTE
-from workbench.schema.precision import FLOATS, FULL, PRECISIONS
 from workbench.sweeps.planned_variant import Failure, Ready, State, Variant
 from workbench.sweeps.settings import Settings
-from workbench.system.errors import InputError, UnavailableError, UnusableModelError
-from workbench.system.worker import StandingWorker
 
 CONVERTS = "executorch"  # the runtime for which an ONNX file is converted
 

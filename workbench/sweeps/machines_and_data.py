@@ -1,10 +1,10 @@
 """The machines and the photos that a sweep's steps share."""
 
 from workbench.datasets.dataset import Dataset, open_dataset
-from workbench.measure.jobs import PhotoFile
-from workbench.measure.machines import Machines, ThisMachine
+from workbench.device.system.errors import InputError
+from workbench.device.timing.machines import Machines, ThisMachine
+from workbench.processing.photos import PhotoFile
 from workbench.sweeps.settings import Settings
-from workbench.system.errors import InputError
 
 STAGE_SECONDS = 1800
 

@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.notice import Notice
+from workbench.device.schema.row import RowId, SizeSearch
+from workbench.device.system.host import Host
 from workbench.export.recipe import Recipe
 from workbench.models.source import Source
 from workbench.runtimes import Runtime
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.notice import Notice
-from workbench.schema.row_id import RowId
-from workbench.schema.search import SizeSearch
-from workbench.system.host import Host
 
 
 class Ready(NamedTuple):

@@ -9,16 +9,17 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, FailFast, Field, model_validator
 
+from workbench.analysis.options import Count, Positive, ReportOptions
+from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import home_expanded, key_of
+from workbench.device.system.validation import one_of, validated
 from workbench.lowering.convolution_forms import CHOICES
 from workbench.models.custom import Model
 from workbench.models.spec import parse_spec, rebase
 from workbench.processing.photos import ExifPolicy
 from workbench.runtimes import RUNTIMES
-from workbench.schema.options import Count, Positive, ReportOptions
-from workbench.schema.precision import FULL, PRECISIONS
-from workbench.system.errors import InputError
-from workbench.system.storage import home_expanded, key_of
-from workbench.system.validation import one_of, parse_yaml, read_yaml, validated
+from workbench.system.yaml_text import parse_yaml, read_yaml
 
 EXPORTED = [name for name, precision in PRECISIONS.items() if precision.exported]
 MAX_ROWS = 1000

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.host import Host
+from workbench.device.system.worker import StandingWorker
 from workbench.models.custom import Model
 from workbench.models.source import Source, sources_of, transformers_config
 from workbench.models.spec import Spec, parse_spec
 from workbench.runtimes import RUNTIMES, Runtime
-from workbench.schema.precision import PRECISIONS
 from workbench.sweeps.given_files import file_variants, not_offered, program_files, why_no_row
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.settings import Settings, check_row_count
-from workbench.system.errors import InputError, UnavailableError
-from workbench.system.host import Host
-from workbench.system.worker import StandingWorker
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from workbench.datasets.classes import COCO_CLASSES, has_class
 from workbench.datasets.dataset import Dataset, has_train_split, open_calibration
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.precision import PRECISIONS
+from workbench.device.schema.row import FROM_FILE
+from workbench.device.system.errors import InputError, UnavailableError, unknown
+from workbench.device.system.hardware import usable_cores
+from workbench.device.system.host import this_cpu
+from workbench.device.system.progress import say_once
+from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.export.recipe import Budget, Recipe
 from workbench.lowering.convolution_forms import AUTO, rule_for
 from workbench.models.custom import Model
 from workbench.models.source import Source, transformers_config, weights_key, weights_path
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.precision import PRECISIONS
-from workbench.schema.record import FROM_FILE
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
 from workbench.sweeps.step1_plan import Plan
-from workbench.system.errors import InputError, UnavailableError, unknown
-from workbench.system.hardware import usable_cores
-from workbench.system.host import this_cpu
-from workbench.system.progress import say_once
-from workbench.system.worker import StandingWorker, WorkerError
 
 UNTRAINED_CALIBRATION_PHOTOS = 4
 NO_CALIBRATION = "int8 needs `calibration`: a folder of photos like the scored ones, but not the same."

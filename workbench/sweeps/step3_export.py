@@ -5,16 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from workbench.datasets.dataset import Dataset
+from workbench.device.schema.precision import FULL
+from workbench.device.system.progress import progress
+from workbench.device.system.worker import StandingWorker
 from workbench.export.pool import export_all
 from workbench.export.recipe import Recipe
-from workbench.schema.precision import FULL
 from workbench.sweeps.early_checks import checked_on_its_runtime, is_users_module, setup_findings
 from workbench.sweeps.given_files import not_convertible
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
 from workbench.sweeps.planned_variant import Failure, Variant
 from workbench.sweeps.step1_plan import Plan
-from workbench.system.progress import progress
-from workbench.system.worker import StandingWorker
 
 
 def make_files(plan: Plan, dataset: Dataset | None) -> Plan:

@@ -2,40 +2,40 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from workbench.measure.jobs import PhotoFile
-from workbench.measure.machines import Machines, profile_alone
-from workbench.measure.rounds import Configuration
-from workbench.measure.side_by_side import METHOD, time_side_by_side
-from workbench.schema.notice import Kind, Notice
-from workbench.schema.record import Record
-from workbench.schema.results_folder import ResultsFolder
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.results_folder import ResultsFolder
+from workbench.device.schema.row import Row
+from workbench.device.system.host import Host
+from workbench.device.system.progress import progress
+from workbench.device.system.storage import key_of
+from workbench.device.system.worker import WorkerError
+from workbench.device.timing.machines import Machines, profile_alone
+from workbench.device.timing.rounds import Configuration
+from workbench.device.timing.side_by_side import METHOD, time_side_by_side
+from workbench.processing.photos import PhotoFile
 from workbench.sweeps.machines_and_data import STAGE_SECONDS
-from workbench.sweeps.row_in_progress import ROW_ERRORS, Row, Rows, fail
+from workbench.sweeps.row_in_progress import ROW_ERRORS, Pending, Rows, fail
 from workbench.sweeps.settings import Settings
-from workbench.system.host import Host
-from workbench.system.progress import progress
-from workbench.system.storage import key_of
-from workbench.system.worker import WorkerError
 
 
 def time_rows(rows: Rows, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder) -> Rows:
     def on_host(host: Host) -> Rows:
-        own = [row for row in rows if isinstance(row, Row) and row.record.host == host]
+        own = [row for row in rows if isinstance(row, Pending) and row.record.host == host]
         timed = _timed(own, host, settings, machines, photo, folder)
-        if not (settings.profile and any(isinstance(row, Row) and row.record.profile is None for row in timed)):
+        if not (settings.profile and any(isinstance(row, Pending) and row.record.profile is None for row in timed)):
             return timed
         return [_profiled(row, settings, machines, photo, folder) for row in progress(timed, "Profiling", unit="row")]
 
     threads = ThreadPoolExecutor(len(machines.hosts))
     try:  # one host stays on this thread, which is the one that Ctrl-C reaches
         timed = (threads.map if len(machines.hosts) > 1 else map)(on_host, machines.hosts)
-        return [row for row in rows if isinstance(row, Record)] + [row for own in timed for row in own]
+        return [row for row in rows if isinstance(row, Row)] + [row for own in timed for row in own]
     finally:
         threads.shutdown(wait=False)  # after Ctrl-C, closing the cluster is what ends them
 
 
 def _timed(
-    rows: list[Row], host: Host, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder
+    rows: list[Pending], host: Host, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder
 ) -> Rows:
     # Rows are compared only with those that took turns with them, so a change to any one times them all again.
     programs = sorted((record.slot, artifact.key) for record, artifact in rows)
@@ -77,9 +77,9 @@ def _timed(
 
 
 def _profiled(
-    row: Row | Record, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder
-) -> Row | Record:
-    if isinstance(row, Record) or (record := row.record).profile is not None:
+    row: Pending | Row, settings: Settings, machines: Machines, photo: PhotoFile, folder: ResultsFolder
+) -> Pending | Row:
+    if isinstance(row, Row) or (record := row.record).profile is not None:
         return row
     arguments = ([row.artifact], record.runtime, record.threads, photo, settings.time_limit or STAGE_SECONDS)
     try:

@@ -1,27 +1,27 @@
 """Step 5: score each row, and save it."""
 
 from workbench.datasets.dataset import Dataset
+from workbench.device.schema.accuracy import Accuracy
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.results_folder import ResultsFolder
+from workbench.device.schema.row import Row
+from workbench.device.system.progress import progress
+from workbench.device.timing.machines import Machines
 from workbench.measure.accuracy_pass import AccuracyPass, peers
 from workbench.measure.gallery import read_gallery
-from workbench.measure.machines import Machines
-from workbench.schema.accuracy import Accuracy
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.record import Record
-from workbench.schema.results_folder import ResultsFolder
 from workbench.sweeps.machines_and_data import STAGE_SECONDS
-from workbench.sweeps.row_in_progress import ROW_ERRORS, Row, Rows, fail
+from workbench.sweeps.row_in_progress import ROW_ERRORS, Pending, Rows, fail
 from workbench.sweeps.settings import Settings
-from workbench.system.progress import progress
 
 SECONDS_PER_IMAGE = 10
 
 
 def score_rows(
     rows: Rows, settings: Settings, machines: Machines, dataset: Dataset | None, folder: ResultsFolder
-) -> list[Record]:
+) -> list[Row]:
     scored: dict[str, Accuracy] = {}
 
-    def accuracy(record: Record, artifact: ArtifactFile) -> Accuracy | None:
+    def accuracy(record: Row, artifact: ArtifactFile) -> Accuracy | None:
         if not (dataset and artifact.manifest.trained):
             return None
         hosts = peers(record.host, machines.hosts, artifact.manifest.precision)
@@ -34,7 +34,7 @@ def score_rows(
             scored[job.key] = job.score(detections, folder.path)
         return scored[job.key]
 
-    def finished(row: Row) -> Record:
+    def finished(row: Pending) -> Row:
         try:
             row = row.having(accuracy=accuracy(*row))
             row.artifact.verify()  # latency and AP must come from the same bytes
@@ -43,5 +43,5 @@ def score_rows(
         return folder.save(row.record)
 
     steps = progress(rows, f"Scoring on {dataset.description}", unit="row") if dataset else rows
-    records = [finished(row) if isinstance(row, Row) else row for row in steps]
+    records = [finished(row) if isinstance(row, Pending) else row for row in steps]
     return sorted(records, key=lambda record: record.position)

@@ -3,21 +3,21 @@
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.analysis.frame import frame_of
+from workbench.analysis.standing import with_standing
 from workbench.analysis.wording import counted
-from workbench.measure.jobs import PhotoFile
-from workbench.measure.side_by_side import METHOD
+from workbench.device.schema.results_folder import ResultsFolder
+from workbench.device.schema.row import Row
+from workbench.device.system.errors import KEPT, InputError, SweepError
+from workbench.device.system.progress import say
+from workbench.device.system.storage import key_of
+from workbench.device.timing.side_by_side import METHOD
+from workbench.processing.photos import PhotoFile
 from workbench.runtimes import RUNTIMES
-from workbench.schema.record import Record
-from workbench.schema.results_folder import ResultsFolder
 from workbench.shipping.copies import NO_FILE
 from workbench.shipping.device import bench_on_device, prepare_device
 from workbench.shipping.ssh import DeviceError
 from workbench.sweeps.settings import check_row_count
 from workbench.sweeps.step1_plan import Plan
-from workbench.system.errors import KEPT, InputError, SweepError
-from workbench.system.progress import say
-from workbench.system.storage import key_of
 
 
 def with_device(plan: Plan) -> Plan:
@@ -37,7 +37,7 @@ def with_device(plan: Plan) -> Plan:
     return replace(plan, device=device)
 
 
-def time_on_device(records: list[Record], plan: Plan, photo: PhotoFile, folder: ResultsFolder) -> list[Record]:
+def time_on_device(records: list[Row], plan: Plan, photo: PhotoFile, folder: ResultsFolder) -> list[Row]:
     """The device's rows, saved. Those that the same command has timed there are kept."""
     settings, device = plan.settings, plan.device
     ready = [record for record in records if record.status == "ok" and RUNTIMES[record.runtime].format.inspector]
@@ -53,7 +53,7 @@ def time_on_device(records: list[Record], plan: Plan, photo: PhotoFile, folder: 
     try:
         if len(timed) < len(wanted):
             assert isinstance(photo.source, Path)
-            runs = frame_of([(record, record.path_in(folder.path)) for record in ready])
+            runs = with_standing(ready)
             timed = bench_on_device(device.name, runs, threads, photo.source, settings.time_budget)
     except (DeviceError, KeyboardInterrupt) as error:
         # So that no report takes this machine's verdict for the device's.
@@ -63,8 +63,8 @@ def time_on_device(records: list[Record], plan: Plan, photo: PhotoFile, folder: 
         if isinstance(error, DeviceError):
             raise SweepError(f"{error} {KEPT}") from None
         raise
-    for position, record in enumerate(timed, len(records)):
-        record.on_device, record.command, record.position = True, settings.command(), position
-        if record.timing:
-            record.timing.key = key
-    return list(map(folder.save, timed))
+    there = {"on_device": True, "command": settings.command()}
+    return [
+        folder.save(row.having(**there, position=at, timing=row.timing and row.timing.model_copy(update={"key": key})))
+        for at, row in enumerate(timed, len(records))
+    ]

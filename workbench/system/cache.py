@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from workbench.system.storage import cache_dir
+from workbench.device.system.storage import cache_dir
 
 PARTS = ["artifacts", "detections", "datasets", "modules", "signatures", "host"]
 # These say where the user's own files lie. They take no room, and results need them to ship or to go out of date.

@@ -1,11 +1,13 @@
 """YAML as people type it."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
+MAX_YAML_BYTES = 1_000_000
 MAX_VALUES = 100_000  # admits 50,000 numbered classes
 MAX_DEPTH = 20
 MAX_ALIASES = 20  # a few nested ones can stand for gigabytes
@@ -26,6 +28,17 @@ class _TextLoader(yaml.CSafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_YAML_BYTES:,} bytes for a YAML file.")
+    fields = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} must hold lines of the form `name: value`.")
+    return {str(name): value for name, value in fields.items()}
 
 
 def parse_yaml(content: str | bytes, source: str) -> Any:

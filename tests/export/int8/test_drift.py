@@ -8,7 +8,7 @@ import pytest
 
 from workbench.datasets.dataset import Photo, open_dataset
 from workbench.export.int8.drift import reference_of
-from workbench.schema.detections import Detections
+from workbench.processing.boxes import Detections
 from workbench.scoring.scores import evaluate
 
 PHOTOS, OBJECTS = 150, 12

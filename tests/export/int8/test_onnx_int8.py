@@ -9,12 +9,12 @@ from onnx import numpy_helper
 from torch import nn
 
 from tests.tiny import manifest, session_of
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
+from workbench.device.system.errors import InputError
 from workbench.export.int8.for_onnxruntime import OnnxRuntimeInt8
 from workbench.export.onnx.from_torch import export
 from workbench.export.onnx.graph_tools import load_float
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.manifest import Manifest
-from workbench.system.errors import InputError
 
 
 class Detector(nn.Module):

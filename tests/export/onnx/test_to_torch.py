@@ -16,6 +16,7 @@ import workbench as wb
 from tests.models.test_transformers import save_tiny
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, build, detections_of, manifest, opened, to_onnx
+from workbench.device.system.errors import UnavailableError
 from workbench.export import convert
 from workbench.export.checking import check_against_onnxruntime
 from workbench.export.onnx.graph_tools import load_float
@@ -27,7 +28,6 @@ from workbench.models.spec import parse_spec
 from workbench.processing.photos import read_photo
 from workbench.runtimes.openvino import OpenVinoSession
 from workbench.scoring.agreement import share_reproduced
-from workbench.system.errors import UnavailableError
 
 FILTER = np.random.default_rng(0).normal(size=(4, 3, 2, 3)).astype("f4")
 # An operator, its constant inputs after the image, and its attributes.

@@ -6,7 +6,7 @@ from pathlib import Path
 from workbench.datasets.annotations import Split
 from workbench.datasets.layouts import coco, voc, yolo
 from workbench.datasets.layouts.foreign import refuse_foreign
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 # What each needs, and its function. The first that finds a val split is used, or else the first that finds any.
 LAYOUTS: dict[str, Callable[[Path], list[Split]]] = {

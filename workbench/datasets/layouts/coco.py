@@ -17,7 +17,7 @@ from workbench.datasets.annotations import AREA, IGNORED, Annotations, Split, re
 from workbench.datasets.classes import distinct_names, plain_name
 from workbench.datasets.coco_fields import Annotation, AnnotationFile, check_box_convention, read_json, validated
 from workbench.datasets.layouts.paths import SPLITS, PhotoFinder, base_of, find_images, is_hidden, split_of
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 TOOL_FILE_NAMES = ("_annotations.coco", "annotations", "instances", "instances_default", "labels", "result")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from workbench.datasets.layouts.paths import find_files
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 HEAD_BYTES = 100_000
 FILES_TO_LOOK_AT = 20

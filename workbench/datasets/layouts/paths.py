@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from workbench.datasets.coco_fields import ImageEntry
-from workbench.system.errors import InputError
+from workbench.device.system.errors import InputError
 
 SPLITS = {
     "val": "val", "valid": "val", "validation": "val", "minival": "val",

@@ -18,9 +18,9 @@ from workbench.datasets.archives import is_unpacked
 from workbench.datasets.classes import distinct_names
 from workbench.datasets.coco_fields import read_lines
 from workbench.datasets.layouts import paths
-from workbench.system.errors import InputError
-from workbench.system.storage import home_expanded
-from workbench.system.validation import read_yaml
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import home_expanded
+from workbench.system.yaml_text import read_yaml
 
 CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels", "labels/classes.txt")
 MAX_CLASSES = 100_000

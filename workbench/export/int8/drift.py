@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from workbench.datasets.dataset import Dataset
-from workbench.schema.detections import Detections
+from workbench.processing.boxes import Detections
 from workbench.scoring.agreement import overlaps
 from workbench.scoring.scores import evaluate
 

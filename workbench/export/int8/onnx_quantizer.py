@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.precision import FULL
+from workbench.device.system.errors import UnavailableError
+from workbench.device.system.storage import function_named
 from workbench.export.int8.quantize import Inputs, Job
 from workbench.export.onnx.graph_tools import feeds_of, find_layers, load_float
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.precision import FULL
-from workbench.system.errors import UnavailableError
-from workbench.system.storage import function_named
 
 SCHEMES = {"onnx": "export.int8.for_onnxruntime:OnnxRuntimeInt8", "nncf": "export.int8.for_openvino:OpenVinoInt8"}
 

@@ -7,8 +7,8 @@ import onnx
 import onnxruntime
 from onnx import helper
 
+from workbench.device.system.errors import InputError
 from workbench.export.onnx.graph_tools import Feeds, with_nodes
-from workbench.system.errors import InputError
 
 
 def grid_over(low: float, high: float) -> tuple[np.float32, np.uint8]:

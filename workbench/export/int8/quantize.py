@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from workbench.datasets.dataset import Photo, spread
-from workbench.detector import Detector, prepare
+from workbench.device.detector import Detector, prepare
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import function_named
 from workbench.export.int8.drift import reference_of
 from workbench.export.int8.float_layers import search
 from workbench.export.recipe import Budget, Recipe
+from workbench.processing.boxes import Detections
 from workbench.processing.photos import ExifPolicy, read_photo
-from workbench.schema.detections import Detections
-from workbench.schema.manifest import Manifest
-from workbench.schema.notice import Kind, Notice
-from workbench.system.errors import InputError
-from workbench.system.storage import function_named
 
 RANGE_PHOTOS = 16
 # A trial gets as many photos as this much work allows. By work and not by the clock, so that a search repeats.

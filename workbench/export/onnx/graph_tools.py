@@ -12,8 +12,8 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from workbench.device.system.errors import UnavailableError
 from workbench.models.onnx_weights import embed_weights, tensors_of
-from workbench.system.errors import UnavailableError
 
 MIN_OPSET = 13  # The first with a scale for each channel.
 

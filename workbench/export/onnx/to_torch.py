@@ -13,8 +13,8 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
+from workbench.device.system.errors import UnavailableError
 from workbench.export.onnx.torch_operators import NUMBER_SECOND, OPERATORS, STATIC_FROM, UnsupportedError
-from workbench.system.errors import UnavailableError
 
 
 class OnnxModule(torch.nn.Module):

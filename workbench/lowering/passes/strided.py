@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from workbench.device.system.errors import InputError
 from workbench.lowering.passes.graph import arguments, aten
-from workbench.system.errors import InputError
 
 
 def anchor_strided_views(program: ExportedProgram) -> None:

@@ -8,9 +8,9 @@ import pandas as pd
 from workbench.analysis.breakdown import lacking_classes
 from workbench.analysis.frame import notices_of, record_of
 from workbench.analysis.wording import counted, listing, row_label, span
+from workbench.device.schema.notice import Kind
 from workbench.reporting.commands import shareable
 from workbench.reporting.markup import Parts, tag
-from workbench.schema.notice import Kind
 
 
 def caveats(runs: pd.DataFrame) -> Parts:

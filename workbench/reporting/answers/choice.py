@@ -11,8 +11,11 @@ from workbench.analysis.budget import fits
 from workbench.analysis.class_thresholds import Target, class_thresholds
 from workbench.analysis.comparison import Contrast, contrast, plain_choices
 from workbench.analysis.frame import folder_of, notices_of, record_of
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.panels import Panel
 from workbench.analysis.wording import listing, rounded
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind
 from workbench.reporting import tables
 from workbench.reporting.commands import is_within_reach, ship_command
 from workbench.reporting.detail_plots import plot_threshold
@@ -20,9 +23,6 @@ from workbench.reporting.main_plot import plot
 from workbench.reporting.markup import Parts, labelled, plot_html, table_html, tag
 from workbench.reporting.style import INK
 from workbench.runtimes import RUNTIMES
-from workbench.schema.manifest import Manifest
-from workbench.schema.notice import Kind
-from workbench.schema.options import ReportOptions
 
 
 def verdict(panel: Panel, options: ReportOptions) -> Parts:

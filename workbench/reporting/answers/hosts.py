@@ -3,10 +3,10 @@
 import pandas as pd
 
 from workbench.analysis.comparison import contrast
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.wording import counted, rounded, row_label, span
+from workbench.device.schema.row import VARIANT
 from workbench.reporting.markup import Parts, table_html, tag
-from workbench.schema.options import ReportOptions
-from workbench.schema.row_id import VARIANT
 
 
 def between_hosts(runs: pd.DataFrame, options: ReportOptions) -> Parts:

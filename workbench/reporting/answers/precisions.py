@@ -7,14 +7,14 @@ import pandas as pd
 from workbench.analysis.breakdown import on_smoke_set
 from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
 from workbench.analysis.frame import notices_of, record_of
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.panels import Panel
 from workbench.analysis.untried import untried
 from workbench.analysis.wording import listing, rounded, span
+from workbench.device.schema.notice import Kind
+from workbench.device.schema.precision import FULL, PRECISIONS
 from workbench.reporting import tables
 from workbench.reporting.markup import Parts, labelled, table_html, tag
-from workbench.schema.notice import Kind
-from workbench.schema.options import ReportOptions
-from workbench.schema.precision import FULL, PRECISIONS
 
 
 def trade(panel: Panel, options: ReportOptions) -> Parts:

@@ -3,10 +3,10 @@
 import pandas as pd
 
 from workbench.analysis.frame import record_of
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.wording import counted, listing
 from workbench.reporting.commands import report_command, run_command
 from workbench.reporting.markup import Parts, table_html, tag
-from workbench.schema.options import ReportOptions
 
 
 def repeat(runs: pd.DataFrame, options: ReportOptions) -> Parts:

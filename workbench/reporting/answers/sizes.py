@@ -8,15 +8,15 @@ from matplotlib.axes import Axes
 
 from workbench.analysis.budget import limits_of
 from workbench.analysis.frame import record_of
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.panels import Panel
 from workbench.analysis.wording import counted
+from workbench.device.schema.row import SizeSearch
 from workbench.models.spec import size_label
 from workbench.reporting.commands import shareable
 from workbench.reporting.labels import label_points
 from workbench.reporting.markup import Parts, plot_html, tag
 from workbench.reporting.style import INK, PALETTE, add_legend, label_log_axis, new_axes
-from workbench.schema.options import ReportOptions
-from workbench.schema.search import SizeSearch
 
 
 def searches(panel: Panel, options: ReportOptions) -> Parts:

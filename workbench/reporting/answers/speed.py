@@ -8,12 +8,12 @@ from workbench.analysis.comparison import BASELINE, pairs_along
 from workbench.analysis.frame import record_of
 from workbench.analysis.gaps import STOCK, TUNED, gap_sentences
 from workbench.analysis.operators import group_shares
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.panels import Panel
 from workbench.analysis.wording import counted, rounded, span
+from workbench.device.schema.precision import FULL
 from workbench.reporting import detail_plots, tables
 from workbench.reporting.markup import Parts, labelled, plot_html, table_html, tag
-from workbench.schema.options import ReportOptions
-from workbench.schema.precision import FULL
 
 ROWS_IN_FIGURE = 30  # so that one fits a printed page
 # The table that this project set out to reproduce. None of these numbers was measured by the workbench.

@@ -8,13 +8,13 @@ import pandas as pd
 from workbench.analysis.comparison import AP_TIE, contrast
 from workbench.analysis.failures import costs_of
 from workbench.analysis.frame import record_of
+from workbench.analysis.options import ReportOptions
 from workbench.analysis.panels import Panel
 from workbench.analysis.wording import counted, listing, row_label
+from workbench.device.schema.precision import FULL
 from workbench.reporting.detail_plots import plot_classes, plot_errors
 from workbench.reporting.marked_photos import View, photo_figure, worst_first
 from workbench.reporting.markup import Parts, figure_html, labelled, plot_html, table_html, tag
-from workbench.schema.options import ReportOptions
-from workbench.schema.precision import FULL
 
 WORST_CLASSES = 5
 MEANINGS = {

@@ -7,9 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workbench.schema import latency
-from workbench.shipping.device_sweep import bench
-from workbench.system.errors import InputError
+from workbench.device.schema import latency
+from workbench.device.shipped.bench import bench
+from workbench.device.system.errors import InputError
 
 
 def counts(text: str) -> list[int]:

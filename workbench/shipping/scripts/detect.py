@@ -13,11 +13,11 @@ from typing import TextIO
 FOLDER = Path(__file__).resolve().parent
 sys.path.append(str(FOLDER))
 
+from workbench.device.shipped.boxes_on_photo import with_boxes  # noqa: E402
+from workbench.device.shipped.detector import ShippedDetector  # noqa: E402
+from workbench.device.shipped.inputs import is_video, jobs_for  # noqa: E402
+from workbench.device.system.errors import InputError, UnavailableError  # noqa: E402
 from workbench.processing.photos import read_photo  # noqa: E402
-from workbench.shipping.boxes_on_photo import with_boxes  # noqa: E402
-from workbench.shipping.detect_inputs import is_video, jobs_for  # noqa: E402
-from workbench.shipping.shipped_detector import ShippedDetector  # noqa: E402
-from workbench.system.errors import InputError, UnavailableError  # noqa: E402
 
 
 class Detector(ShippedDetector):
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace, output: TextIO) -> int:
     if not jobs:
         return 0
     if is_video(jobs[0].source):
-        from workbench.shipping.video import detect_video
+        from workbench.device.shipped.video import detect_video
 
         return 0 if detect_video(detector, jobs[0].source, output, jobs[0].drawn) else 1
     found, unread = [], 0

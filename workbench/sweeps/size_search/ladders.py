@@ -5,13 +5,13 @@ import statistics
 from dataclasses import replace
 
 from workbench.datasets.dataset import Dataset
+from workbench.device.schema.manifest import MAX_SIDE
+from workbench.device.system.errors import InputError, SizeError
 from workbench.models.source import Source
 from workbench.models.spec import Spec
-from workbench.schema.manifest import MAX_SIDE
 from workbench.sweeps.given_files import free_size_export
 from workbench.sweeps.planned_variant import Failure, Ready
 from workbench.sweeps.step1_plan import Plan, make_plan
-from workbench.system.errors import InputError, SizeError
 
 Size = tuple[int, int]
 STEP = 32  # until a model says that it needs another

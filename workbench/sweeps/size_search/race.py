@@ -4,13 +4,13 @@ import numpy as np
 
 from workbench.analysis.rule import DEFAULT_TOLERANCE
 from workbench.analysis.wording import counted
+from workbench.device.schema.accuracy import Resamples
+from workbench.device.system.errors import InputError
+from workbench.device.system.progress import say
 from workbench.models.spec import size_label
-from workbench.schema.accuracy import Resamples
 from workbench.scoring import bootstrap
 from workbench.sweeps.size_search.ladders import Size, distance, pixels
 from workbench.sweeps.size_search.scout import PLAIN, Scout
-from workbench.system.errors import InputError
-from workbench.system.progress import say
 
 FIRST_PHOTOS, MOST_PHOTOS = 40, 1000  # for scouting. Finalists get all
 NEAR = 0.46  # half the distance between two coarse sizes

@@ -9,17 +9,22 @@ import numpy as np
 from pydantic import BaseModel
 
 from workbench.datasets.dataset import Dataset, spread
+from workbench.device.schema import latency
+from workbench.device.schema.accuracy import Resamples
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.latency import Timing
+from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.schema.results_folder import ResultsFolder
+from workbench.device.schema.row import Row
+from workbench.device.system.errors import SizeError
+from workbench.device.system.host import using_host
+from workbench.device.system.storage import key_of, read_checked, write_text
+from workbench.device.system.worker import StandingWorker, WorkerError
+from workbench.device.timing.machines import Machines
+from workbench.device.timing.rounds import Configuration
+from workbench.device.timing.side_by_side import time_side_by_side
 from workbench.measure.accuracy_pass import AccuracyPass
-from workbench.measure.machines import Machines
-from workbench.measure.rounds import Configuration
-from workbench.measure.side_by_side import time_side_by_side
 from workbench.models.spec import Spec
-from workbench.schema import latency
-from workbench.schema.accuracy import Resamples
-from workbench.schema.artifact import ArtifactFile
-from workbench.schema.precision import FULL, PRECISIONS
-from workbench.schema.record import Record, Timing
-from workbench.schema.results_folder import ResultsFolder
 from workbench.scoring import bootstrap, scores
 from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
 from workbench.sweeps.planned_variant import Failure, Ready, Variant
@@ -27,10 +32,6 @@ from workbench.sweeps.size_search.ladders import Size
 from workbench.sweeps.step1_plan import Plan, make_plan
 from workbench.sweeps.step2_recipes import find_weights
 from workbench.sweeps.step3_export import make_files
-from workbench.system.errors import SizeError
-from workbench.system.host import using_host
-from workbench.system.storage import key_of, read_checked, write_text
-from workbench.system.worker import StandingWorker, WorkerError
 
 RESAMPLES = 200
 SECONDS_OF_TIMING = 2  # for each row
@@ -144,7 +145,7 @@ class Scout:
             _keep(path, trials, timings)
         return _kept(path, trials)
 
-    def full_costs(self, rows: Collection[Candidate], timed: Sequence[Record]) -> dict[Candidate, Costs]:
+    def full_costs(self, rows: Collection[Candidate], timed: Sequence[Row]) -> dict[Candidate, Costs]:
         """From the sweep's timing of these rows: the one given, or else an earlier run's. Empty if there is none."""
         trials = self._trials(rows, self.variants)
         path = self._kept_at(trials, self.plan.settings.time_budget)

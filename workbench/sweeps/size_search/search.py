@@ -11,19 +11,18 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.analysis.budget import fits, latency_columns, limits_of
+from workbench.analysis.options import Limits
 from workbench.analysis.rule import DEFAULT_TOLERANCE
 from workbench.analysis.wording import counted, listing, span
+from workbench.device.schema.row import Row, SizeSearch, TriedSize
+from workbench.device.system.errors import SizeError
+from workbench.device.system.progress import say
 from workbench.models.spec import size_label
-from workbench.schema.options import Limits
-from workbench.schema.record import Record
-from workbench.schema.search import SizeSearch, TriedSize
 from workbench.sweeps.planned_variant import Variant
 from workbench.sweeps.size_search.forecast import Forecast
 from workbench.sweeps.size_search.ladders import STEP, USUAL_SIDE, Size, coarse, ladders, pixels
 from workbench.sweeps.size_search.race import Race
 from workbench.sweeps.size_search.scout import PLAIN, Candidate, Option, Scout
-from workbench.system.errors import SizeError
-from workbench.system.progress import say
 
 ROUNDS = 4  # of making and briefly timing rows
 SECOND_THOUGHTS = 2  # after a full timing
@@ -87,7 +86,7 @@ class Search:
             self._scout.make(rows := [(first, option) for option in self._asked])
             self.finalists = [self._scout.variants[row] for row in rows if row in self._scout.variants]
 
-    def reconsider(self, timed: Sequence[Record] = ()) -> bool:
+    def reconsider(self, timed: Sequence[Row] = ()) -> bool:
         """Whether the finalists' full timing showed that others are needed, which are then chosen."""
         if not (self._second_thoughts and (costs := self._scout.full_costs(self._rows, timed))):
             return False

@@ -1,0 +1,98 @@
+"""What the verdict and the report go by. A results folder keeps these beside its records."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from workbench.device.system.errors import InputError
+from workbench.device.system.storage import read_checked, write_text
+
+TARGETS = ("min_precision", "min_recall")  # the limits that choose thresholds, and no row
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=1)]
+Positive = Annotated[float, BeforeValidator(_no_boolean), Field(gt=0, allow_inf_nan=False)]
+Points = Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, le=100)]
+Share = Annotated[Positive, Field(le=1)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(fields, dict):
+            raise ValueError("names and values are needed")
+        fields = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in fields.items()}
+        fields = {name: value.strip() if isinstance(value, str) else value for name, value in fields.items()}
+        return {
+            name: value
+            for name, value in fields.items()
+            if value is not None and not (isinstance(value, str) and value.lower() in ("", "none", "null"))
+        }
+
+
+class Limits(Options):
+    """What the row to ship must meet."""
+
+    max_latency_ms: Positive | None = Field(None, description="Limit on the median latency.")
+    min_fps: Positive | None = Field(None, description="The fewest frames a second, end to end. Turns end_to_end on.")
+    max_p90_ms: Positive | None = Field(None, description="Limit on the 90th percentile of latency.")
+    max_memory_mb: Positive | None = Field(None, description="Limit on the peak memory of the process.")
+    max_size_mb: Positive | None = Field(None, description="Limit on the size of the model file.")
+    min_ap: float | None = Field(None, ge=0, le=100, description="The lowest acceptable AP, from 0 to 100.")
+    ap_tolerance: Points | None = Field(
+        None, description="AP points to give up for a faster row. The default is 1, or max_ap_loss if that is more."
+    )
+    min_precision: Share | None = Field(
+        None, description="Give each class the threshold that reaches this, from 0 to 1."
+    )
+    min_recall: Share | None = Field(None, description="The same for recall. Give one of the two.")
+    end_to_end: bool = Field(False, description="Count pre- and post-processing in the latency.")
+
+    @model_validator(mode="after")
+    def _together(self) -> Self:
+        if self.min_precision and self.min_recall:
+            raise InputError("One threshold sets both precision and recall. Give min_precision or min_recall.")
+        vars(self)["end_to_end"] |= self.min_fps is not None  # without marking it as given
+        return self
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """Those that were given, as arguments for `wb.recommend`."""
+        return self.model_dump(include=set(Limits.model_fields), exclude_unset=True, exclude_defaults=True)
+
+
+class ReportOptions(Limits):
+    photos: int = Field(0, ge=0, le=50, description="Show this many of the winner's worst photos.")
+
+    def overridden(self, options: dict[str, Any]) -> dict[str, Any]:
+        """What was given, under `options`. A target for the thresholds replaces one of either kind."""
+        replaced = TARGETS if options.keys() & TARGETS else ()
+        return {name: value for name, value in self.given.items() if name not in replaced} | options
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The limits and the report's other options, without those that were left to their defaults."""
+        return self.model_dump(include=set(ReportOptions.model_fields), exclude_unset=True, exclude_defaults=True)
+
+
+def save_options(folder: Path, options: ReportOptions) -> None:
+    write_text(folder / "options.json", json.dumps(options.given))
+
+
+def stored_options(folder: Path) -> ReportOptions:
+    path = folder / "options.json"
+    if (options := read_checked(ReportOptions, path)) is None and path.exists():
+        raise InputError(f"{path} is damaged, so the sweep's limits are lost. Run the sweep again, or delete it.")
+    return options or ReportOptions.model_validate({})

@@ -1,0 +1,1 @@
+"""All that a device runs, with `processing` and `runtimes`. A shipment copies these three folders whole."""

@@ -1,0 +1,85 @@
+"""A photo in, detections out. Every part of the workbench gets them this way, and so does a shipped folder."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest
+from workbench.processing.boxes import Detections
+from workbench.processing.decoders import OwnDecoder, postprocess
+from workbench.processing.inputs import preprocess
+from workbench.processing.photos import AnyPhoto, ExifPolicy, PhotoFile, pixels_of
+from workbench.runtimes import RUNTIMES
+
+PHOTOS_AHEAD = 4
+Arrays = list[np.ndarray]
+
+
+class Prepared(NamedTuple):
+    """A photo as a model takes it."""
+
+    inputs: Arrays
+    photo_size: tuple[int, int]  # height and width
+
+
+def prepare(photo: AnyPhoto, manifest: Manifest, exif: ExifPolicy = "apply", threads: int | None = None) -> Prepared:
+    pixels = pixels_of(photo, exif)
+    return Prepared(preprocess(pixels, manifest, threads), (pixels.shape[0], pixels.shape[1]))
+
+
+class Detector:
+    """`run` takes a model's inputs and gives its outputs, wherever and however that model runs."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        run: Callable[[Arrays], Sequence[np.ndarray]],
+        exif: ExifPolicy = "apply",
+        threads: int | None = None,
+    ) -> None:
+        self.manifest, self.run, self.exif, self.threads = manifest, run, exif, threads
+
+    @classmethod
+    def load(cls, artifact: ArtifactFile, runtime: str, threads: int, exif: ExifPolicy = "apply") -> "Detector":
+        """In this process."""
+        return cls(artifact.manifest, RUNTIMES[runtime].session_class()(artifact, threads).run, exif, threads)
+
+    def prepare(self, photo: AnyPhoto) -> Prepared:
+        return prepare(photo, self.manifest, self.exif, self.threads)
+
+    def __call__(
+        self, photo: AnyPhoto | Prepared, threshold: float | None = None, decoder: OwnDecoder | None = None
+    ) -> Detections:
+        """Best first, in the photo's pixels, and with the model's own class slots."""
+        inputs, size = photo if isinstance(photo, Prepared) else self.prepare(photo)
+        return postprocess(self.run(inputs), size, self.manifest, decoder, threshold=threshold)
+
+
+def named(found: Detections, manifest: Manifest) -> Iterator[dict[str, Any]]:
+    """`category`, `bbox` and `score` of each. A slot without a name is padding or background, and is left out."""
+    names = manifest.classes
+    for box, score, slot in zip(found.boxes.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True):
+        if slot in names or not names:
+            yield {"category": names.get(slot, str(slot)), "bbox": box, "score": score}
+
+
+def detect(artifact: ArtifactFile, runtime: str, threads: int, photos: Sequence[PhotoFile]) -> Iterator[Detections]:
+    """For each photo in order. The next few are read and prepared while the model runs."""
+
+    def prepared(photo: PhotoFile) -> Prepared:
+        return prepare(photo.pixels(), artifact.manifest, threads=1)
+
+    with ThreadPoolExecutor(1) as reader:
+        ahead = deque(reader.submit(prepared, photo) for photo in photos[:PHOTOS_AHEAD])
+        check_files = artifact.watch()
+        detector = Detector.load(artifact, runtime, threads)
+        for index in range(PHOTOS_AHEAD, len(photos) + PHOTOS_AHEAD):
+            photo = ahead.popleft().result()
+            ahead.extend(reader.submit(prepared, later) for later in photos[index : index + 1])
+            found = detector(photo)
+            check_files()
+            yield found

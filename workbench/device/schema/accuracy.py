@@ -1,0 +1,88 @@
+"""What scoring a row gave."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from workbench.device.schema.notice import Noticed
+
+FALLBACK_THRESHOLD = 0.5  # for a row that has no measured one
+
+
+class Resamples(BaseModel):
+    """AP on each resample. Rows on the same dataset get the same resamples, which pairs them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    dataset_key: str
+    photos: int
+    labelled_photos: int
+    ap: float | None
+    optimism: float  # About how many points the AP owes to having few objects in each class.
+    values: list[float]
+    method: int = 1  # Of estimating the optimism. The first gave up to twice the truth on real detections.
+
+
+class Curve(BaseModel):
+    """Precision and recall at IoU 0.5, from 0 to 1, of the detections that score at least each threshold."""
+
+    threshold: list[float]
+    precision: list[float]
+    recall: list[float]
+
+
+class Threshold(BaseModel):
+    """The confidence threshold of best F1."""
+
+    value: float
+    precision: float
+    recall: float
+    f1: float
+    doubt: str | None = None  # a sentence, if the photos are too few to trust it
+
+
+class ClassCurve(BaseModel):
+    """One class at IoU 0.5: of the `kept` detections that score at least each threshold, `hits` find an object."""
+
+    threshold: list[float]  # falling
+    kept: list[int]
+    hits: list[int]
+
+
+class Confusion(BaseModel):
+    category: str
+    predicted: str
+    count: int
+
+
+class Errors(BaseModel):
+    costs: dict[str, float]  # the AP50 that mending each kind of mistake would gain
+    confusions: list[Confusion]  # the commonest, at the row's threshold
+
+
+class Accuracy(Noticed):
+    key: str
+    data: str  # a phrase such as "the first 50 of 5,000 images of coco-val2017"
+    images: int
+    metrics: dict[str, float | None]
+    by_class: dict[str, float]
+    resamples: Resamples
+    unmatched_model_classes: list[str]
+    unmatched_data_classes: list[str]
+    notes: list[str]
+    smoke_set: bool = False  # the built-in sample, which cannot rank models
+    max_detections: int = 100
+    objects: dict[str, int] = {}  # in each class of `by_class`
+    threshold: Threshold | None = None
+    curve: Curve | None = None
+    class_curves: dict[str, ClassCurve] = {}  # from format 3 on, as are the next two
+    class_of_slot: dict[int, str] = {}  # the dataset's name for each of the model's slots that it has
+    errors: Errors | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _smoke_set_from_its_note(cls, fields: Any) -> Any:
+        """Formats 1 and 2 say it only there."""
+        if isinstance(fields, dict) and "smoke_set" not in fields:
+            return fields | {"smoke_set": any("is a smoke set" in note for note in fields.get("notes", []))}
+        return fields

@@ -1,0 +1,174 @@
+"""Latency intervals, from how processes and their rounds vary. Single calls are never independent."""
+
+import functools
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from workbench.device.schema.notice import Kind, Notice, Noticed
+
+RESAMPLES = 400
+DRIFT = 0.10
+WIDE = 0.10
+# Processes of one file differ in where their memory happens to lie. A few may hide that, so this much is assumed.
+PROCESS_SPREAD = 0.01
+NOISE_FLOOR = 0.005
+# Student's t for 95%, by degrees of freedom. A device has no scipy.
+STUDENT = {np.inf: 1.96, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def relative_error(self) -> float:
+        return (self.high - self.low) / 2 / self.value
+
+
+class ProcessRun(BaseModel):
+    """All that one timing process measured. Rows of one session took turns in rounds of the same position."""
+
+    rounds: list[list[float]]  # milliseconds for each call
+    batch: int = 0  # rows that do not fit in memory together take turns only within their batch
+    threads: int
+    load_ms: float
+    first_call_ms: float
+    peak_memory_mb: float
+    import_memory_mb: float
+    preprocess_ms: float
+    postprocess_ms: float
+    yardstick_ms: float  # a fixed piece of arithmetic, which shows how fast the machine was at the time
+
+
+class Timing(Noticed):
+    model_config = ConfigDict(frozen=True)
+
+    key: str
+    method: int
+    session: str
+    processes: list[ProcessRun]
+    taken_at: str = ""  # from format 4 on
+
+    @functools.cached_property
+    def latency(self) -> Estimate:
+        return median(self.processes)
+
+    @functools.cached_property
+    def p90(self) -> Estimate:
+        return percentile(self.processes, 90)
+
+    @functools.cached_property
+    def end_to_end(self) -> Estimate:
+        return median(self.processes, end_to_end=True)
+
+    @functools.cached_property
+    def end_to_end_p90(self) -> Estimate:
+        return percentile(self.processes, 90, end_to_end=True)
+
+    @property
+    def peak_memory_mb(self) -> float:
+        return max(process.peak_memory_mb for process in self.processes)
+
+    def typical(self, cost: str) -> float:
+        """The median over the processes of one of `ProcessRun`'s fields, such as load_ms."""
+        return statistics.median(getattr(process, cost) for process in self.processes)
+
+
+def samples(processes: Sequence[ProcessRun], end_to_end: bool = False) -> np.ndarray:
+    """Milliseconds, shaped (processes, rounds, calls)."""
+    return np.array([np.add(p.rounds, p.preprocess_ms + p.postprocess_ms if end_to_end else 0) for p in processes])
+
+
+def _margin(values: np.ndarray, percent: float) -> float:
+    """Half the 95% interval of the log of a percentile of (processes, rounds, calls).
+
+    It is the larger of two margins: from resampling the rounds within each process, and from how the processes differ.
+    The second holds the rounds' noise too, so the two are not added.
+    """
+    processes, rounds, _ = values.shape
+    picks = np.random.default_rng(0).integers(rounds, size=(RESAMPLES, processes, rounds))
+    drawn = values[np.arange(processes)[:, None], picks].reshape(RESAMPLES, -1)
+    within = np.log(np.percentile(drawn, percent, axis=1)).var() + PROCESS_SPREAD**2 / processes
+    between = np.log(np.percentile(values, percent, axis=(1, 2))).var() / max(processes - 1, 1)
+    return float(max(_student(processes * (rounds - 1)) * np.sqrt(within), _student(processes - 1) * np.sqrt(between)))
+
+
+def _student(freedom: int) -> float:
+    return float(np.interp(1 / max(freedom, 1), [1 / each for each in STUDENT], list(STUDENT.values())))
+
+
+def _estimate(value: float, margin: float, shift: float = 0) -> Estimate:
+    """The interval also covers the value with its log moved by `shift`."""
+    margin = max(margin, NOISE_FLOOR)
+    low, high = min(shift, 0) - margin, max(shift, 0) + margin
+    return Estimate(float(value), float(value * np.exp(low)), float(value * np.exp(high)))
+
+
+def percentile(processes: Sequence[ProcessRun], percent: float, end_to_end: bool = False) -> Estimate:
+    values = samples(processes, end_to_end)
+    return _estimate(float(np.percentile(values, percent)), _margin(values, percent))
+
+
+def median(processes: Sequence[ProcessRun], end_to_end: bool = False) -> Estimate:
+    return percentile(processes, 50, end_to_end)
+
+
+def paired_ratio(timing: Timing, baseline: Timing, end_to_end: bool = False) -> Estimate:
+    """The median ratio within a round, which cancels what the machine did to both."""
+    ratios = _ratios_by_round(timing, baseline, end_to_end)
+    return _estimate(float(np.exp(np.median(np.log(ratios)))), _margin(ratios, 50))
+
+
+def plain_ratio(timing: Timing, baseline: Timing, end_to_end: bool) -> float:
+    """Paired if they took turns. Without an interval, which takes a hundred times as long."""
+    if took_turns(timing, baseline):
+        return float(np.exp(np.median(np.log(_ratios_by_round(timing, baseline, end_to_end)))))
+    own, base = (np.median(samples(each.processes, end_to_end)) for each in (timing, baseline))
+    return float(own / base)
+
+
+def _ratios_by_round(timing: Timing, baseline: Timing, end_to_end: bool) -> np.ndarray:
+    own, base = (
+        np.median(samples(runs, end_to_end), axis=2, keepdims=True)
+        for runs in zip(*_together(timing, baseline), strict=True)
+    )
+    return own / base
+
+
+def took_turns(timing: Timing, baseline: Timing) -> bool:
+    return timing.session == baseline.session and len(_together(timing, baseline)) >= 2
+
+
+def _together(timing: Timing, baseline: Timing) -> list[tuple[ProcessRun, ProcessRun]]:
+    """The generations that both took part in. A row that is settled leaves before the others."""
+    return [
+        (own, base) for own, base in zip(timing.processes, baseline.processes, strict=False) if own.batch == base.batch
+    ]
+
+
+def machine_slowdown(timing: Timing, baseline: Timing) -> float:
+    """How many times as long the same fixed arithmetic took."""
+    own, base = (np.median([process.yardstick_ms for process in each.processes]) for each in (timing, baseline))
+    return float(own / base)
+
+
+def unpaired_ratio(timing: Timing, baseline: Timing, end_to_end: bool, slowdown: float = 1) -> Estimate:
+    """The ratio of medians. Its interval also covers what it would be without the machine's own `slowdown`."""
+    own, base = (samples(t.processes, end_to_end) for t in (timing, baseline))
+    margin = float(np.hypot(_margin(own, 50), _margin(base, 50)))
+    return _estimate(float(np.median(own) / np.median(base)), margin, -np.log(slowdown))
+
+
+def doubts(processes: Sequence[ProcessRun]) -> list[Notice]:
+    texts = []
+    early, late = (np.median(half) for half in np.array_split(np.median(samples(processes), axis=2).ravel(), 2))
+    if abs(np.log(late / early)) > np.log1p(DRIFT):
+        texts.append(f"Latency drifted by over {DRIFT:.0%} between the first and the second half of the timing.")
+    if median(processes).relative_error > WIDE:
+        texts.append(f"Latency is not known to within {WIDE:.0%}. Raise time_budget, or quieten the machine.")
+    return [Notice(Kind.UNSURE_TIMING, text) for text in texts]

@@ -1,0 +1,1 @@
+"""What the scripts of a shipped folder do."""

@@ -1,0 +1,1 @@
+"""What any part may need: errors, storage, child processes and the host."""

@@ -1,0 +1,65 @@
+"""The far end of a Worker: runs the calls that arrive on stdin, until stdin closes or the parent dies."""
+
+import ctypes
+import inspect
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+import psutil
+
+from workbench.device.system import quiet
+from workbench.device.system.errors import InputError, UnavailableError
+
+PR_SET_PDEATHSIG = 1
+
+
+def _die_with(parent: psutil.Process) -> None:
+    def watch() -> None:
+        while parent.is_running():
+            time.sleep(1)
+        os._exit(1)
+
+    if sys.platform == "linux":  # works even while native code holds the interpreter's lock
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def main() -> None:
+    _die_with(psutil.Process(int(sys.argv[1])))
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever libraries print goes to the log
+
+    def reply(kind: str, value: Any) -> None:
+        replies.write(pickle.dumps((kind, value)))
+        replies.flush()
+
+    quiet.tell_parent = lambda alone: reply("alone", alone)
+    held = None
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        try:
+            function, arguments, hold = pickle.loads(pickle.load(sys.stdin.buffer))
+            result = (getattr(held, function) if isinstance(function, str) else function)(*arguments)
+            if hold:
+                held, result = result, None
+            elif inspect.isgenerator(result):
+                for item in result:
+                    reply("item", item)
+                result = None
+            reply("result", result)
+        except (InputError, UnavailableError) as error:
+            reply("refusal", error)
+        except Exception as error:
+            traceback.print_exc()
+            reply("error", f"{type(error).__name__}: {error}")
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

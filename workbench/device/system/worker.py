@@ -1,0 +1,187 @@
+"""A child process that runs calls for us. Its crash, abort or hang becomes an exception with the cause."""
+
+import contextlib
+import math
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, ClassVar, Self
+
+import psutil
+
+from workbench.device.system.errors import Explained
+
+# Shells and Dask set these, and they would change what is measured.
+UNINHERITED = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "GOMP_", "NUMEXPR_", "MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED")
+
+
+class WorkerError(Explained, RuntimeError):
+    """A call failed in a child process. `log` is the end of what that process printed."""
+
+    def __init__(self, cause: str, log: str = "") -> None:
+        super().__init__(cause, log)
+        self.log = log
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+class Worker:
+    """`time_limit` is in seconds, summed over the calls. A loop of our own, because pools cannot kill one call."""
+
+    everyone: ClassVar[weakref.WeakSet["Worker"]] = weakref.WeakSet()
+    _suspending = threading.Lock()  # or two could suspend each other
+
+    def __init__(self, time_limit: float = math.inf) -> None:
+        self.owner = threading.get_ident()
+        self.time_limit = time_limit
+        self.seconds_used = 0.0
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(UNINHERITED)}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "workbench.device.system.child", str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # Ctrl-C reaches only the parent, which then cleans up
+        )
+        self.pid = self._process.pid
+        Worker.everyone.add(self)
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()  # type: ignore[union-attr]
+        self._log.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def processes(self) -> list[psutil.Process]:
+        """With its descendants. In a Windows venv, the process that we started only launches the real one."""
+        process = psutil.Process(self.pid)
+        return [process, *process.children(recursive=True)]
+
+    def kill(self) -> None:
+        if self.alive:
+            with contextlib.suppress(psutil.Error):
+                for descendant in self.processes()[1:]:
+                    descendant.kill()
+        self._process.kill()
+        self._process.wait()
+
+    def hold(self, factory: Callable[..., Any], *arguments: Any) -> None:
+        """Build an object in the child. `call` then takes the names of its methods."""
+        for _ in self.stream(factory, *arguments, hold=True):
+            pass
+
+    def call(self, function: Callable[..., Any] | str, *arguments: Any) -> Any:
+        try:
+            next(self.stream(function, *arguments))
+        except StopIteration as end:
+            return end.value
+        raise TypeError(f"{function} is a generator: use stream().")
+
+    def stream(self, function: Callable[..., Any] | str, *arguments: Any, hold: bool = False) -> Generator[Any]:
+        """Yield what a generator function yields in the child, as it comes."""
+        started, used_before = time.monotonic(), self.seconds_used
+        request = pickle.dumps(pickle.dumps((function, arguments, hold)))  # twice, so a failed import leaves no bytes
+        with contextlib.suppress(OSError, ValueError):  # a dead child is reported below, with its cause
+            self._process.stdin.write(request)  # type: ignore[union-attr]
+            self._process.stdin.flush()  # type: ignore[union-attr]
+        with contextlib.ExitStack() as alone:
+            while True:
+                left = self.time_limit - used_before - (time.monotonic() - started)
+                try:
+                    kind, value = self._replies.get(timeout=min(max(left, 0), threading.TIMEOUT_MAX))
+                except queue.Empty:
+                    self.kill()
+                    cause = f"Stopped at the time limit of {self.time_limit:g} s. Raise time_limit."
+                    raise self._error(cause) from None
+                self.seconds_used = used_before + time.monotonic() - started
+                if kind == "alone":
+                    alone.enter_context(self._others_suspended()) if value else alone.close()
+                elif kind == "item":
+                    yield value
+                elif kind == "result":
+                    return value
+                elif kind == "refusal":
+                    raise value
+                else:
+                    raise self._error(value or self._cause_of_death())
+
+    @contextlib.contextmanager
+    def _others_suspended(self) -> Iterator[None]:
+        with Worker._suspending, contextlib.ExitStack() as resuming:
+            for other in [worker for worker in list(Worker.everyone) if worker is not self and worker.alive]:
+                with contextlib.suppress(psutil.Error):
+                    for process in other.processes():
+                        process.suspend()
+                        resuming.enter_context(contextlib.suppress(psutil.Error))
+                        resuming.callback(process.resume)
+            yield
+
+    def _read_replies(self) -> None:
+        with self._process.stdout as replies, contextlib.suppress(Exception):  # type: ignore[union-attr]
+            while True:
+                self._replies.put(pickle.load(replies))
+        self._replies.put(("error", None))
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.kill()
+        code = self._process.returncode
+        if code == -9:
+            return "The process was killed (SIGKILL), by someone or by the system for lack of memory."
+        ending = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        last_words = "".join(self._log_tail().strip().splitlines()[-1:])
+        return f"The process {ending}. {last_words}".strip()
+
+    def _error(self, cause: str) -> WorkerError:
+        return WorkerError(cause[:600], self._log_tail())
+
+    def _log_tail(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
+        return self._log.read().decode(errors="replace")
+
+
+class StandingWorker:
+    """One worker for a series of jobs, because importing torch takes seconds. A dead one is replaced."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+
+    def get(self, time_limit: float = math.inf) -> Worker:
+        if self._worker is None or not self._worker.alive:
+            self.close()
+            self._worker = Worker()
+        self._worker.time_limit, self._worker.seconds_used = time_limit, 0
+        return self._worker
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def interrupt(self) -> None:
+        """From another thread: end the call under way. Only the thread that uses a worker may close its files."""
+        if self._worker:
+            self._worker.kill()

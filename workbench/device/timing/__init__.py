@@ -1,0 +1,1 @@
+"""Timing, in child processes: runtimes can abort, and their thread pools are process-wide."""

@@ -1,0 +1,150 @@
+"""One generation of timing: a fresh process for each configuration, taking turns in shuffled rounds."""
+
+import contextlib
+import os
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import psutil
+
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.latency import ProcessRun
+from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.hardware import usable_memory
+from workbench.device.system.host import using_host
+from workbench.device.system.worker import StandingWorker, Worker, WorkerError
+from workbench.device.timing import jobs
+from workbench.device.timing.disturbance import Counters, on_battery, read_counters, span_between
+from workbench.device.timing.stopwatch import Stopwatch
+from workbench.processing.photos import PhotoFile
+
+# Rounds vary far more than processes do, and cost far less than loading, so a process gets as many as time allows.
+MIN_ROUNDS, MAX_ROUNDS = 5, 20
+TURN_MS = 100
+MAX_CALLS_IN_TURN = 30
+MAX_PROCESSES = 32
+IDLE_SECONDS = 0.02  # about what a turn waits for the threads to stop
+
+
+class Configuration(NamedTuple):
+    runtime: str
+    threads: int
+    seconds_used: float = 0  # of the time limit, in earlier generations
+    calls: int | None = None  # in a turn; fixed by the first generation, so that all rounds weigh the same
+
+
+@dataclass
+class Generation:
+    """Results by the configuration's position."""
+
+    rounds: int | None = None
+    runs: dict[int, ProcessRun] = field(default_factory=dict)
+    errors: dict[int, Exception] = field(default_factory=dict)
+    seconds_used: dict[int, float] = field(default_factory=dict)
+    spans: list[Counters] = field(default_factory=list)
+    battery: bool = False
+    seconds: float = 0
+
+
+def time_generation(
+    helper: StandingWorker,
+    artifacts: Sequence[ArtifactFile],
+    configurations: Sequence[Configuration],
+    photo: PhotoFile,
+    time_limit: float,
+    rounds: int | None,
+    seconds_each: float,
+) -> Generation:
+    """Without `rounds`, as many as give each configuration about `seconds_each`, loading included."""
+    generation = Generation(rounds)
+    with using_host(alone=True):
+        started = time.monotonic()
+        for number, batch in enumerate(_batches(artifacts)):
+            with contextlib.ExitStack() as stack:
+                workers = {index: stack.enter_context(Worker(time_limit)) for index in batch}
+                _Batch(number, generation, workers, artifacts, configurations).run(helper, photo, seconds_each)
+        generation.seconds, generation.battery = time.monotonic() - started, on_battery()
+    return generation
+
+
+def calls_in_turn(call_ms: float) -> int:
+    return min(max(round(TURN_MS / call_ms), 1), MAX_CALLS_IN_TURN)
+
+
+def _batches(artifacts: Sequence[ArtifactFile]) -> Iterator[list[int]]:
+    """As many neighbours as fit in memory together. Usually that is all of them."""
+    room, batch, needed = usable_memory().available * 0.7, list[int](), 0.0
+    for index, artifact in enumerate(artifacts):
+        estimate = 2e8 + 3 * artifact.size_bytes
+        if batch and (needed + estimate > room or len(batch) == MAX_PROCESSES):
+            yield batch
+            batch, needed = [], 0
+        batch.append(index)
+        needed += estimate
+    yield batch
+
+
+@dataclass
+class _Batch:
+    number: int
+    generation: Generation
+    workers: dict[int, Worker]  # those that have not failed
+    artifacts: Sequence[ArtifactFile]
+    configurations: Sequence[Configuration]
+
+    def run(self, helper: StandingWorker, photo: PhotoFile, seconds_each: float) -> None:
+        deadline, round_seconds = time.monotonic() + seconds_each * len(self.workers), 1e-9
+        inputs, facts, calls = {}, dict[int, dict[str, Any]](), {}
+        for index, worker in list(self.workers.items()):
+            with self._guarding(index):
+                inputs[index] = helper.get(600).call(jobs.inputs_for, photo, self.artifacts[index].manifest)
+                worker.hold(Stopwatch, self.configurations[index].runtime)
+                worker.seconds_used = self.configurations[index].seconds_used
+        for index, worker in self._shuffled():
+            with self._guarding(index):
+                configuration = self.configurations[index]
+                facts[index] = worker.call("load", self.artifacts[index], configuration.threads, inputs[index])
+                warm_ms = facts[index].pop("warm_ms")
+                calls[index] = configuration.calls or calls_in_turn(warm_ms)
+                round_seconds += calls[index] * warm_ms / 1000 + IDLE_SECONDS
+                facts[index]["rounds"] = []
+        affordable = round((deadline - time.monotonic()) / round_seconds)
+        self.generation.rounds = self.generation.rounds or min(max(affordable, MIN_ROUNDS), MAX_ROUNDS)
+
+        before, started = self._counters(), len(self.workers)
+        for _ in range(self.generation.rounds):
+            for index, worker in self._shuffled():
+                with self._guarding(index):
+                    facts[index]["rounds"].append(worker.call("turn", calls[index]))
+        after = self._counters()
+        if before and after and len(self.workers) == started:  # a process that died takes its CPU time with it
+            self.generation.spans.append(span_between(before, after))
+
+        yardstick_ms = helper.get(600).call(jobs.yardstick_ms)
+        for index, worker in list(self.workers.items()):
+            with self._guarding(index):
+                manifest, threads = self.artifacts[index].manifest, self.configurations[index].threads
+                facts[index] |= worker.call("finish")
+                facts[index] |= worker.call("lend_session", jobs.time_processing, photo, manifest, threads)
+                run = ProcessRun(**facts[index], batch=self.number, yardstick_ms=yardstick_ms)
+                self.generation.runs[index], self.generation.seconds_used[index] = run, worker.seconds_used
+
+    def _shuffled(self) -> list[tuple[int, Worker]]:
+        return random.SystemRandom().sample(list(self.workers.items()), len(self.workers))
+
+    def _counters(self) -> Counters | None:
+        with contextlib.suppress(psutil.Error):
+            own = [process.pid for worker in self.workers.values() for process in worker.processes()]
+            return read_counters([os.getpid(), *own])
+        return None
+
+    @contextlib.contextmanager
+    def _guarding(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except (WorkerError, InputError, UnavailableError) as error:
+            self.generation.errors[index] = error
+            self.workers.pop(index).kill()
