@@ -11,6 +11,7 @@ from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.precision import PRECISIONS
 from workbench.device.system.errors import UnavailableError
 from workbench.processing.boxes import Detections
+from workbench.processing.photos import PhotoFile
 from workbench.scoring.agreement import count_pairs, overlaps, share_reproduced
 
 MIN_REPRODUCED = 0.9
@@ -51,8 +52,11 @@ def check(
     return []
 
 
-def check_against_onnxruntime(artifact: ArtifactFile, runtime: str, photo: np.ndarray) -> list[Notice]:
+def check_against_onnxruntime(
+    artifact: ArtifactFile, runtime: str, photos: Sequence[PhotoFile] | np.ndarray
+) -> list[Notice]:
     """For another runtime that reads the same ONNX file."""
+    photo = photos if isinstance(photos, np.ndarray) else photos[0].pixels()
     try:
         reference = Detector.load(artifact, "onnxruntime", 1)
         expected = reference.run((prepared := reference.prepare(photo)).inputs)

@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -14,6 +15,7 @@ from workbench.device.system.hardware import usable_cores, usable_memory
 from workbench.device.system.host import using_host
 from workbench.device.system.worker import StandingWorker, Worker
 from workbench.export.recipe import Recipe
+from workbench.processing.photos import PhotoFile
 
 BYTES_PER_EXPORT = 4e9
 
@@ -21,8 +23,9 @@ BYTES_PER_EXPORT = 4e9
 Event = tuple[Recipe, str | Exception | None]  # a recipe's progress or, as it ends, what went wrong
 
 
-def export_all(recipes: Sequence[Recipe], photo: Path, time_limit: float) -> Generator[Event]:
+def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile] | Path, time_limit: float) -> Generator[Event]:
     """Put each recipe's file into the cache."""
+    photo: Any = photos if isinstance(photos, Path) else photos[0].source
     waiting: queue.SimpleQueue[Recipe] = queue.SimpleQueue()
     # The slow ones first.
     for recipe in sorted(recipes, key=lambda recipe: (not recipe.budget, recipe.suffix != ".pte")):
