@@ -1,5 +1,6 @@
 """The accuracy pass: run an artifact over a dataset, and score what it finds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, asdict, dataclass
 from pathlib import Path
@@ -101,6 +102,7 @@ class AccuracyPass:
         if most > (top_k := self.artifact.manifest.top_k):
             text = f"A photo has {most:,} objects, and the manifest's top_k keeps {top_k:,} detections."
             notices.append(Notice(Kind.UNSURE_AP, text))
+        sizes = sorted(((photo.height, photo.width) for photo in self.dataset.photos), key=math.prod)
         save_gallery(folder, self.key, self.dataset, detections, best)
         return Accuracy(
             key=self.key,
@@ -123,4 +125,5 @@ class AccuracyPass:
             ),
             class_of_slot=names,
             errors=errors,
+            photo_sizes=(sizes[0], sizes[len(sizes) // 2], sizes[-1]),
         )

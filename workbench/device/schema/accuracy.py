@@ -8,6 +8,8 @@ from workbench.device.schema.notice import Noticed
 
 FALLBACK_THRESHOLD = 0.5  # for a row that has no measured one
 
+Sides = tuple[int, int]
+
 
 class Resamples(BaseModel):
     """AP on each resample. Rows on the same dataset get the same resamples, which pairs them."""
@@ -78,6 +80,8 @@ class Accuracy(Noticed):
     class_curves: dict[str, ClassCurve] = {}  # from format 3 on, as are the next two
     class_of_slot: dict[int, str] = {}  # the dataset's name for each of the model's slots that it has
     errors: Errors | None = None
+    # The (height, width) of the smallest, the median and the largest photo by area. From format 4 on.
+    photo_sizes: tuple[Sides, Sides, Sides] | None = None
 
     @model_validator(mode="before")
     @classmethod
