@@ -16,6 +16,7 @@ from workbench.processing.nms import suppress
 MIN_SCORE = 0.001
 NMS_IOU = 0.7
 MAX_CANDIDATES = 30_000
+NO_DECODER = "none"  # in the manifest of a file that is only timed, or is read by a function of the user's
 
 Candidates = tuple[np.ndarray, np.ndarray, np.ndarray]  # boxes (n, 4), scores (n,), class slots (n,)
 OwnDecoder = Callable[..., tuple[Any, Any, Any]]
@@ -66,6 +67,10 @@ def _transposed_rows(processing: Processing, grid: np.ndarray) -> Candidates:
     return _rows(processing, grid.T)
 
 
+def _nothing(processing: Processing) -> Candidates:
+    return np.zeros((0, 4)), np.zeros(0, np.float32), np.zeros(0)
+
+
 class Decoder(NamedTuple):
     select: Callable[..., Candidates]
     shapes: tuple[Shape, ...] = ()  # of the outputs that it takes, without the batch; none leaves them to `columns`
@@ -82,6 +87,7 @@ DECODERS = {
     "yolo-raw": Decoder(_transposed_rows, ((None, None),), ("box", "scores"), "cxcywh", nms=True),
     "yolo-end-to-end": Decoder(_rows, ((None, 6),), ("box", "score", "class")),
     "boxes-scores-labels": Decoder(_rows, ((None, 4), (None,), (None,)), ("box", "score", "class")),
+    NO_DECODER: Decoder(_nothing),
 }
 
 
@@ -89,7 +95,7 @@ def decoder_of(processing: Processing) -> Decoder:
     if processing.decoder not in DECODERS:
         raise unknown("decoder", processing.decoder, DECODERS)
     decoder = DECODERS[processing.decoder]
-    if not decoder.shapes:
+    if processing.decoder == "rows":
         check_columns(processing.columns)
     elif processing.columns not in ((), decoder.columns):
         raise InputError(f"The {processing.decoder} decoder takes no `columns`. They go with `decoder: rows`.")
@@ -103,6 +109,8 @@ def columns_of(processing: Processing) -> tuple[str, ...]:
 def chosen_outputs(shapes: Sequence[Shape], processing: Processing) -> dict[int, Shape]:
     """The position of each output that the decoder reads, and its shape there. Raises InputError if they do not fit."""
     needed = decoder_of(processing).shapes
+    if processing.decoder == NO_DECODER:
+        return {}
     positions = processing.outputs or range(len(needed or shapes))
     if len(set(positions)) < len(positions) or max(positions, default=0) >= len(shapes):
         chosen = None
