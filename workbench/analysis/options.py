@@ -1,12 +1,14 @@
 """What the verdict and the report go by. A results folder keeps these beside its records."""
 
 import json
+import math
 import os
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from workbench.device.schema.row import Row
 from workbench.device.system.errors import InputError
 from workbench.device.system.storage import read_checked, write_text
 
@@ -71,6 +73,65 @@ class Limits(Options):
     def limits(self) -> dict[str, Any]:
         """Those that were given, as arguments for `wb.recommend`."""
         return self.model_dump(include=set(Limits.model_fields), exclude_unset=True, exclude_defaults=True)
+
+
+class Limit(NamedTuple):
+    """One of `Limits`, as a test on a row, or on anything else that has the attribute `column`."""
+
+    column: str
+    value: float
+    what: str
+    unit: str
+    estimate: str | None = None  # the `Row.estimate` that has the column's interval
+    at_least: bool = False
+    per_second: bool = False  # the limit is on how many of the column's milliseconds fit in a second
+
+    def measured(self, row: Any) -> float:
+        return self._in_unit(getattr(row, self.column))
+
+    def miss(self, row: Any) -> float:
+        """By what share of the limit the row misses it. Infinite if the row has no such number."""
+        measured = self.measured(row)
+        excess = self.value - measured if self.at_least else measured - self.value
+        return math.inf if math.isnan(excess) else max(excess / (self.value or 1), 0)
+
+    def bounds(self, row: Row) -> list[float]:
+        return sorted(map(self._in_unit, row.estimate(self.estimate)[1:])) if self.estimate else []
+
+    def is_near(self, row: Row) -> bool:
+        """Whether it lies inside the row's interval."""
+        bounds = self.bounds(row)
+        return bool(bounds) and bounds[0] < self.value < bounds[1]
+
+    @property
+    def on_speed(self) -> bool:
+        return self.column.endswith("_ms")
+
+    def _in_unit(self, value: float) -> float:
+        return 1000 / value if self.per_second else value
+
+    def __str__(self) -> str:
+        return f"{self.what} of at {'least' if self.at_least else 'most'} {self.value:.15g}{self.unit}"
+
+
+def limits_of(chosen: Limits) -> list[Limit]:
+    """Those that are set. A new limit is a field of `Limits` and a line here."""
+    median, p90 = ("end_to_end", "end_to_end_p90") if chosen.end_to_end else ("latency", "p90")
+    kind = "end-to-end latency" if chosen.end_to_end else "latency"
+    candidates: list[tuple[Any, ...]] = [
+        (f"{median}_ms", chosen.max_latency_ms, f"a median {kind}", " ms", median),
+        (f"{median}_ms", chosen.min_fps, "a rate", " frames a second", median, True, True),
+        (f"{p90}_ms", chosen.max_p90_ms, f"a p90 {kind}", " ms", p90),
+        ("peak_memory_mb", chosen.max_memory_mb, "a peak memory", " MB"),
+        ("size_mb", chosen.max_size_mb, "a file size", " MB"),
+        ("ap", chosen.min_ap, "an AP", "", "ap", True),
+    ]
+    return [Limit(*limit) for limit in candidates if limit[1] is not None]
+
+
+def meets(row: Any, limits: Limits) -> bool:
+    """For a `Row`, or anything else with the attributes that these limits test."""
+    return not any(limit.miss(row) for limit in limits_of(limits))
 
 
 class ReportOptions(Limits):

@@ -4,6 +4,7 @@ docs/results.md describes the format.
 """
 
 import json
+import math
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -11,14 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from workbench.device.schema.accuracy import Accuracy
 from workbench.device.schema.artifact import Artifact, ArtifactFile
-from workbench.device.schema.latency import Timing
-from workbench.device.schema.notice import Notice, Noticed
+from workbench.device.schema.latency import Estimate, Timing
+from workbench.device.schema.notice import Kind, Notice, Noticed
 from workbench.device.system.errors import InputError, status_of
 from workbench.device.system.host import Cpu, Host
 from workbench.device.system.storage import key_of, write_text
 
 FORMAT = 4  # each format adds fields to the one before, with defaults
 FROM_FILE = "file:"  # before a hash, the `model_key` of a row that was converted from the user's own file
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
 class RowId(NamedTuple):
@@ -33,11 +35,12 @@ class RowId(NamedTuple):
     @classmethod
     def of(cls, row: Any) -> "RowId":
         """Of a line of a DataFrame."""
-        return cls(row.model, row.runtime, row.precision, int(row.threads), row.host)
+        return cls(*(getattr(row, name) for name in cls._fields))
 
 
 IDENTITY = list(RowId._fields)
 VARIANT = IDENTITY[:3]  # what decides the file. The others say where it runs
+APART = ["host"]  # rows that differ in one of these do not compete: each value gets a verdict of its own
 
 
 class TriedSize(BaseModel):
@@ -100,8 +103,10 @@ class Row(Noticed):
     # Records travel, so these are not stored.
     file: ArtifactFile | None = Field(None, exclude=True)  # the artifact, where it lies on this machine
     folder: Path | None = Field(None, exclude=True)  # of results, that it was saved in or read from
+    record: Path | None = Field(None, exclude=True)  # the file that it was loaded from, which outlasts a new name
     # What analysis/standing.py finds on loading, from the other rows and from the files.
     stale: bool = Field(False, exclude=True)
+    ap_interval: Estimate = Field(UNKNOWN, exclude=True)
     ap_loss: tuple[float, float, float] | None = Field(None, exclude=True)  # to fp32, with its paired interval
     remarks: list[Notice] = Field([], exclude=True)  # every notice that concerns the row
 
@@ -117,7 +122,7 @@ class Row(Noticed):
 
     @property
     def id(self) -> RowId:
-        return RowId(self.model, self.runtime, self.precision, self.threads, self.host.name)
+        return RowId(*(self.host.name if name == "host" else getattr(self, name) for name in IDENTITY))
 
     @property
     def slot(self) -> str:
@@ -131,6 +136,70 @@ class Row(Noticed):
 
     def save(self, folder: Path) -> None:
         write_text(self.path_in(folder), self.model_dump_json())
+
+    def remarks_on(self, *kinds: Kind) -> list[str]:
+        return [notice.text for notice in self.remarks if notice.kind in kinds]
+
+    # The figures, named as the DataFrame's columns are. One that the row lacks is NaN, as it is there.
+
+    def estimate(self, name: str) -> Estimate:
+        """With its 95% interval: `ap`, or one of `Timing`'s, such as `latency` or `end_to_end_p90`."""
+        if name == "ap":
+            return self.ap_interval
+        return getattr(self.timing, name) if self.ok and self.timing else UNKNOWN
+
+    def time(self, end_to_end: bool) -> Estimate:
+        return self.estimate("end_to_end" if end_to_end else "latency")
+
+    @property
+    def latency_ms(self) -> float:
+        return self.estimate("latency").value
+
+    @property
+    def p90_ms(self) -> float:
+        return self.estimate("p90").value
+
+    @property
+    def end_to_end_ms(self) -> float:
+        return self.estimate("end_to_end").value
+
+    @property
+    def end_to_end_p90_ms(self) -> float:
+        return self.estimate("end_to_end_p90").value
+
+    @property
+    def peak_memory_mb(self) -> float:
+        return self.timing.peak_memory_mb if self.ok and self.timing else math.nan
+
+    @property
+    def size_mb(self) -> float:
+        return self.artifact.size_bytes / 1e6 if self.artifact else math.nan
+
+    def metric(self, name: str) -> float:
+        """One of COCO's twelve."""
+        value = self.accuracy.metrics.get(name) if self.accuracy else None
+        return math.nan if value is None else value
+
+    @property
+    def ap(self) -> float:
+        return self.metric("ap")
+
+    @property
+    def scored(self) -> bool:
+        return not math.isnan(self.ap)
+
+    @property
+    def untrained(self) -> bool:
+        return self.artifact is not None and not self.artifact.manifest.trained
+
+    @property
+    def data(self) -> str:
+        return self.accuracy.data if self.accuracy else ""
+
+    @property
+    def dataset_key(self) -> str | None:
+        """Equal for rows that were scored on the same photos and boxes."""
+        return self.accuracy.resamples.dataset_key if self.accuracy else None
 
 
 def read_record(path: Path) -> Row:
