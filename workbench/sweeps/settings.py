@@ -92,6 +92,9 @@ class Settings(ReportOptions):
     strict: bool = Field(False, description="Fail, after saving, if any row fails or no row fits the limits.")
     cluster: str | None = Field(None, description="Address of a Dask scheduler.")
     device: str | None = Field(None, description="Also time the rows on this ssh host, whose verdict then leads.")
+    device_python: str | None = Field(
+        None, description="The Python to use on that host. The default is python3 or, if that is too old, a later one."
+    )
     out: str | None = Field(None, description="Folder for the results.")
 
     @model_validator(mode="after")

@@ -103,6 +103,7 @@ class Row(Noticed):
     # Records travel, so these are not stored.
     file: ArtifactFile | None = Field(None, exclude=True)  # the artifact, where it lies on this machine
     folder: Path | None = Field(None, exclude=True)  # of results, that it was saved in or read from
+    error: Any = Field(None, exclude=True)  # behind `cause`, in the process that met it
     record: Path | None = Field(None, exclude=True)  # the file that it was loaded from, which outlasts a new name
     # What analysis/standing.py finds on loading, from the other rows and from the files.
     stale: bool = Field(False, exclude=True)
@@ -114,7 +115,7 @@ class Row(Noticed):
         return self.model_copy(update=fields)
 
     def failing(self, stage: str, error: Exception) -> Self:
-        return self.having(status=status_of(error), stage=stage, cause=str(error), accuracy=None)
+        return self.having(status=status_of(error), stage=stage, cause=str(error), error=error, accuracy=None)
 
     @property
     def ok(self) -> bool:
