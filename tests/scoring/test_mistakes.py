@@ -39,6 +39,28 @@ def test_the_costs_are_tidecvs(shared):
     assert list(costs.values()) == pytest.approx([5.65, 9.03, 0.86, 0.27, 1.90, 6.72], abs=0.3)
 
 
+def costs_of(path, *photos):
+    """Each photo's detections are rows of a box, a score and a class."""
+    return summarise(wb.open_dataset(path), list(map(Detections.from_rows, photos)), 0.5).costs
+
+
+def test_only_a_photos_best_hundred_count_as_in_tide(content, save):
+    alarms = [[150, 110, 5, 5, 0.5, 0]] * 100
+    costs = costs_of(save(content), [[10, 20, 50, 40, 0.9, 0]], [*alarms, [60, 30, 70, 60, 0.1, 0]])
+    assert (costs["background"], costs["missed"]) == (0, pytest.approx(49.5, abs=0.01))
+
+
+@pytest.mark.parametrize(("alarms", "cost"), [([], 50), ([[150, 110, 5, 5, 0.5, 1]], 0)])
+def test_a_wholly_missed_class_costs_what_it_does_in_tide(content, save, alarms, cost):
+    content["categories"].append({"id": 2, "name": "cat"})
+    content["annotations"][1]["category_id"] = 2
+    assert costs_of(save(content), [[10, 20, 50, 40, 0.9, 0]], alarms)["missed"] == pytest.approx(cost)
+
+
+def test_a_model_that_finds_nothing_loses_all_by_missing(content, save):
+    assert costs_of(save(content), [], [])["missed"] == 100
+
+
 def test_older_records_say_that_they_lack_them(tmp_path):
     runs = wb.load(saved(tmp_path, record("old", 10, 30)))
     for function in (wb.errors, wb.error_costs):

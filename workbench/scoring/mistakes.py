@@ -1,7 +1,7 @@
 """The six kinds of mistake of TIDE (Bolya et al., 2020), and the AP50 that mending each would gain."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +59,8 @@ def summarise(dataset: Dataset, detections: Sequence[Detections], threshold: flo
     """Costs are over all scores, as AP is. Confusions are counted from `threshold` up."""
     lines, objects, missed = [], Counter[int](), Counter[int]()
     for labels, found in zip(dataset.truths, detections, strict=True):
-        found = found[np.argsort(-found.scores, kind="stable")]
+        # TIDE keeps so many of a photo's detections, whatever their class. A fuller photo keeps one for each label.
+        found = found[np.argsort(-found.scores, kind="stable")[: max(dataset.max_detections, len(labels))]]
         own, classes = sort_mistakes(labels, found), labels[:, CLASS].astype(int)
         objects.update(classes[labels[:, CROWD] == 0].tolist())
         missed.update(classes[own.missed].tolist())
@@ -83,7 +84,8 @@ def summarise(dataset: Dataset, detections: Sequence[Detections], threshold: flo
             np.where(mended, true_classes, classes), hit | mended, (counted & (kinds != kind)) | mended, objects
         )
         costs[name] = after - before
-    costs["missed"] = _ap50(classes, hit, counted, objects - missed) - before
+    not_missed = {index: count - missed[index] for index, count in objects.items()}
+    costs["missed"] = _ap50(classes, hit, counted, not_missed) - before
     confused = (kinds == WRONG_CLASS) & counted & (scores >= threshold)
     pairs = Counter(
         zip(true_classes[confused].astype(int).tolist(), classes[confused].astype(int).tolist(), strict=True)
@@ -97,12 +99,13 @@ def summarise(dataset: Dataset, detections: Sequence[Detections], threshold: flo
     )
 
 
-def _ap50(classes: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: Counter[int]) -> float:
-    """Over the classes that have objects, from all detections by falling score."""
-    order = np.argsort(classes, kind="stable")
-    starts, ends = (np.searchsorted(classes[order], list(objects), side) for side in ("left", "right"))
-    rows = [order[start:end] for start, end in zip(starts, ends, strict=True)]
-    aps = [
-        class_ap(hit[None, own], counted[None, own], count) for own, count in zip(rows, objects.values(), strict=True)
-    ]
-    return float(np.mean(aps or [0]))
+def _ap50(classes: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: Mapping[int, int]) -> float:
+    """From all detections by falling score. As in TIDE, a class that is left only false alarms scores 0."""
+    aps = []
+    for index, count in objects.items():
+        own = classes == index
+        if count:
+            aps.append(class_ap(hit[None, own], counted[None, own], count))
+        elif counted[own].any():
+            aps.append(0)
+    return float(np.mean(aps or [100]))
