@@ -26,7 +26,6 @@ def test_names_that_differ_only_slightly_stay_apart():
 @pytest.mark.parametrize(
     ("dataset", "override", "message"),
     [
-        (["human"], {"persn": "human"}, "model class 'persn'. Did you mean 'person'"),
         (["human"], {"person": "humn"}, "dataset class 'humn'. Did you mean 'human'"),
         (["human"], {}, r"No class of the model \(person\).*\(human\)"),
         (["Person", "PERSON"], {}, "'Person' or 'PERSON'"),

@@ -6,6 +6,7 @@ import sys
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,6 +24,8 @@ class Handler(BaseHTTPRequestHandler):
         site = self.server
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         site.requests.append((self.path, start))
+        if site.breaks_after and len(site.requests) > 3:
+            return self.send_error(503)
         if self.path not in site.files:
             return self.send_error(404)
         if start >= len(site.files[self.path]):
@@ -31,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         body = site.files[self.path][start if resumed else 0 :]
         self.send_response(206 if resumed else 200)
         self.send_header("Content-Length", str(len(body)))
+        if resumed:
+            self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{start + len(body)}")
         self.end_headers()
         self.wfile.write(body[: site.breaks_after])
 
@@ -54,6 +59,8 @@ def site(content, tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_COCO_URL", f"http://127.0.0.1:{server.server_port}/")
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 50)  # of 10 MB, which these files never fill
+    monkeypatch.setattr("huggingface_hub.file_download.time", SimpleNamespace(sleep=lambda _: None))
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield server
     server.shutdown()
@@ -75,11 +82,11 @@ def test_only_what_is_needed_is_fetched_and_only_once(site):
 @pytest.mark.parametrize("resumes", [True, False])
 def test_a_broken_download_goes_on_where_it_stopped(site, resumes):
     site.breaks_after, site.resumes = 100, resumes
-    with pytest.raises(UnavailableError, match=r"Cannot download .* closed .* early"):
+    with pytest.raises(UnavailableError, match=r"(?s)Cannot download .* resumes the download"):
         open_dataset("coco-val2017")
     site.breaks_after = None
     assert open_dataset("coco-val2017", 1).photos[0].path.read_bytes() == site.files[PHOTO]
-    assert site.requests[3] == (ARCHIVE, 300 if resumes else 100)
+    assert site.requests[4] == (ARCHIVE, 299 if resumes else 99)  # the last byte comes again
 
 
 @pytest.mark.parametrize("address", [ARCHIVE, PHOTO])
@@ -115,7 +122,7 @@ def test_a_full_disk_does_not_cost_the_download(site, monkeypatch):
         with pytest.raises(UnavailableError, match=r"No space left on device.*WORKBENCH_CACHE"):
             open_dataset("coco-val2017")
     assert len(open_dataset("coco-val2017").photos) == 2
-    assert site.requests[1] == (ARCHIVE, len(site.files[ARCHIVE]))
+    assert site.requests[1] == (ARCHIVE, len(site.files[ARCHIVE]) - 1)
 
 
 def test_two_processes_share_one_download(site):

@@ -1,16 +1,32 @@
 """What every layout is read into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from workbench.datasets.coco_fields import ImageEntry
+from workbench.device.schema.notice import Notice
+from workbench.device.system.storage import key_of
 
 CLASS, AREA, CROWD = 4, 5, 6  # The columns after x, y, width and height.
 IGNORED = 2  # In the CROWD column: a single object that counts neither way.
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Photo:
+    """The size is that of the pixels that boxes refer to. A photo that was not opened has an empty `sha256`."""
+
+    id: int | str
+    path: Path
+    width: int
+    height: int
+    sha256: str
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Annotations:
     notes: list[str]
     find_photo: Callable[[str], Path]  # From an image's `file_name`.
     fractions: bool = False  # Boxes and areas are fractions of their photo, whose size only its file knows.
+    findings: Sequence[Notice] = ()
 
 
 class Split(NamedTuple):
@@ -36,22 +53,28 @@ class Split(NamedTuple):
     list_photos: Callable[[], list[Path]] | None = None  # where that is quicker than reading
 
 
-def repair(rows: np.ndarray) -> list[str]:
-    """Mends (n, 7) rows in place, and says what it did."""
-    notes = []
-    if backwards := (rows[:, 2:4] < 0).any(axis=1).sum():
-        rows[:, :2] += np.minimum(rows[:, 2:4], 0)
-        rows[:, 2:4] = np.abs(rows[:, 2:4])
-        notes.append(f"Boxes with a negative width or height, read as drawn from the opposite corner: {backwards:,}.")
-    if (no_area := rows[:, AREA] <= 0).any():
-        rows[no_area, AREA] = rows[no_area, 2] * rows[no_area, 3]
-    if empty := (rows[:, 2:4] == 0).any(axis=1).sum():
-        notes.append(f"Boxes without width or height, which every model misses: {empty:,}.")
-    if ignored := (rows[:, CROWD] == IGNORED).sum():
-        notes.append(f"Objects marked difficult or ignore, which count neither way: {ignored:,}.")
-    return notes
+def repair(rows: np.ndarray, remarks: Mapping[str, int]) -> list[str]:
+    """Mends (n, 7) rows in place. Returns notes on that, and on those of a layout's own `remarks` that have a count."""
+    shorter_side = rows[:, 2:4].min(axis=1)
+    counts = {
+        "Boxes with a negative width or height, read as drawn from the opposite corner": (shorter_side < 0).sum(),
+        "Boxes without width or height, which every model misses": (shorter_side == 0).sum(),
+        "Objects marked difficult or ignore, which count neither way": (rows[:, CROWD] == IGNORED).sum(),
+        **remarks,
+    }
+    rows[:, :2] += np.minimum(rows[:, 2:4], 0)
+    rows[:, 2:4] = np.abs(rows[:, 2:4])
+    rows[:, AREA] = np.where(rows[:, AREA] > 0, rows[:, AREA], rows[:, 2] * rows[:, 3])
+    return [f"{remark}: {count:,}." for remark, count in counts.items() if count]
 
 
 def by_image(images: list[ImageEntry], rows: np.ndarray, counts: list[int]) -> dict[str, np.ndarray]:
     """Deals out rows that are in the order of their images."""
     return {str(image.id): own for image, own in zip(images, np.split(rows, np.cumsum(counts)[:-1]), strict=True)}
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """One from each of `count` equal stretches. Its place there is drawn, since cameras or classes may take turns."""
+    count = min(count, len(items))
+    stretches = [range(len(items) * step // count, len(items) * (step + 1) // count) for step in range(count)]
+    return [items[stretch[int(key_of(step, length=8), 16) % len(stretch)]] for step, stretch in enumerate(stretches)]

@@ -85,10 +85,8 @@ def _extract(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo], fold
         raise InputError(f"{path} needs {size / 1e9:,.1f} GB in {folder.parent}. Make room, or set WORKBENCH_CACHE.")
     try:
         for name, member in progress(members.items(), f"Unpacking {path.name}", minor=True):
-            target = folder / (path.stem.strip(".") or "zip") / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with archive.open(member) as source, target.open("wb") as file:
-                shutil.copyfileobj(source, file)
+            member.filename = name
+            archive.extract(member, folder / (path.stem.strip(".") or "zip"))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):

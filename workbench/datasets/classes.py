@@ -56,17 +56,16 @@ def distinct_names(names: Mapping[str, str]) -> tuple[list[str], list[str]]:
     ]
 
 
-def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Mapping[str, str]) -> ClassMatch:
-    """Pairs classes by name. `override` maps a name of the model's to one of the dataset's, and goes first."""
+def match_classes(model: Mapping[int, str], dataset: Sequence[str], class_map: Mapping[str, str]) -> ClassMatch:
+    """Pairs classes by name. `class_map`, from a model's names to the dataset's, goes first.
+
+    One mapping serves all the models of a sweep, so each takes the entries for its own classes.
+    """
     slots, names = list(model), list(model.values())
     in_model, in_dataset = _finder(names), _finder(dataset)
-    chosen: dict[int, str] = {}
-    for source, target in override.items():
-        if not (positions := in_model(source)):
-            raise unknown("model class", source, names)
-        if not in_dataset(target):
-            raise unknown("dataset class", target, dataset)
-        chosen |= {slots[position]: target for position in positions}
+    chosen = {slots[position]: target for source, target in class_map.items() for position in in_model(source)}
+    if absent := [target for target in chosen.values() if not in_dataset(target)]:
+        raise unknown("dataset class", absent[0], dataset)
 
     index = {}
     spelt = set(map(plain_name, names))
@@ -91,11 +90,6 @@ def match_classes(model: Mapping[int, str], dataset: Sequence[str], override: Ma
         unmatched_model=[name for slot, name in model.items() if slot not in index],
         unmatched_data=[name for position, name in enumerate(dataset) if position not in matched],
     )
-
-
-def match_model(model: Mapping[int, str], dataset: Sequence[str], class_map: Mapping[str, str]) -> ClassMatch:
-    """One mapping serves all the models of a sweep, so each takes the entries for its own classes."""
-    return match_classes(model, dataset, {name: to for name, to in class_map.items() if has_class(model, name)})
 
 
 def has_class(model: Mapping[int, str], name: str) -> bool:

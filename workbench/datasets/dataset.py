@@ -10,13 +10,14 @@ from typing import TypeVar, get_args
 import numpy as np
 
 from workbench.datasets import download, health, sample
-from workbench.datasets.annotations import AREA, CLASS, CROWD, Annotations, Split
+from workbench.datasets.annotations import AREA, CLASS, CROWD, Annotations, Photo, Split, spread
 from workbench.datasets.archives import unpacked
-from workbench.datasets.classes import COCO_CLASSES, ClassMatch, has_class, match_model
+from workbench.datasets.classes import COCO_CLASSES, ClassMatch, has_class, match_classes
 from workbench.datasets.coco_fields import ImageEntry
-from workbench.datasets.layouts import choose_split, find_splits
+from workbench.datasets.layouts import TO_TIME, choose_split, find_splits
 from workbench.datasets.layouts.coco import read_annotations
-from workbench.datasets.layouts.paths import SPLITS, find_images, is_hidden
+from workbench.datasets.layouts.paths import SPLITS, find_images, is_hidden, is_unread
+from workbench.datasets.leaks import leaks
 from workbench.device.schema.notice import Kind, Notice
 from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.progress import progress
@@ -30,17 +31,6 @@ CALIBRATION_PHOTOS, FEWEST_FOR_CALIBRATION = 50, 16
 COCO_MAX_DETECTIONS = 100  # For each photo and class.
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Photo:
-    """The size is that of the pixels that boxes refer to. A photo that was not opened has an empty `sha256`."""
-
-    id: int | str
-    path: Path
-    width: int
-    height: int
-    sha256: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,21 +50,12 @@ class Dataset:
     findings: tuple[Notice, ...] = ()  # of the look at its health
 
     @property
-    def image_ids(self) -> frozenset[str]:
-        """Of the whole split. Notebooks get this class from `open_dataset`, so its released fields stay."""
-        return frozenset(self.file_names)
-
-    @property
     def total(self) -> int:
         return len(self.file_names)
 
     @property
     def labelled(self) -> bool:
         return any(len(self.boxes(index)) for index in range(len(self.photos)))
-
-    @property
-    def warnings(self) -> list[str]:
-        return [notice.text for notice in self.notices]
 
     @property
     def notices(self) -> list[Notice]:
@@ -114,7 +95,7 @@ class Dataset:
                 description=f"{self.description}, as one class",
                 notes=[*self.notes, "The model was trained with single_cls, so the classes are merged into one."],
             )
-        return dataset, match_model(classes, dataset.classes, class_map)
+        return dataset, match_classes(classes, dataset.classes, class_map)
 
     def boxes(self, index: int) -> np.ndarray:
         """(n, 5): x, y, width, height and class index of a photo's objects. Crowds and ignored ones are left out."""
@@ -145,16 +126,14 @@ def open_dataset(
     annotations = split.read()
     entries = _choose(annotations.images, images, seed)
     if annotations.fractions and not any(map(len, annotations.truths.values())):
-        raise InputError(
-            f"No photo of {name} has a label. That of images/val/1.jpg belongs in labels/val/1.txt, or beside it."
-        )
+        place = "That of images/val/1.jpg belongs in labels/val/1.txt, or beside it."
+        raise InputError(f"No photo of {name} has a label. {place} {TO_TIME}")
     if photos and data == download.NAME:
         download.fetch_photos([entry.file_name for entry in entries])
     dataset = _dataset(name, annotations, entries, seed, exif, photos)
 
     for train in (each for each in splits if photos and each.role == "train" and each is not split):
-        leaks = health.of_leaks({photo.path: photo.sha256 for photo in dataset.photos}, train)
-        dataset = replace(dataset, findings=(*dataset.findings, *leaks))
+        dataset = replace(dataset, findings=(*dataset.findings, *leaks(dataset.photos, dataset.truths, train, exif)))
     if data == sample.NAME:
         dataset = replace(dataset, smoke_set=True, notes=[sample.NOTE, *dataset.notes])
     notes = dataset.notes
@@ -178,14 +157,30 @@ def open_calibration(source: str | Path, limit: int = CALIBRATION_PHOTOS, *, exi
     """Photos from all over a dataset's train split (or its only one), "sample", or a plain folder, unlabelled."""
     if source == download.NAME:
         raise InputError(f"{source} is for scoring. Calibrate on other photos, such as a folder of training images.")
-    path = _place(source, "train")
-    if (splits := find_splits(path)) or path.is_file():
-        split = choose_split(splits, "train", path)
-    else:
-        split = Split(None, path, path.name, lambda: _unlabelled(path))
+    split = _split_or_folder(source, "train")
     annotations = split.read()
     name = sample.NAME if source == sample.NAME else split.name
     return _dataset(name, annotations, _for_calibration(annotations, limit), None, exif, photos=True)
+
+
+def open_photos(data: str | Path, count: int, *, exif: ExifPolicy = "apply") -> Dataset:
+    """The first of the photos that `open_dataset` would give, or of a plain folder. They need no labels."""
+    if data in (sample.NAME, download.NAME):
+        return open_dataset(data, count, exif=exif)
+    split = _split_or_folder(data, "val")
+    annotations = split.read()
+    return _dataset(split.name, annotations, annotations.images[:count], None, exif, photos=True)
+
+
+def _split_or_folder(data: str | Path, role: str) -> Split:
+    path = _place(data, role)
+    if (splits := find_splits(path)) or path.is_file():
+        return choose_split(splits, role, path)
+    if not (names := find_images(path)):
+        raise InputError(f"{path} has no images.")
+    images = [ImageEntry.model_construct(id=name, file_name=name) for name in names]
+    unlabelled = Annotations(images, dict.fromkeys(names, np.zeros((0, 7))), [], {}, [], path.joinpath)
+    return Split(None, path, path.name, lambda: unlabelled)
 
 
 def _for_calibration(annotations: Annotations, limit: int) -> list[ImageEntry]:
@@ -195,13 +190,6 @@ def _for_calibration(annotations: Annotations, limit: int) -> list[ImageEntry]:
     chosen = spread(with_objects, limit)
     wanted = min(limit, max(2 * len(chosen), FEWEST_FOR_CALIBRATION)) if chosen else limit
     return chosen + spread(backgrounds, wanted - len(chosen))
-
-
-def spread(items: Sequence[T], count: int) -> list[T]:
-    """One from each of `count` equal stretches. Its place there is drawn, since cameras or classes may take turns."""
-    count = min(count, len(items))
-    stretches = [range(len(items) * step // count, len(items) * (step + 1) // count) for step in range(count)]
-    return [items[stretch[int(key_of(step, length=8), 16) % len(stretch)]] for step, stretch in enumerate(stretches)]
 
 
 def has_train_split(data: str | Path) -> bool:
@@ -254,20 +242,13 @@ def _place(data: str | Path, role: str) -> Path:
     return path
 
 
-def _unlabelled(folder: Path) -> Annotations:
-    if not (names := find_images(folder)):
-        raise InputError(f"{folder} has no images to calibrate on.")
-    images = [ImageEntry.model_construct(id=name, file_name=name) for name in names]
-    return Annotations(images, dict.fromkeys(names, np.zeros((0, 7))), [], {}, [], folder.joinpath)
-
-
 def _dataset(
     name: str, annotations: Annotations, entries: list[ImageEntry], seed: int | None, exif: ExifPolicy, photos: bool
 ) -> Dataset:
     notes, changes = list(annotations.notes), []
     if photos or annotations.fractions:
         checked = _check_all(lambda entry: _photo(entry, annotations.find_photo, exif), entries)
-        chosen, changes = tuple(photo for photo, _ in checked), [shape.change for _, shape in checked]
+        chosen, changes = tuple(photo for photo, _ in checked), [shape.change for _, shape in checked if photos]
         if turned := sum(shape.reoriented for _, shape in checked):
             policy = "applied" if exif == "apply" else "ignored"
             notes.append(
@@ -292,7 +273,7 @@ def _dataset(
         truths=truths,
         file_names={str(entry.id): entry.file_name for entry in annotations.images},
         categories=annotations.categories,
-        findings=(*health.of_boxes(truths, names), *health.of_reading(changes if photos else [], names)),
+        findings=(*annotations.findings, *health.of_boxes(truths, names), *health.of_reading(changes, names)),
     )
 
 
@@ -334,7 +315,10 @@ def _describe(name: str, count: int, total: int, seed: int | None) -> str:
 def _photo(entry: ImageEntry, find: Callable[[str], Path], exif: ExifPolicy) -> tuple[Photo, Shape]:
     if not entry.file_name:
         raise InputError(f"The image with id {entry.id!r} has no file_name.")
-    shape = check_photo(path := find(entry.file_name))
+    path = find(entry.file_name)
+    if is_unread(path.name):
+        raise InputError(f"{path} is in the {path.suffix[1:].upper()} format, which is not read. Convert it to JPEG.")
+    shape = check_photo(path)
     photo = Photo(entry.id, path, *shape.size(exif), file_sha256(path))
     stated = (entry.width or photo.width, entry.height or photo.height)
     if stated != (photo.width, photo.height):

@@ -2,15 +2,11 @@
 
 import os
 import shutil
-import urllib.error
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http import HTTPStatus
-from http.client import HTTPException
 from pathlib import Path
 
 from filelock import FileLock
@@ -24,7 +20,6 @@ from workbench.processing.photos import is_readable
 NAME = "coco-val2017"
 ARCHIVE = "annotations/annotations_trainval2017.zip"
 ANNOTATIONS = "annotations/instances_val2017.json"
-ATTEMPTS = 3
 
 
 def site() -> str:
@@ -52,7 +47,7 @@ def fetch_annotations() -> Path:
     if not has_annotations():
         with _downloading():
             if not has_annotations():  # Another process may have fetched them while this one waited.
-                _unpack(_fetch(ARCHIVE, label="COCO annotations"))
+                _unpack(_fetch(ARCHIVE))
     return folder() / ANNOTATIONS
 
 
@@ -99,38 +94,24 @@ def _fetch_photo(address: str) -> None:
     partial.replace(folder() / address)
 
 
-def _fetch(address: str, label: str | None = None) -> Path:
-    """Downloads to a file with a provisional name, for the caller to check."""
+def _fetch(address: str) -> Path:
+    """Downloads to a file with a provisional name, for the caller to check. It goes on where an earlier try stopped."""
+    from huggingface_hub.file_download import http_get  # for any address. pooch would start over after every break
+
+    def bar(total: int | None, initial: int, **_: object) -> object:
+        return progress(None, address, total, initial=initial, unit="B", unit_scale=True, minor=address != ARCHIVE)
+
     url, partial = f"{site()}/{address}", folder() / f"{address}.partial"
     partial.parent.mkdir(exist_ok=True)
-    for _ in range(ATTEMPTS):
+    with partial.open("ab") as file:
+        have = file.truncate(file.seek(max(file.tell() - 1, 0)))  # A server refuses to send the rest of a whole file.
         try:
-            _continue(url, partial, label)
-            return partial
-        except (urllib.error.URLError, HTTPException, ConnectionError, TimeoutError) as error:
-            cause = error
-    raise UnavailableError(
-        f"Cannot download {url}: {cause}. Check the network and run again, which resumes the download, "
-        "or give the path of a local copy of COCO."
-    ) from cause
-
-
-def _continue(url: str, partial: Path, label: str | None) -> None:
-    """Adds the rest of `url` to `partial`. (pooch would start the 250 MB archive over after every break.)"""
-    have = partial.stat().st_size if partial.exists() else 0
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
-    try:
-        response = urllib.request.urlopen(request, timeout=30)
-    except urllib.error.HTTPError as error:
-        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # There is no more.
-            return
-        raise
-    if response.status != HTTPStatus.PARTIAL_CONTENT:
-        have = 0
-    total = None if response.length is None else have + response.length
-    bar = progress(None, label or partial.stem, total, initial=have, unit="B", unit_scale=True, minor=not label)
-    with response, bar, partial.open("ab" if have else "wb") as file:
-        while chunk := response.read1(1 << 16):
-            bar.update(file.write(chunk))
-    if response.length:  # http.client takes an early end for the end.
-        raise ConnectionError(f"the connection closed {response.length:,} bytes early")
+            http_get(url, file, resume_size=have, tqdm_class=bar)  # type: ignore[arg-type]
+        except Exception as error:  # of its HTTP client's own kinds
+            if getattr(error, "errno", None):  # the disk's fault
+                raise
+            raise UnavailableError(
+                f"Cannot download {url}: {error}. Check the network and run again, which resumes the download, "
+                "or give the path of a local copy of COCO."
+            ) from error
+    return partial

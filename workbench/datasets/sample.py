@@ -9,7 +9,7 @@ from filelock import FileLock
 from PIL import Image, ImageOps
 
 from workbench.datasets.classes import COCO_CLASSES
-from workbench.device.system.storage import cache_dir, file_sha256, is_sealed, replacing, seal, write_text
+from workbench.device.system.storage import cache_dir, file_sha256, is_sealed, seal, write_text
 
 NAME = "sample"
 NOTE = (
@@ -52,8 +52,7 @@ def _draw(files: list[Path], random: np.random.RandomState) -> dict[str, Any]:
     images, annotations = [], []
     for number, file in enumerate(files, start=1):
         scene, boxes = _scene(photos, random)
-        with replacing(file) as scratch:
-            scene.save(scratch, "BMP")
+        scene.save(file)
         images.append({"id": number, "file_name": file.name, "width": WIDTH, "height": HEIGHT})
         annotations += [
             {"image_id": number, "category_id": category, "bbox": box, "area": box[2] * box[3]}

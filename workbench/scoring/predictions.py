@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from workbench.datasets.classes import first_few, match_model
+from workbench.datasets.classes import first_few, match_classes
 from workbench.datasets.coco_fields import Prediction, check_box_convention, read_json, validated
 from workbench.datasets.dataset import ANY_OBJECT, Dataset, open_dataset
 from workbench.datasets.layouts.paths import parts_of, portable
@@ -31,7 +31,7 @@ def score_file(
     if _overhangs(dataset, labels) and any(map(len, detections)) and not _overhangs(dataset, detections):
         dataset = dataset.clipped()
         notes.append("Some labels reach past their photo and no prediction does, so the labels are clipped too.")
-    notes = [f"Scored on {dataset.description}.", *dataset.notes, *dataset.warnings, *notes]
+    notes = [f"Scored on {dataset.description}.", *dataset.notes, *(each.text for each in dataset.notices), *notes]
     return evaluate(dataset, detections).metrics, notes
 
 
@@ -152,7 +152,7 @@ def _classes(
         notes.append("The dataset's classes count from 0, and the predictions' were taken to count from 1.")
     index: dict[tuple[int | str | None, str], int | None] = {}
     if names := list(dict.fromkeys(name for key, name in categories if key is None)):
-        match = match_model(dict(enumerate(names)), dataset.classes, class_map)
+        match = match_classes(dict(enumerate(names)), dataset.classes, class_map)
         index = {(None, name): match.index.get(slot) for slot, name in enumerate(names)}
         if dropped := sum(each[0] is None and index[each] is None for each in categories):
             notes.append(

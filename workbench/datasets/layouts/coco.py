@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
+from workbench.datasets import health
 from workbench.datasets.annotations import AREA, IGNORED, Annotations, Split, repair
 from workbench.datasets.classes import distinct_names, plain_name
 from workbench.datasets.coco_fields import Annotation, AnnotationFile, check_box_convention, read_json, validated
@@ -82,11 +83,11 @@ def read_annotations(path: Path) -> Annotations:
 
     images = {str(image.id): image for image in file.images}
     kept = [each for each in file.annotations if str(each.image_id) in images]
+    strays = list(dict.fromkeys(each.image_id for each in file.annotations if str(each.image_id) not in images))
+    if strays and not kept:
+        raise InputError(f"No annotation in {path} belongs to one of its images: none has the id {strays[0]!r}.")
     if orphans := len(file.annotations) - len(kept):
-        stray = next(each.image_id for each in file.annotations if str(each.image_id) not in images)
-        if not kept:
-            raise InputError(f"No annotation in {path} belongs to one of its images: none has the id {stray!r}.")
-        notes.append(f"Boxes left out because the file does not list their image (such as {stray!r}): {orphans:,}.")
+        notes.append(f"Boxes left out because the file does not list their image (such as {strays[0]!r}): {orphans:,}.")
 
     owners = [images[str(each.image_id)] for each in kept]
     rows = np.array(
@@ -97,7 +98,7 @@ def read_annotations(path: Path) -> Annotations:
         "Polygons and masks, scored by the box that encloses them": sum(bool(each.segmentation) for each in kept),
         "Rotated boxes, scored by the upright box that encloses them": sum(bool(each.rotation) for each in kept),
     }
-    notes += repair(rows) + [f"{remark}: {count:,}." for remark, count in remarks.items() if count]
+    notes += repair(rows, remarks)
     if any(image.neg_category_ids is not None or image.not_exhaustive_category_ids for image in file.images):
         notes.append(LVIS_NOTE)
     check_box_convention(rows[:, :4], np.array([(image.width, image.height) for image in owners]).reshape(-1, 2), path)
@@ -107,7 +108,9 @@ def read_annotations(path: Path) -> Annotations:
         positions[str(image.id)].append(position)
     truths = {image_id: rows[own] for image_id, own in positions.items()}
     finder = PhotoFinder(path, [image.file_name for image in file.images])
-    return Annotations(file.images, truths, classes, categories, notes, finder.find)
+    bare = [images[image_id].file_name for image_id, own in positions.items() if not own]
+    findings = health.of_lost_labels([f"the image_id {each!r}" for each in strays], bare, len(images))
+    return Annotations(file.images, truths, classes, categories, notes, finder.find, findings=findings)
 
 
 def _crowd(annotation: Annotation) -> int:

@@ -19,6 +19,8 @@ SPLITS = {
 }  # fmt: skip
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
 IMAGE_SUFFIXES |= {".jp2", ".jpeg2000", ".mpo", ".jfif"}
+# Photos that are found, so that they can be refused by name. Of a raw file Pillow would read the small preview.
+UNREAD_SUFFIXES = {".heic", ".heif", ".hif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"}
 PHOTO_FOLDERS = ("images", "jpegimages", "pngimages", "image", "imgs", "img")
 
 
@@ -51,7 +53,18 @@ def find_files(folder: Path, suffixes: Collection[str]) -> list[str]:
 
 
 def find_images(folder: Path) -> list[str]:
-    return find_files(folder, IMAGE_SUFFIXES)
+    """One in a format that is not read is passed over if a converted copy lies beside it."""
+    names = find_files(folder, IMAGE_SUFFIXES | UNREAD_SUFFIXES)
+    readable = {name.rpartition(".")[0] for name in names if not is_unread(name)}
+    return [name for name in names if not (is_unread(name) and name.rpartition(".")[0] in readable)]
+
+
+def is_unread(name: str) -> bool:
+    return Path(name).suffix.lower() in UNREAD_SUFFIXES
+
+
+def photos_by_stem(folder: Path) -> dict[str, Path]:
+    return by_stem(folder, UNREAD_SUFFIXES) | by_stem(folder, IMAGE_SUFFIXES)
 
 
 def by_stem(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:

@@ -113,7 +113,7 @@ def _read(files: list[Path], whole_folders: bool) -> Annotations:
         "Listed photos without an XML file, taken to show no object": sum(not file.is_file() for file in files),
         "Photos left out because they have no XML file": len(unlabelled),
     }
-    notes += repair(rows) + [f"{remark}: {count:,}." for remark, count in remarks.items() if count]
+    notes += repair(rows, remarks)
     truths = by_image(images, rows, [len(sheet.rows) for sheet in sheets])
     categories: dict[str, int | None] = {str(position + 1): position for position in index.values()}
     finder = paths.PhotoFinder(files[0], [image.file_name for image in images])
@@ -125,11 +125,11 @@ def _photos(home: Path) -> dict[str, Path]:
     folders = [home, *paths.counterparts(home, XML_FOLDERS, paths.PHOTO_FOLDERS)]
     if home.name.lower() in XML_FOLDERS:
         folders.append(home.parent)
-    if photos := next(filter(None, (paths.by_stem(folder, paths.IMAGE_SUFFIXES) for folder in folders)), {}):
+    if photos := next(filter(None, map(paths.photos_by_stem, folders)), {}):
         return photos
     # A folder of any other name serves only if it is the one neighbour with photos, and not another split.
     others = [each for each in home.parent.glob("[!.]*/") if paths.split_of(each.name) is None]
-    found = list(filter(None, (paths.by_stem(folder, paths.IMAGE_SUFFIXES) for folder in others)))
+    found = list(filter(None, map(paths.photos_by_stem, others)))
     return found[0] if len(found) == 1 else {}
 
 

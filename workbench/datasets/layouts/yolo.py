@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from workbench.datasets import health
 from workbench.datasets.annotations import Annotations, Split, by_image, repair
 from workbench.datasets.archives import is_unpacked
 from workbench.datasets.classes import distinct_names
@@ -149,9 +150,13 @@ def _label_files(home: Path) -> dict[str, Path]:
     """For a folder of photos, by their stems."""
     for folder in [*paths.counterparts(home, paths.PHOTO_FOLDERS, ["labels"]), home]:
         files = paths.by_stem(folder, {".txt"})
-        if labels := {stem: file for stem, file in files.items() if not re.match("(classes$|readme)", stem)}:
+        if labels := {stem: file for stem, file in files.items() if _is_label(stem)}:
             return labels
     return {}
+
+
+def _is_label(stem: str) -> bool:
+    return not re.fullmatch("classes|readme.*", stem, re.IGNORECASE)
 
 
 def _label_of(photo: Path, labels: dict[str, Path]) -> Path | None:
@@ -172,14 +177,24 @@ def _read(places: list[Path], names: Path, notes: list[str], nested: bool = True
     remarks: Counter[str] = Counter()
     boxes = [_boxes(file, categories, "kpt_shape" in fields, remarks) if file else [] for file in files]
     remarks["Photos without a label file, taken to show no object"] = files.count(None)
-    if all(place.is_dir() for place in places):
-        strays = {file for own in labels.values() for file in own.values()} - set(files)
-        remarks["Label files left out because no photo has their name"] = len(strays)
+    strays = _stray_labels(places if nested else [], labels, files)
+    remarks["Label files left out because no photo has their name"] = len(strays)
     rows = np.array([(*box, 0, 0) for own in boxes for box in own], float).reshape(-1, 7)
-    notes = [*notes, *repeats, *(f"{remark}: {count:,}." for remark, count in remarks.items() if count), *repair(rows)]
+    notes = [*notes, *repeats, *repair(rows, remarks)]
     images = paths.named_by_stem(photos)
     truths = by_image(images, rows, list(map(len, boxes)))
-    return Annotations(images, truths, classes, dict(categories), notes, Path, fractions=True)
+    bare = [photo.name for photo, file in zip(photos, files, strict=True) if not file]
+    findings = health.of_lost_labels([file.name for file in strays], bare, len(photos))
+    return Annotations(images, truths, classes, dict(categories), notes, Path, fractions=True, findings=findings)
+
+
+def _stray_labels(places: list[Path], labels: dict[Path, dict[str, Path]], used: list[Path | None]) -> list[Path]:
+    """Label files that no photo has the name of, not even one that a list leaves to another split."""
+    files = {file for own in labels.values() for file in own.values()}
+    for folder in (each for place in places for each in paths.counterparts(place, paths.PHOTO_FOLDERS, ["labels"])):
+        files.update(folder / name for name in paths.find_files(folder, {".txt"}) if _is_label(Path(name).stem))
+    owned = {labels[home].get(stem) for home in labels for stem in paths.photos_by_stem(home)}
+    return sorted(file for file in files - owned - set(used) if file.stem.lower() not in paths.SPLITS)
 
 
 def _all_photos(places: list[Path], names: Path, nested: bool = True) -> list[Path]:
