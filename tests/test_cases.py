@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ import workbench as wb
 from tests.test_commands import invoke
 from workbench import cli
 
-CASES = sorted((Path(__file__).parents[2] / "shared/cases").glob("*/expected.json"))
+CASES = sorted((Path(__file__).parents[2] / "shared").glob("cases*/*/expected.json"))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.parent.name)
@@ -20,6 +22,10 @@ def test_case(case, tmp_path, monkeypatch):
     expected = json.loads(case.read_text())
     monkeypatch.chdir(shutil.copytree(case.parent, tmp_path / "case", copy_function=shutil.copyfile))
     Path().chmod(0o755)
+    if expected["command"] == "python check.py":
+        check = subprocess.run([sys.executable, "check.py"], capture_output=True, text=True)
+        assert check.returncode == 0, check.stdout + check.stderr
+        return
     monkeypatch.setattr(cli, "_render", lambda folders: None)  # The page and a .pte are slow, and tested elsewhere.
     words = shlex.split(expected["command"])[1:]
     printed = invoke(*words, *["--runtimes", "onnxruntime"] * (words[0] == "run" and "--runtimes" not in words)).output

@@ -1,6 +1,7 @@
 """Finding out why an AP is low.
 
 python -m tests.benchmarks.diagnosis setup FILE SIZE DATA PHOTOS    the manifest's check, on 20 draws of so many
+python -m tests.benchmarks.diagnosis doubt FILE SIZE DATA...        all that puts an AP in doubt, on each dataset
 python -m tests.benchmarks.diagnosis cost FILE SIZE DATA            the seconds that the check takes
 python -m tests.benchmarks.diagnosis thresholds FILE SIZE DATA OTHER_DATA    a folder shipped for a precision of 0.9
 """
@@ -19,7 +20,9 @@ from tests.scoring.test_mistakes import reached
 from tests.tiny import opened
 from workbench.device.detector import Detector
 from workbench.device.shipped.detector import ShippedDetector
+from workbench.device.system.host import describe_host
 from workbench.measure import setup_trials
+from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.models.catalogue import IMAGENET
 
 PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
@@ -60,6 +63,20 @@ def setup(artifact, data, photos):
             print(*[f"  {text}\n" for text in found if text and text not in exact][:2], end="", flush=True)
 
 
+def doubt(artifact, *datasets):
+    detector, alarms = Detector.load(artifact, "onnxruntime", 1), 0
+    for data in datasets:
+        dataset = wb.open_dataset(data)
+        notices, _ = setup_trials.check_setup(artifact, "onnxruntime", 1, dataset, {})
+        with tempfile.TemporaryDirectory() as scratch:
+            job = AccuracyPass(artifact, "onnxruntime", [describe_host()], dataset, {})
+            accuracy = job.score([detector(photo.path) for photo in dataset.photos], Path(scratch))
+        texts = [notice.text for notice in notices + accuracy.notices if notice.bars_shipping]
+        alarms += bool(texts)
+        print(f"{data}: {accuracy.metrics['ap']:.1f} AP", *texts, flush=True)
+    print(f"In doubt: {alarms} of {len(datasets)}")
+
+
 def cost(artifact, data):
     dataset, started = wb.open_dataset(data), time.perf_counter()
     notices = setup_trials.check_setup(artifact, "onnxruntime", 2, dataset, {})
@@ -77,4 +94,5 @@ def thresholds(artifact, data, other):
 
 if __name__ == "__main__":
     part, file, side, *rest = sys.argv[1:]
-    {"setup": setup, "cost": cost, "thresholds": thresholds}[part](opened(Path(file), size=(int(side),) * 2), *rest)
+    parts = {"setup": setup, "doubt": doubt, "cost": cost, "thresholds": thresholds}
+    parts[part](opened(Path(file), size=(int(side),) * 2), *rest)

@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 
 import numpy as np
@@ -7,8 +8,9 @@ import torch
 
 from tests.tiny import CLASSES, Blobs, InProcess, detections_of, manifest, opened, to_onnx, to_pte
 from workbench.device.schema.manifest import Manifest, manifest_path
-from workbench.device.system.errors import InputError, UnusableModelError
-from workbench.models.exported_files import NO_DELEGATE, open_file
+from workbench.device.system.errors import InputError, SizeError, UnusableModelError
+from workbench.device.system.worker import StandingWorker
+from workbench.models.exported_files import NO_DELEGATE, TooSmallError, open_file
 
 PHOTO = np.zeros((96, 192, 3), np.uint8)
 PHOTO[24:72, 48:144, 1] = 255
@@ -122,6 +124,85 @@ def test_a_segmentation_export_is_read_by_its_boxes(tmp_path, end_to_end):
 def test_other_ultralytics_tasks_are_refused(tmp_path):
     with pytest.raises(InputError, match="pose model"):
         opened(ultralytics_onnx(tmp_path / "a.onnx", False, task="pose"))
+    assert opened(tmp_path / "a.onnx", trained=False).manifest.decoder == "none"
+
+
+class RtDetr(Blobs):
+    def __init__(self, picks):
+        super().__init__()
+        self.picks = picks
+
+    def forward(self, image):
+        boxes, logits = super().forward(image)
+        best = [logits.amax(2, keepdim=True).sigmoid(), torch.arange(3.0).view(1, 3, 1)]
+        return torch.cat([boxes, *(best if self.picks else [logits.sigmoid()])], 2)
+
+
+@pytest.mark.parametrize(
+    ("picks", "metadata"),
+    [
+        (True, {"head": "RTDETRDecoder", "description": "Ultralytics mydetr model"}),
+        (False, {"description": "Ultralytics rtdetr-l model trained on coco.yaml"}),
+    ],
+)
+def test_ultralytics_rtdetr_is_stretched_and_read_in_fractions(tmp_path, picks, metadata):
+    artifact = opened(ultralytics_onnx(tmp_path / "a.onnx", None, RtDetr(picks), **metadata))
+    assert (artifact.manifest.family, artifact.warnings) == ("RT-DETR", [])
+    assert_finds_green(artifact)
+
+
+@pytest.mark.parametrize("head", [{}, {"head": "Detect"}])
+def test_the_path_of_a_yolos_data_says_nothing_of_the_model(tmp_path, head):
+    description = "Ultralytics mine model trained on /yolov5/rtdetr/data.yaml"
+    artifact = opened(ultralytics_onnx(tmp_path / "a.onnx", False, description=description, **head))
+    assert artifact.manifest.family == "YOLO"
+    assert_finds_green(artifact)
+
+
+class Best300(torch.nn.Module):
+    """Joins grids of three strides as a YOLO does, and picks 300 of their cells."""
+
+    def forward(self, image):
+        fine, middle, coarse = (torch.nn.functional.avg_pool2d(image, 1, stride) for stride in (8, 16, 32))
+        middle = torch.cat([middle, torch.nn.functional.interpolate(coarse, scale_factor=2.0)], 1)
+        fine = torch.cat([fine, torch.nn.functional.interpolate(middle, scale_factor=2.0)], 1)
+        cells = torch.cat([grid[:, 0].flatten(1) for grid in (fine, middle, coarse)], 1)
+        return cells.topk(300).values[..., None].repeat(1, 1, 6)
+
+
+def test_the_sizes_that_are_advised_run(tmp_path):
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {2: "h", 3: "w"}}}
+    path = to_onnx(Best300(), tmp_path / "a.onnx", torch.rand(1, 3, 160, 160), **axes)
+    manifest_path(path).write_text(f"decoder: yolo-end-to-end\nclasses: {CLASSES}")
+    with contextlib.closing(StandingWorker()) as helper:
+        for side in (16, 64, 96, 100):
+            with pytest.raises(TooSmallError, match="Try @128 or @auto"):
+                open_file(path, None, (side, side), True, helper)
+        with pytest.raises(SizeError, match="Try @128, @160") as refusal:
+            open_file(path, None, (140, 140), True, helper)
+        assert refusal.value.step == 32
+        assert open_file(path, None, (128, 128), True, helper)
+
+
+class Maps(torch.nn.Module):
+    def __init__(self, strides):
+        super().__init__()
+        self.strides = strides
+
+    def forward(self, image):
+        return tuple(torch.nn.functional.avg_pool2d(image, stride) for stride in self.strides)
+
+
+@pytest.mark.parametrize("strides", [[16], [8, 16, 32]])
+def test_a_file_that_no_decoder_fits_opens_for_all_but_a_sweeps_scoring(tmp_path, strides):
+    path = to_onnx(Maps(strides), tmp_path / "a.onnx", torch.rand(1, 3, 64, 64))
+    assert "leaves out decoding" in opened(path, trained=False).warnings[0]
+    [by_hand] = open_file(path, None, None, True, InProcess(), needs_decoder=False)
+    assert (by_hand.manifest.decoder, by_hand.manifest.trained) == ("none", True)
+    for written in ("classes: [a]", "classes: [a]\ndecoder: yolo-raw", "classes: [a]\ndecoder: none"):
+        manifest_path(path).write_text(written)
+        with pytest.raises(InputError, match=r"--untrained.*A decoder of your own"):
+            opened(path)
 
 
 class Queries(torch.nn.Module):

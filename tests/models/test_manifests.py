@@ -14,17 +14,12 @@ from workbench.models.manifests import read_fields
 from workbench.models.signature import read_signatures
 
 words = st.sampled_from(["no", "007", "null", "~", "1e3", "0", "", " a", "2020-01-01", "=", "a\x85b"]) | st.text()
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | words,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner, max_size=3),
-    max_leaves=4,
-)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.lists(words, max_size=3), st.none() | words, values, st.floats(1e-9, 1e9), st.booleans())
-def test_a_saved_manifest_is_read_back_equal(tmp_path_factory, classes, name, note, scale, flag):
-    notes = {"passes": {"winograd": 0}, "convolution": None, "float_layers": classes, "undeclared": note}
+@given(st.lists(words, max_size=3), st.none() | words, st.floats(1e-9, 1e9), st.booleans())
+def test_a_saved_manifest_is_read_back_equal(tmp_path_factory, classes, name, scale, flag):
+    notes = {"passes": {"winograd": 0}, "convolution": None, "float_layers": classes, "seconds": scale}
     fields = {"classes": classes, "name": name, "scale": scale, "nms": flag, "trained": flag, "export": notes}
     saved = Manifest(**manifest(**fields))
     saved.save(path := tmp_path_factory.getbasetemp() / "saved.yaml")

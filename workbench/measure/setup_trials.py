@@ -1,4 +1,4 @@
-"""Whether a model does surely better under another way of preparing photos than its manifest's. For a child process.
+"""Whether a model does surely better at its file's own size, or with photos prepared otherwise. For a child process.
 
 Each likely alternative runs on a few photos, and only those that are ahead go on to more. Photos are scored one by
 one, which makes a paired test far sharper than one on the AP of so few.
@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.datasets.dataset import Dataset, spread
-from workbench.device.detector import Detector, Prepared
+from workbench.device.detector import Detector
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
 from workbench.measure.accuracy_pass import as_scored
 from workbench.models.catalogue import IMAGENET
-from workbench.models.families import UNDECODED, has_a_row_for_each_cell
+from workbench.models.families import SKIP_FIRST, UNDECODED, has_a_row_for_each_cell
+from workbench.models.spec import size_label
 from workbench.processing.boxes import Detections
+from workbench.processing.decoders import postprocess
 from workbench.processing.photos import read_photo
 from workbench.scoring.confusion import swapped_names
 from workbench.scoring.scores import Matches, evaluate
@@ -30,6 +32,7 @@ LEAST_GAIN = 2  # AP
 LEAST_SHARE_BY_RESIZING = 0.25
 SPARE_DETECTIONS = 30  # beyond a photo's objects. The faint rest costs more time to score than it tells.
 TINY_BOX = 8  # pixels of the input
+USELESS_AP, CERTAIN_SCORE = 10, 0.9
 _PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 NORMALISATIONS: list[dict[str, Any]] = [
     {"scale": 1 / 255, **_PLAIN},
@@ -55,33 +58,43 @@ def check_setup(
     trials, own = _Trials(artifact, runtime, threads, dataset.part(chosen), class_map), artifact.manifest
     if tiny := trials.tiny_boxes():
         return [Notice(Kind.WRONG_SETUP, tiny)], []
-    best, photos = trials.surely_better(own, [*_normalised(own), *_otherwise_arranged(own)])
+    best, photos = trials.surely_better(own)
     if best is own:
-        count = len(trials.found[own.as_yaml()])
+        if background := trials.background_first(photos):
+            return [Notice(Kind.WRONG_SETUP, background)], []
         names = {index: own.classes[slot] for slot, index in trials.classes.index.items()}
-        return [], swapped_names(trials.dataset.part(range(count)), trials.detections(own, count), names)
-    # Two things may be wrong at once.
-    further, more_photos = trials.surely_better(best, [*_normalised(best), *_otherwise_arranged(best)])
-    best, photos = further, max(photos, more_photos if further is not best else 0)
-    changed = {name: value for name, value in best.processing().items() if value != own.processing()[name]}
-    lines = ", ".join(f"`{name}: {_as_typed(value)}`" for name, value in changed.items())
+        return [], swapped_names(trials.dataset.part(range(photos)), trials.detections(own, photos), names)
+    best, _ = trials.surely_better(best)  # Two things may be wrong at once.
     before, after = (trials.score(each, photos).ap for each in (own, best))
-    text = f"The manifest seems wrong: with {lines} the model gets {after:.1f} AP on {photos} of the photos, "
-    text += f"and {before:.1f} as it is. If it was trained so, put that in its manifest."
-    return [Notice(Kind.WRONG_SETUP, text)], []
+    figures = f"{after:.1f} AP on {photos} of the photos, and {before:.1f} as it is"
+    return [Notice(Kind.WRONG_SETUP, _advice(own, best, figures))], []
 
 
-def _normalised(manifest: Manifest) -> Iterator[Manifest]:
+def _alternatives(manifest: Manifest) -> Iterator[Manifest]:
+    """Of two that tie, the first is named."""
     other_scale = {"scale": 1 / 255 if manifest.scale > 0.5 else 1}  # for a mean and std that count the other way
-    for fields in [other_scale, *NORMALISATIONS]:  # Of two that tie, the first is named.
-        if manifest.channels != "grey" or len(set(fields.get("mean", [0]))) == 1:
-            yield Manifest(**dict(manifest) | fields)
+    changes = [other_scale, *NORMALISATIONS, {"channels": "bgr" if manifest.channels == "rgb" else "rgb"}]
+    if manifest.channels == "grey":
+        changes = [each for each in changes if "channels" not in each and len(set(each.get("mean", [0]))) == 1]
+    changes.append({"resize": "stretch" if manifest.resize == "letterbox" else "letterbox"})
+    # A larger size that scores better is no fault: the user may have chosen the small one for its speed.
+    if manifest.named_size and math.prod(manifest.named_size) < math.prod(manifest.size):
+        changes.append({"size": manifest.named_size})
+    return (Manifest(**dict(manifest) | fields) for fields in changes)
 
 
-def _otherwise_arranged(manifest: Manifest) -> Iterator[Manifest]:
-    if manifest.channels != "grey":
-        yield manifest.model_copy(update={"channels": "bgr" if manifest.channels == "rgb" else "rgb"})
-    yield manifest.model_copy(update={"resize": "stretch" if manifest.resize == "letterbox" else "letterbox"})
+def _advice(own: Manifest, best: Manifest, figures: str) -> str:
+    changed = {name: value for name, value in best.processing().items() if value != own.processing()[name]}
+    lines = ", ".join(f"`{name}: {_as_typed(value)}`" for name, value in changed.items() if name != "size")
+    causes, remedies = [], []
+    if best.size != own.size:
+        causes.append(f"at {size_label(best.size)} px, the size that its file names,")
+        remedies.append(f"Run it @{size_label(best.size)}, or let @auto find the size.")
+    if lines:
+        causes.append(f"with {lines}")
+        remedies.append("If it was trained so, put that in its manifest.")
+    subject = "manifest" if lines else "input size"
+    return f"The {subject} seems wrong: {' and '.join(causes)} the model gets {figures}. {' '.join(remedies)}"
 
 
 def _as_typed(value: Any) -> str:
@@ -97,39 +110,57 @@ class _Trials:
         self.dataset, self.classes = as_scored(dataset, artifact.manifest, class_map)
         self.found: dict[str, list[Detections]] = {}
         self.check_files = artifact.watch()
-        self._own = Detector.load(artifact, runtime, threads, dataset.exif)
+        own = Detector.load(artifact, runtime, threads, dataset.exif)
+        self._manifest, self._artifact, self._runtime, self._threads = own.manifest, artifact, runtime, threads
+        self._runs = {own.manifest.size: own.run}  # a runtime fixes the size as it loads a file
+        # What it makes of one photo, in the input's pixels and in its own slots.
+        outputs = own.run(own.prepare(self.dataset.photos[0].path).inputs)
+        self._shapes = [output.shape for output in outputs]
+        self._first = postprocess(outputs, own.manifest.size, own.manifest)
 
     def tiny_boxes(self) -> str | None:
         """Boxes that are not in the input's pixels, though the manifest takes them so."""
-        manifest, inputs = self._own.manifest, self._own.prepare(self.dataset.photos[0].path).inputs
-        outputs = self._own.run(inputs)
-        boxes = Detector(manifest, lambda _: outputs)(Prepared(inputs, manifest.size))[:100].boxes
+        boxes, manifest = self._first[:100].boxes, self._manifest
         if not len(boxes) or np.percentile(np.abs(boxes), 95) > TINY_BOX or min(manifest.size) < 4 * TINY_BOX:
             return None
         cause = "If they are fractions of it, set `box_units: fraction`."
-        if has_a_row_for_each_cell([output.shape for output in outputs], manifest.size):
+        if has_a_row_for_each_cell(self._shapes, manifest.size):
             cause = f"{UNDECODED} {cause}"
         return f"Every box lies in the top left corner of the input. {cause}"
 
+    def background_first(self, count: int) -> str | None:
+        """A model that finds nothing, and is certain of slot 0 nearly everywhere."""
+        certain = np.sum((self._first.classes == 0) & (self._first.scores > CERTAIN_SCORE))
+        everywhere = certain > max(len(self._first) / 2, len(self.dataset.boxes(0)))
+        if not everywhere or self.score(self._manifest, count).ap >= USELESS_AP:
+            return None
+        return f"Most boxes are certain of slot 0. {SKIP_FIRST} The softmax decoder needs that score last."
+
     def detections(self, manifest: Manifest, count: int) -> list[Detections]:
-        found, detector = self.found.setdefault(manifest.as_yaml(), []), Detector(manifest, self._own.run)
+        found = self.found.setdefault(manifest.as_yaml(), [])
         for photo in self.dataset.photos[len(found) : count]:
             try:
-                own = detector(read_photo(photo.path, self.dataset.exif)).relabelled(self.classes.index)
+                own = self._detector(manifest)(read_photo(photo.path, self.dataset.exif)).relabelled(self.classes.index)
                 found.append(own[: len(self.dataset.boxes(len(found))) + SPARE_DETECTIONS])
-            except ValueError:  # An input of integers cannot hold these values, or they gave NaN.
+            except Exception:  # The file cannot take these values or this size, and each runtime says so its own way.
                 found.append(Detections.from_rows([]))
         self.check_files()
         return found[:count]
+
+    def _detector(self, manifest: Manifest) -> Detector:
+        if manifest.size not in self._runs:
+            resized = self._artifact.model_copy(update={"manifest": manifest})
+            self._runs[manifest.size] = Detector.load(resized, self._runtime, self._threads).run
+        return Detector(manifest, self._runs[manifest.size])
 
     def score(self, manifest: Manifest, count: int) -> Score:
         found = [each[np.isfinite(each.boxes).all(axis=1)] for each in self.detections(manifest, count)]
         evaluation = evaluate(self.dataset.part(range(len(found))), found)
         return Score(evaluation.metrics["ap"] or 0, _by_photo(evaluation.matches))
 
-    def surely_better(self, base: Manifest, alternatives: list[Manifest]) -> tuple[Manifest, int]:
+    def surely_better(self, base: Manifest) -> tuple[Manifest, int]:
         """The best alternative, or else `base`, and the number of photos that it took."""
-        alive = list({each.as_yaml(): each for each in alternatives if each != base}.values())
+        alive = list({each.as_yaml(): each for each in _alternatives(base) if each != base}.values())
         for stage, (count, places) in enumerate(STAGES):
             count = min(count, len(self.dataset.photos))
             before, scores = self.score(base, count), [self.score(each, count) for each in alive]

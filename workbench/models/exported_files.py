@@ -1,6 +1,5 @@
 """Files that were exported elsewhere, as artifacts."""
 
-import contextlib
 import math
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from workbench.device.system.storage import (
 from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.models.manifests import manifest_file_of, manifest_of, unread_columns
 from workbench.models.signature import Signature, read_signatures
+from workbench.models.spec import size_label
 from workbench.processing.inputs import preprocess
 from workbench.runtimes import RUNTIMES
 
@@ -30,6 +30,12 @@ NO_DELEGATE = "This .pte has no delegate, so it runs on plain kernels, many time
 # Validation keeps everything above 0.001, and AP barely moves up to here.
 HARMLESS_SCORE = 0.01
 STRIDES = (32, 56, 64, 128)
+AMPLE_SIDE = 640  # at which any detector has enough cells to pick its best boxes from
+TIME_LIMIT = 600  # seconds for a child to read or run a file
+
+
+class TooSmallError(InputError):
+    """A file of free size runs only at larger ones, as when its head picks the best 300 of fewer cells."""
 
 
 class _Signatures(RootModel[list[Signature]]):
@@ -37,9 +43,17 @@ class _Signatures(RootModel[list[Signature]]):
 
 
 def open_file(
-    path: Path, method: str | None, size: tuple[int, int] | None, trained: bool, helper: StandingWorker
+    path: Path,
+    method: str | None,
+    size: tuple[int, int] | None,
+    trained: bool,
+    helper: StandingWorker,
+    needs_decoder: bool = True,
 ) -> list[ArtifactFile]:
-    """An artifact for the method asked for or, if none was, for each."""
+    """An artifact for the method asked for or, if none was, for each.
+
+    A file needs no decoder to be timed, or to be read by a function of the user's.
+    """
     if not path.is_file():
         raise InputError(f"There is no model file {path}.")
     stamp = stamp_of(path)
@@ -52,12 +66,12 @@ def open_file(
         if signature.refusal:
             raise UnusableModelError(f"{path} cannot be run repeatedly on fixed buffers: {signature.refusal}.")
         manifest_file = manifest_file_of(path, signature.method, only_method=len(signatures) == 1)
-        manifest, notices = manifest_of(path, signature, manifest_file, size, trained)
+        manifest, notices = manifest_of(path, signature, manifest_file, size, trained, needs_decoder)
         axis = 1 if manifest.decoder == "yolo-raw" else 2
         open_widths = manifest.trained and any(len(shape) == 3 and not shape[axis] for shape in signature.output_shapes)
         if (artifact := artifact_of(path, signature, manifest, [])).free_size or open_widths:
             signature = _with_widths(signature, axis, artifact, helper)
-            manifest, notices = manifest_of(path, signature, manifest_file, size, trained)
+            manifest, notices = manifest_of(path, signature, manifest_file, size, trained, needs_decoder)
         artifacts.append(artifact_of(path, signature, manifest, notices))
     _check_unchanged(path, stamp)
     return artifacts
@@ -85,11 +99,10 @@ def artifact_of(path: Path, signature: Signature, manifest: Manifest, notices: l
 def _with_widths(signature: Signature, axis: int, artifact: ArtifactFile, helper: StandingWorker) -> Signature:
     """A dynamic export may leave the width of its rows open. One run shows it, so that the manifest can be checked."""
     try:
-        shapes = helper.get(time_limit=600).call(_output_shapes, artifact)
+        shapes = helper.get(TIME_LIMIT).call(_output_shapes, artifact, artifact.manifest.size)
     except WorkerError:
-        with contextlib.suppress(WorkerError):
-            if artifact.free_size and (step := helper.get(time_limit=600).call(_stride, artifact)):
-                raise SizeError(artifact.path.name, artifact.manifest.size, step) from None
+        if artifact.free_size:
+            _refuse_size(artifact, helper)
         return signature  # Its rows will fail, and say why.
     signature = signature.model_copy(deep=True)
     for output, shape in zip(signature.outputs, shapes, strict=True):
@@ -98,26 +111,36 @@ def _with_widths(signature: Signature, axis: int, artifact: ArtifactFile, helper
     return signature
 
 
-def _output_shapes(artifact: ArtifactFile) -> list[tuple[int, ...]]:
+def _output_shapes(artifact: ArtifactFile, size: tuple[int, int]) -> list[tuple[int, ...]]:
     runtime = next(each for each in RUNTIMES.values() if each.format.suffix == artifact.path.suffix.lower())
-    inputs = preprocess(np.zeros((*artifact.manifest.size, 3), np.uint8), artifact.manifest)
-    return [output.shape for output in runtime.session_class()(artifact, 1).run(inputs)]
+    manifest = artifact.manifest.model_copy(update={"size": size})
+    session = runtime.session_class()(artifact.model_copy(update={"manifest": manifest}), 1)
+    return [output.shape for output in session.run(preprocess(np.zeros((*size, 3), np.uint8), manifest))]
 
 
-def _stride(artifact: ArtifactFile) -> int | None:
-    """For a file that fails at its size: the step of the sizes at which it runs, if that is the cause."""
+def _refuse_size(artifact: ArtifactFile, helper: StandingWorker) -> None:
+    """For a file that fails at its size. If it runs at others, raises the error that names some of those."""
 
-    def runs_at(step: int, more: int) -> bool:
-        size = tuple((math.ceil(side / step) + more) * step for side in artifact.manifest.size)
+    def runs_at(height: int, width: int) -> bool:
         try:
-            _output_shapes(
-                artifact.model_copy(update={"manifest": artifact.manifest.model_copy(update={"size": size})})
-            )
-        except Exception:  # of the runtime's own kinds
+            helper.get(TIME_LIMIT).call(_output_shapes, artifact, (height, width))
+        except WorkerError:
             return False
         return True
 
-    return next((step for step in STRIDES if runs_at(step, 0) and runs_at(step, 1)), None)
+    def takes_multiples_of(step: int) -> bool:
+        side = math.ceil(AMPLE_SIDE / step) * step
+        return runs_at(side, side) and runs_at(side + step, side + step)
+
+    if not (step := next(filter(takes_multiples_of, STRIDES), None)):
+        return
+    name, size = artifact.path.name, artifact.manifest.size
+    below = [side // step * step for side in size]
+    if min(below) and runs_at(*below):
+        raise SizeError(name, size, step)
+    for more in range(step, AMPLE_SIDE - min(below) + step, step):
+        if runs_at(*(larger := (below[0] + more, below[1] + more))):
+            raise TooSmallError(f"@{size_label(size)} is too small for {name}. Try @{size_label(larger)} or @auto.")
 
 
 def _check_unchanged(path: Path, stamp: tuple[int, ...]) -> None:
@@ -131,7 +154,7 @@ def _signatures(path: Path, stamp: tuple[int, ...], helper: StandingWorker) -> l
     known = read_checked(_Signatures, stored)
     if known is None or known.root[0].weight_files:  # which may have gone since
         try:
-            known = _Signatures(helper.get(time_limit=600).call(read_signatures, path))
+            known = _Signatures(helper.get(TIME_LIMIT).call(read_signatures, path))
         except WorkerError as error:
             raise UnusableModelError(f"Cannot read {path}. {error}") from None
         _check_unchanged(path, stamp)

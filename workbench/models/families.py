@@ -17,6 +17,12 @@ UNDECODED = (
     "YOLOX and NanoDet export such rows undecoded, as offsets from their cells in strides, which no manifest reads. "
     "Export the model with its decoding: YOLOX has --decode_in_inference, and for NanoDet, end `forward` with it."
 )
+NO_DECODER_FITS = (
+    "If no decoder fits, as with a grid of cells that is not decoded, `--untrained` still times the file, and "
+    'wb.Runner opens it and scores it with a function: see "A decoder of your own" in docs/models.md.'
+)
+SKIP_FIRST = "If the first score is for the background, as SSD's is, put `skip` before `scores` in `columns`."
+NO_DECODER_GIVEN = "This file has no decoder. Name one in its manifest, or give a function of your own as `decoder=`."
 _LETTERBOX = ("resize: letterbox", "antialias: false")
 _IMAGENET = ("mean: [0.485, 0.456, 0.406]", "std: [0.229, 0.224, 0.225]")
 
@@ -56,16 +62,14 @@ def mask_coefficients(shapes: Sequence[Shape]) -> int:
 
 
 def suggestions(shapes: Sequence[Shape], classes: int | None, size: tuple[int, int] | None = None) -> str:
-    """For a refusal: the manifests of the families whose outputs have these shapes."""
-    return "".join(
-        f"\nThe outputs are shaped like those of {family.name}, which is read with:"
-        + "".join(f"\n    {line}" for line in family.manifest)
-        for family in fitting(shapes, classes)
-    ) + (
-        f"\nIt has a row for each cell of its grids. {UNDECODED}"
-        if size and has_a_row_for_each_cell(shapes, size)
-        else ""
-    )
+    """For a refusal: the manifests of the families whose outputs have these shapes, and the way out if none does."""
+    lines = []
+    for family in fitting(shapes, classes):
+        lines.append(f"The outputs are shaped like those of {family.name}, which is read with:")
+        lines += [f"    {line}" for line in family.manifest]
+    if size and has_a_row_for_each_cell(shapes, size):
+        lines.append(f"It has a row for each cell of its grids. {UNDECODED}")
+    return "\n".join([*lines, NO_DECODER_FITS])
 
 
 def has_a_row_for_each_cell(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:

@@ -10,17 +10,16 @@ from workbench.device.schema.manifest import Manifest, manifest_from, manifest_p
 from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.precision import FULL
 from workbench.device.system.errors import InputError
-from workbench.device.system.validation import check_names
-from workbench.models.families import mask_coefficients, suggestions
+from workbench.models.families import NO_DECODER_FITS, SKIP_FIRST, mask_coefficients, suggestions
 from workbench.models.recognition import recognise
 from workbench.models.signature import Signature
 from workbench.processing.columns import spare_columns
-from workbench.processing.decoders import DECODERS, chosen_outputs, columns_of
+from workbench.processing.decoders import DECODERS, NO_DECODER, chosen_outputs, columns_of
 from workbench.system.yaml_text import read_yaml
 
 QUESTIONS = {
     "size": "[height, width]",
-    "decoder": " or ".join(DECODERS),
+    "decoder": " or ".join(name for name in DECODERS if name != NO_DECODER),
     "columns": "[what each row holds, in order: box, score, class, objectness, scores or skip]",
     "classes": "[name of slot 0, name of slot 1, ...]",
     "extra_inputs": "[for each input but the image: pixel-mask, height-width, width-height or scale-factor]",
@@ -32,22 +31,15 @@ mean: [0, 0, 0]  # ImageNet: [0.485, 0.456, 0.406]
 std: [1, 1, 1]  # ImageNet: [0.229, 0.224, 0.225]
 """
 GUESSED = "Taken for an RF-DETR export by its shapes alone. If it is not, add a manifest with a decoder."
+NOT_DECODED = "No decoder is known for this file, so its end-to-end time leaves out decoding. A manifest can name one."
 TELLING_INPUT_NAMES = {"im_shape", "scale_factor", "pixel_mask"}
 
 
 def read_fields(path: Path) -> dict[str, Any]:
-    """What a manifest file states. Values are text for `Manifest` to type, but for `export`, which may hold any key."""
+    """What a manifest file states. Values are text, for `Manifest` to type."""
     fields = {name: value for name, value in read_yaml(path).items() if value is not None}
-    check_names(Manifest, fields, str(path))
     if isinstance(fields.get("decoder"), str):
         fields["decoder"] = fields["decoder"].lower()
-    if "export" in fields:
-        document: Any = yaml.compose(path.read_bytes(), yaml.CSafeLoader)
-        [notes] = [node for name, node in document.value if name.value == "export"]
-        try:
-            fields["export"] = yaml.SafeLoader("").construct_document(notes)
-        except (yaml.YAMLError, ValueError) as error:
-            raise InputError(f"Cannot read `export` in {path}: {error}") from None
     return fields
 
 
@@ -62,44 +54,58 @@ def manifest_file_of(path: Path, method: str | None, only_method: bool) -> Path:
 
 
 def manifest_of(
-    path: Path, signature: Signature, manifest_file: Path, size: tuple[int, int] | None, trained: bool
+    path: Path,
+    signature: Signature,
+    manifest_file: Path,
+    size: tuple[int, int] | None,
+    trained: bool,
+    needs_decoder: bool,
 ) -> tuple[Manifest, list[Notice]]:
     """What the user wrote, over what the file's shape shows, over what its maker is known to do."""
     written = read_fields(manifest_file) if manifest_file.is_file() else {}
-    recognised, guessed = recognise(path, signature)
+    stated = manifest_from({"size": 1, "decoder": NO_DECODER} | written, str(manifest_file))  # typed, and checked
+    trained = trained and stated.trained
+    needs_decoder = needs_decoder and trained
+    recognised, guessed = recognise(path, signature, needs_decoder)
     if _overrules(written.get("decoder"), recognised, guessed):
         recognised, guessed = {}, False
     elif "decoder" in written and written["decoder"] != recognised.get("decoder"):
         recognised.pop("columns", None)
     defaults, facts = _from_inputs(path, signature)
-    fields = recognised | defaults | written | facts | ({"size": size} if size else {})
-    if not trained:
-        fields["trained"] = False
+    fields = recognised | defaults | written | facts | {"trained": trained} | ({"size": size} if size else {})
+    if not needs_decoder:
+        fields.setdefault("decoder", NO_DECODER)
+    elif fields.get("decoder") == NO_DECODER:
+        raise InputError(f"{manifest_file} says `decoder: {NO_DECODER}`, and a sweep needs one. {NO_DECODER_FITS}")
     if "outputs" not in fields and (order := _output_order(signature, fields.get("decoder"))):
         fields["outputs"] = order
 
-    if missing := _missing(fields, signature, needs_classes=trained and "trained" not in written):
+    if missing := _missing(fields, signature):
         known = "" if fields.keys() & {"resize", "mean", "std"} else DEFAULTS_TO_CHECK
         known += yaml.safe_dump(written, sort_keys=False, allow_unicode=True) if written else ""
         questions = "".join(f"{name}:  # {QUESTIONS[name]}\n" for name in missing)
         hints = f" It is an export of {recognised['family']}." if recognised else ""
-        if {"decoder", "columns"} & set(missing):
-            hints += suggestions(signature.output_shapes, len(fields.get("classes", ())), defaults.get("size"))
+        if {"decoder", "columns", "outputs"} & set(missing):
+            hints += "\n" + suggestions(signature.output_shapes, len(fields.get("classes", ())), defaults.get("size"))
         raise InputError(
             f"Cannot tell the {' and '.join(missing)} of {path}. It has {signature}.{hints}\n"
             f"Fill this in and save it as {manifest_file}:\n\n{questions}{known}"
         )
     if "outputs" not in written and (order := fields.get("outputs")) and order == tuple(range(len(order))):
         del fields["outputs"]  # the default, so that a saved manifest is read back equal
+    if "size" not in defaults:  # the file takes any
+        enlarged = size and "size" in written and math.prod(size) > math.prod(stated.size)
+        fields["named_size"] = stated.size if enlarged else recognised.get("size")
     manifest = manifest_from({"precision": signature.precision} | fields, str(manifest_file if written else path))
     _check_inputs(path, signature, manifest)
     try:
         _check_outputs(signature, manifest, listed=isinstance(written.get("classes"), list))
     except InputError as error:
-        raise InputError(
-            f"{path}: {error}{suggestions(signature.output_shapes, manifest.slots, manifest.size)}"
-        ) from None
+        hints = suggestions(signature.output_shapes, manifest.slots, manifest.size)
+        raise InputError(f"{path}: {error}\n{hints}") from None
     notices = [Notice(Kind.UNSURE_AP, GUESSED)] if guessed else []
+    if manifest.decoder == NO_DECODER and not trained:
+        notices.append(Notice(Kind.OTHER, NOT_DECODED))
     if not _precision_holds(path, signature, manifest):
         text = f"{manifest_file.name} says `precision: {manifest.precision}`, but the file is {signature.precision}"
         notices.append(Notice(Kind.OTHER, f"{text}, and is reported as that."))
@@ -113,15 +119,17 @@ def unread_columns(signature: Signature, manifest: Manifest) -> list[Notice]:
         return []
     text = (
         f"Each row has {spare} more column(s) than [{', '.join(columns_of(manifest))}] with {manifest.slots} classes, "
-        "and they are ignored. If they hold objectness or further classes, AP is wrong: check `columns` and `classes`."
+        f"and they are ignored. If they hold objectness or further classes, check `columns` and `classes`. {SKIP_FIRST}"
     )
     return [Notice(Kind.WRONG_SETUP, text)]
 
 
 def _overrules(decoder: Any, recognised: dict[str, Any], guessed: bool) -> bool:
     """A manifest that names a decoder overrules a mere guess, and a maker that uses another. `rows` spells YOLO's."""
-    if decoder is None or guessed:
-        return decoder is not None
+    if decoder in (None, NO_DECODER):
+        return False
+    if guessed:
+        return True
     kinds = {str(name).replace("yolo-end-to-end", "rows") for name in (decoder, recognised.get("decoder", decoder))}
     return len(kinds) > 1
 
@@ -150,7 +158,7 @@ def _from_inputs(path: Path, signature: Signature) -> tuple[dict[str, Any], dict
 def _output_order(signature: Signature, decoder: Any) -> tuple[int, ...] | None:
     """Boxes first, then the rest with whole numbers last. None where shapes and types leave a doubt."""
     outputs = dict(enumerate(signature.outputs))
-    if decoder == "rows":
+    if decoder in ("rows", NO_DECODER):
         return None
     if str(decoder).startswith("yolo"):  # beside masks, or the grids that the boxes were made of
         tables = [position for position, output in outputs.items() if len(output.shape) <= 3]
@@ -163,16 +171,17 @@ def _output_order(signature: Signature, decoder: Any) -> tuple[int, ...] | None:
     return (*boxes, *(position for position in others if position not in whole), *whole)
 
 
-def _missing(fields: dict[str, Any], signature: Signature, needs_classes: bool) -> list[str]:
-    by_columns = fields.get("decoder") == "rows"
-    known = fields.get("decoder", "sigmoid") in tuple(DECODERS)  # a misspelt one has an error of its own
+def _missing(fields: dict[str, Any], signature: Signature) -> list[str]:
+    decoder = fields.get("decoder")
+    # A misspelt decoder has an error of its own.
+    takes_positions = decoder is None or (decoder in tuple(DECODERS) and decoder not in ("rows", NO_DECODER))
     lacks = {
         "size": "size" not in fields,
-        "decoder": "decoder" not in fields,
-        "columns": by_columns and "columns" not in fields,
-        "classes": needs_classes and not fields.get("classes"),
+        "decoder": decoder is None,
+        "columns": decoder == "rows" and "columns" not in fields,
+        "classes": fields["trained"] and decoder != NO_DECODER and not fields.get("classes"),
         "extra_inputs": "extra_inputs" not in fields,
-        "outputs": known and not by_columns and len(signature.outputs) > 1 and "outputs" not in fields,
+        "outputs": takes_positions and len(signature.outputs) > 1 and "outputs" not in fields,
     }
     return [name for name, lacking in lacks.items() if lacking]
 
@@ -183,14 +192,12 @@ def _check_inputs(path: Path, signature: Signature, manifest: Manifest) -> None:
         raise InputError(f"{path} takes {image}, which does not fit the stated shape {shape}.")
     if len(signature.inputs) != 1 + len(manifest.extra_inputs):
         raise InputError(f"{path} has {signature}, and its manifest lists {len(manifest.extra_inputs)} extra_inputs.")
-    if manifest.trained and not manifest.classes:
-        raise InputError(f"The manifest of {path} names no classes.")
 
 
 def _check_outputs(signature: Signature, manifest: Manifest, listed: bool) -> None:
     if "score" in manifest.columns and "class" not in manifest.columns and len(manifest.classes) > 1:
         raise InputError(f"Its manifest names {len(manifest.classes)} classes, and `columns` has no `class`.")
-    if not signature.output_shapes:
+    if not signature.output_shapes or manifest.decoder == NO_DECODER:
         return
     *_, scores = chosen_outputs(signature.output_shapes, manifest).values()
     if not manifest.slots:

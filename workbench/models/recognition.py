@@ -8,24 +8,33 @@ from typing import Any
 from workbench.datasets.classes import COCO_CLASSES
 from workbench.device.system.errors import InputError
 from workbench.models.catalogue import RFDETR_PROCESSING
-from workbench.models.families import mask_coefficients
+from workbench.models.families import NO_DECODER_FITS, mask_coefficients
 from workbench.models.signature import Signature
 from workbench.system.yaml_text import read_yaml
 
 RFDETR_QUERIES = 300
+# Shaped like an end-to-end YOLO, but neither letterboxed nor in pixels.
+ULTRALYTICS_RTDETR = {
+    "family": "RT-DETR",
+    "resize": "stretch",
+    "clip": False,
+    "decoder": "rows",
+    "box_format": "cxcywh",
+    "box_units": "fraction",
+}
 
 
-def recognise(path: Path, signature: Signature) -> tuple[dict[str, Any], bool]:
+def recognise(path: Path, signature: Signature, needs_decoder: bool) -> tuple[dict[str, Any], bool]:
     """The manifest fields that can be told, and whether they are a mere guess."""
     metadata: dict[str, Any] = dict(signature.metadata)
     if signature.method and (beside := path.with_name("metadata.yaml")).is_file():
         metadata = read_yaml(beside)
     if "ultralytics" in f"{metadata.get('author')} {metadata.get('description')}".lower():
-        return _ultralytics(path, signature, metadata), False
+        return _ultralytics(path, signature, metadata, needs_decoder), False
     return _rfdetr(path, signature)
 
 
-def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> dict[str, Any]:
+def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any], needs_decoder: bool) -> dict[str, Any]:
     def entry(name: str) -> Any:
         value = metadata.get(name)
         try:  # ONNX metadata holds each value as Python spells it
@@ -33,13 +42,9 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
         except (ValueError, SyntaxError):
             raise InputError(f"Cannot read the {name} in the metadata of {path}.") from None
 
-    if (task := metadata.get("task", "detect")) not in ("detect", "segment"):
-        raise InputError(f"{path} is an Ultralytics {task} model, and the workbench measures box detectors.")
-    if re.search("rt-?detr", str(metadata.get("description")), re.IGNORECASE):
-        return {}  # shaped like an end-to-end YOLO, but neither letterboxed nor in pixels
-    classes, arguments = entry("names") or {}, entry("args") or {}
-    with_nms = str(arguments.get("nms")).lower() == "true"
-    family = re.search(r"YOLOv?\d+", str(metadata.get("description")), re.IGNORECASE)
+    model = str(metadata.get("description")).partition(" trained on ")[0]  # what follows is the path of its data
+    family = re.search(r"YOLOv?\d+", model, re.IGNORECASE)
+    classes = entry("names") or {}
     fields = {
         "resize": "letterbox",
         "antialias": False,
@@ -50,17 +55,29 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any]) -> 
     }
     if size := entry("imgsz"):
         fields["size"] = size
+    if (task := metadata.get("task", "detect")) not in ("detect", "segment"):
+        if needs_decoder:
+            raise InputError(f"{path} is an Ultralytics {task} model, and only boxes are scored. {NO_DECODER_FITS}")
+        return fields
+    shape = signature.outputs[0].shape
+    if len(shape) != 3:
+        return fields
+    if re.search("rt-?detr", metadata.get("head", model), re.IGNORECASE):  # older exports do not name their head
+        # Older ones also give every class's score, where newer ones pick the best pairs of box and class.
+        columns = ("box", "score", "class") if shape[2] in (6, None) else ("box", "scores")
+        return fields | ULTRALYTICS_RTDETR | {"columns": columns}
+
     # The shape decides, because YOLO26 is exported in either layout whatever its `end2end` says.
-    shape, masks = signature.outputs[0].shape, mask_coefficients(signature.output_shapes)
-    if len(shape) == 3:
-        raw, listed = shape[1] == 4 + len(classes) + masks, shape[2] == 6 + masks
-        if raw == listed and (raw or None in shape[1:]):
-            listed = with_nms or str(metadata.get("end2end")).lower() == "true"
-            raw = not listed
-        if listed and task == "segment":
-            fields |= {"decoder": "rows", "columns": ("box", "score", "class")}
-        elif raw or listed:
-            fields["decoder"] = "yolo-raw" if raw else "yolo-end-to-end"
+    masks = mask_coefficients(signature.output_shapes)
+    raw, listed = shape[1] == 4 + len(classes) + masks, shape[2] == 6 + masks
+    if raw == listed and (raw or None in shape[1:]):
+        flags = (entry("args") or {}).get("nms"), metadata.get("end2end")
+        listed = any(str(flag).lower() == "true" for flag in flags)
+        raw = not listed
+    if listed and task == "segment":
+        fields |= {"decoder": "rows", "columns": ("box", "score", "class")}
+    elif raw or listed:
+        fields["decoder"] = "yolo-raw" if raw else "yolo-end-to-end"
     return fields
 
 

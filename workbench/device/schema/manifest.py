@@ -112,6 +112,8 @@ class Manifest(Processing):
     trained: bool = True
     precision: Annotated[str, one_of("precision", PRECISIONS)] = FULL
     export: ExportNotes = {}
+    # The size that a file of free size was made for. It is read anew with the file, so it is never stored.
+    named_size: Size | None = Field(None, exclude=True)
 
     @property
     def slots(self) -> int | None:

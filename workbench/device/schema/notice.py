@@ -4,7 +4,7 @@ import re
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, computed_field, model_validator
+from pydantic import BaseModel, model_validator
 
 
 class Kind(StrEnum):
@@ -35,10 +35,8 @@ class Noticed(BaseModel):
 
     notices: list[Notice] = []
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def warnings(self) -> list[str]:
-        """Stored too, for programs that read records of the earlier formats."""
         return [notice.text for notice in self.notices]
 
     @model_validator(mode="before")
