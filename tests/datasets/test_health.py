@@ -84,6 +84,20 @@ def test_backgrounds_and_a_list_of_some_photos_raise_no_doubt(clip):
     assert "lost their labels" in doubts(clip)
 
 
+def test_a_list_needs_only_the_photos_that_it_names(clip):
+    (clip / "val.txt").write_text("images/val/0.png")
+    (clip / "data.yaml").write_text("val: val.txt\nnames: [thing]")
+    for number in (2, 4, 6):
+        (clip / f"images/val/{number}.png").unlink()
+    assert not doubts(clip)
+
+
+def test_a_twin_with_a_box_of_no_size(clip):
+    frame(clip, "train/1.png", 0)
+    (clip / "labels/val/0.txt").write_text("0 0.5 0.5 0 0\n0 1.2 1.2 0.1 0.1")
+    assert "1 of the 5" in doubts(clip)
+
+
 def test_coco_boxes_that_miss_their_photos(content, save):
     content["annotations"][1]["image_id"] = "2.png"
     assert "lost their labels" in doubts(save(content))

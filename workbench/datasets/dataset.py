@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import get_args
 
 import numpy as np
 
@@ -30,8 +30,6 @@ ANY_OBJECT = "item"  # the one class of a model that Ultralytics trained with si
 CALIBRATION_PHOTOS, FEWEST_FOR_CALIBRATION = 50, 16
 COCO_MAX_DETECTIONS = 100  # For each photo and class.
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -40,12 +38,12 @@ class Dataset:
     key: str
     notes: list[str]
     exif: ExifPolicy
-    max_detections: int
     classes: list[str] = field(repr=False)
     photos: tuple[Photo, ...] = field(repr=False)
     truths: tuple[np.ndarray, ...] = field(repr=False)  # For each photo, (n, 7): x, y, w, h, class, area, crowd.
     file_names: dict[str, str] = field(repr=False)  # By image id, of the whole split.
     categories: dict[str, int | None] = field(repr=False)  # The file's category id -> class index, if it is a class.
+    max_detections: int = COCO_MAX_DETECTIONS
     smoke_set: bool = False
     findings: tuple[Notice, ...] = ()  # of the look at its health
 
@@ -134,9 +132,8 @@ def open_dataset(
 
     for train in (each for each in splits if photos and each.role == "train" and each is not split):
         dataset = replace(dataset, findings=(*dataset.findings, *leaks(dataset.photos, dataset.truths, train, exif)))
-    if data == sample.NAME:
-        dataset = replace(dataset, smoke_set=True, notes=[sample.NOTE, *dataset.notes])
-    notes = dataset.notes
+    notes = [sample.NOTE] if data == sample.NAME else []
+    notes += dataset.notes
     if split.role == "train":
         notes.append("The only split is for training, and AP on photos that a model was trained on flatters it.")
     if images is not None and images > len(entries):
@@ -145,12 +142,10 @@ def open_dataset(
         notes.append("These images have no boxes, so AP is undefined.")
     if "val2017" in name and _is_coco(dataset) and dataset.total < VAL2017_IMAGES:
         notes.append(f"This is a subset: the whole of COCO val2017 has {VAL2017_IMAGES:,} images.")
-    if max_detections == COCO_MAX_DETECTIONS:
-        return replace(dataset, notes=notes)
-    # Another cap gives another key, which keeps its rows from being compared with COCO's.
-    description = f"{dataset.description}, with up to {max_detections:,} detections"
-    key = key_of(dataset.key, max_detections)
-    return replace(dataset, description=description, key=key, notes=notes, max_detections=max_detections)
+    if max_detections != COCO_MAX_DETECTIONS:  # Another key keeps its rows from being compared with COCO's.
+        description = f"{dataset.description}, with up to {max_detections:,} detections"
+        dataset = replace(dataset, description=description, key=key_of(dataset.key, max_detections))
+    return replace(dataset, notes=notes, smoke_set=data == sample.NAME, max_detections=max_detections)
 
 
 def open_calibration(source: str | Path, limit: int = CALIBRATION_PHOTOS, *, exif: ExifPolicy = "apply") -> Dataset:
@@ -247,7 +242,7 @@ def _dataset(
 ) -> Dataset:
     notes, changes = list(annotations.notes), []
     if photos or annotations.fractions:
-        checked = _check_all(lambda entry: _photo(entry, annotations.find_photo, exif), entries)
+        checked = _check_all(entries, annotations.find_photo, exif)
         chosen, changes = tuple(photo for photo, _ in checked), [shape.change for _, shape in checked if photos]
         if turned := sum(shape.reoriented for _, shape in checked):
             policy = "applied" if exif == "apply" else "ignored"
@@ -267,7 +262,6 @@ def _dataset(
         key=key_of(content, annotations.classes, exif),
         notes=notes,
         exif=exif,
-        max_detections=COCO_MAX_DETECTIONS,
         classes=annotations.classes,
         photos=chosen,
         truths=truths,
@@ -330,19 +324,19 @@ def _photo(entry: ImageEntry, find: Callable[[str], Path], exif: ExifPolicy) -> 
     return photo, shape
 
 
-def _check_all(check: Callable[[T], tuple[Photo, Shape]], items: Sequence[T]) -> list[tuple[Photo, Shape]]:
+def _check_all(entries: list[ImageEntry], find: Callable[[str], Path], exif: ExifPolicy) -> list[tuple[Photo, Shape]]:
     """Reports every bad photo at once, so that the user mends them in one go."""
 
-    def attempt(item: T) -> tuple[Photo, Shape] | InputError:
+    def attempt(entry: ImageEntry) -> tuple[Photo, Shape] | InputError:
         try:
-            return check(item)
+            return _photo(entry, find, exif)
         except InputError as error:
             return error
 
     with ThreadPoolExecutor(4) as pool:
-        results = list(progress(pool.map(attempt, items), "Checking photos", total=len(items), minor=True))
+        results = list(progress(pool.map(attempt, entries), "Checking photos", total=len(entries), minor=True))
     if faults := [str(result) for result in results if isinstance(result, InputError)]:
         more = [f"... and {len(faults) - MAX_LISTED:,} more."] if len(faults) > MAX_LISTED else []
-        heading = f"{len(faults):,} of {len(items):,} photos cannot be used:"
+        heading = f"{len(faults):,} of {len(entries):,} photos cannot be used:"
         raise InputError("\n  ".join([heading, *faults[:MAX_LISTED], *more]))
     return [result for result in results if not isinstance(result, InputError)]

@@ -32,7 +32,7 @@ def leaks(photos: Sequence[Photo], truths: Sequence[np.ndarray], train: Split, e
         yield counted_notice(len(copies), len(photos), f"{text}. {FLATTERS}: remove them")
     labelled = {photo.path: rows for photo, rows in zip(photos, truths, strict=True) if len(rows)}
     compared = spread([path for path in labelled if path not in copies], COMPARED)
-    pairs = _lookalikes(compared, others) if others else []
+    pairs = _lookalikes(compared, others) if compared and others else []
     if twins := [(photo, other) for photo, other in pairs if _same_objects(photo, other, labelled[photo], exif)]:
         photo, other = twins[0]
         text = f"scored photos that were compared have a twin in the train split, such as {photo.name} and {other.name}"

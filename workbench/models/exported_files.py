@@ -32,14 +32,11 @@ HARMLESS_SCORE = 0.01
 STRIDES = (32, 56, 64, 128)
 AMPLE_SIDE = 640  # at which any detector has enough cells to pick its best boxes from
 TIME_LIMIT = 600  # seconds for a child to read or run a file
+_Signatures = RootModel[list[Signature]]
 
 
 class TooSmallError(InputError):
     """A file of free size runs only at larger ones, as when its head picks the best 300 of fewer cells."""
-
-
-class _Signatures(RootModel[list[Signature]]):
-    pass
 
 
 def open_file(

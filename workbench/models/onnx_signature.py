@@ -1,7 +1,8 @@
-"""The inputs, outputs, weights and precision of an ONNX file."""
+"""The inputs, outputs, weights, precision and score threshold of an ONNX file."""
 
+import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,7 @@ import onnx
 
 from workbench.device.schema.artifact import TensorSpec
 from workbench.device.schema.precision import FULL
-from workbench.models.onnx_threshold import score_threshold
-from workbench.models.onnx_weights import tensors_of, weight_file
+from workbench.models.onnx_weights import embed_weights, tensors_of, weight_file
 from workbench.models.signature import Signature
 
 NARROWEST_FIRST = ("int2", "int4", "fp4", "fp8", "int8", "bf16", "fp16")
@@ -23,6 +23,11 @@ WEIGHT_TYPES = {
     "bf16": "BFLOAT16",
     "fp16": r"\bFLOAT16",
 }
+# Operators that give some of their first input's values, and those that also mask or join detections.
+PICKERS = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+CARRIERS = PICKERS | {"Compress", "Concat", "Expand", "GatherElements", "GatherND", "Mul", "Pad", "ScatterND"}
+CARRIERS |= {"TopK", "Where"}
+ABOVE, BELOW = ("Greater", "GreaterOrEqual"), ("Less", "LessOrEqual")
 
 
 def read(path: Path) -> list[Signature]:
@@ -48,7 +53,7 @@ def read(path: Path) -> list[Signature]:
         precision=_precision(nodes, constants.values()),
         metadata={entry.key: entry.value for entry in model.metadata_props},
         weight_files=sorted(weight_files),
-        min_score=score_threshold(graph, constants, path),
+        min_score=_score_threshold(graph, constants, path),
         has_nms=any(node.op_type == "NonMaxSuppression" for node in nodes),
     )
     return [signature]
@@ -79,3 +84,49 @@ def _tensor(value: onnx.AttributeProto) -> onnx.TensorProto:
     if value.name == "value_float":
         return onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [value.f])
     return value.t
+
+
+def _score_threshold(graph: onnx.GraphProto, constants: Mapping[str, onnx.TensorProto], path: Path) -> float | None:
+    """That of an NMS node, or a fraction that values must pass on their way to an output. None if there is neither."""
+    producers = {name: node for node in graph.node for name in node.output}
+
+    def sources(passes: Callable[[onnx.NodeProto], bool]) -> set[str]:
+        found = {value.name for value in graph.output}
+        for node in reversed(graph.node):
+            if passes(node) and not found.isdisjoint(node.output):
+                found.update(node.input)
+        return found
+
+    def fraction(name: str) -> float | None:
+        while name not in constants and name in producers and producers[name].op_type in ("Cast", "Identity"):
+            name = producers[name].input[0]
+        if name not in constants or not constants[name].data_type or math.prod(constants[name].dims) != 1:
+            return None
+        embed_weights(constants[name], path)
+        value = round(float(onnx.numpy_helper.to_array(constants[name]).item()), 4)
+        return value if 0 < value < 1 else None
+
+    # Masks and anchors are compared with constants too, but their values do not come out.
+    returned, used = sources(lambda node: node.op_type in CARRIERS), sources(lambda node: True)
+
+    def comes_out(name: str) -> bool:
+        while name not in returned and name in producers and producers[name].op_type in PICKERS:
+            name = producers[name].input[0]
+        return name in returned and name in producers and name not in constants
+
+    negated = {
+        node.input[0]
+        for node in graph.node
+        if node.op_type == "Not" or (node.op_type == "Where" and node.input[2] not in constants)
+    }
+    limits = []
+    for node in (node for node in graph.node if not used.isdisjoint(node.output)):
+        if node.op_type == "NonMaxSuppression":
+            limits += node.input[4:]
+        elif node.op_type in ABOVE + BELOW:
+            high, low = node.input if node.op_type in ABOVE else reversed(node.input)
+            if comes_out(high):
+                limits.append(low)
+            elif comes_out(low) and node.output[0] in negated:
+                limits.append(high)
+    return max(filter(None, map(fraction, limits)), default=None)

@@ -184,6 +184,8 @@ def _read(places: list[Path], names: Path, notes: list[str], nested: bool = True
     images = paths.named_by_stem(photos)
     truths = by_image(images, rows, list(map(len, boxes)))
     bare = [photo.name for photo, file in zip(photos, files, strict=True) if not file]
+    if not all(place.is_dir() for place in places):  # A list names its photos, so only those can have lost labels.
+        strays = strays[: len(bare)]
     findings = health.of_lost_labels([file.name for file in strays], bare, len(photos))
     return Annotations(images, truths, classes, dict(categories), notes, Path, fractions=True, findings=findings)
 
