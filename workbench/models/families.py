@@ -18,8 +18,8 @@ UNDECODED = (
     "Export the model with its decoding: YOLOX has --decode_in_inference, and for NanoDet, end `forward` with it."
 )
 NO_DECODER_FITS = (
-    "If no decoder fits, as with a grid of cells that is not decoded, `--untrained` still times the file, and "
-    'wb.Runner opens it and scores it with a function: see "A decoder of your own" in docs/models.md.'
+    "If no decoder fits, as with a grid of cells that is not decoded, leave it out. `--untrained` then times the file, "
+    'and wb.Runner opens it, to be scored with a function: see "A decoder of your own" in docs/models.md.'
 )
 SKIP_FIRST = "If the first score is for the background, as SSD's is, put `skip` before `scores` in `columns`."
 NO_DECODER_GIVEN = "This file has no decoder. Name one in its manifest, or give a function of your own as `decoder=`."

@@ -76,7 +76,7 @@ def manifest_of(
     if not needs_decoder:
         fields.setdefault("decoder", NO_DECODER)
     elif fields.get("decoder") == NO_DECODER:
-        raise InputError(f"{manifest_file} says `decoder: {NO_DECODER}`, and a sweep needs one. {NO_DECODER_FITS}")
+        raise InputError(f"{manifest_file} names no decoder, and a sweep needs one for its AP. {NO_DECODER_FITS}")
     if "outputs" not in fields and (order := _output_order(signature, fields.get("decoder"))):
         fields["outputs"] = order
 

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.datasets.classes import COCO_CLASSES
 from workbench.device.system.errors import InputError
 from workbench.models.catalogue import RFDETR_PROCESSING
-from workbench.models.families import NO_DECODER_FITS, mask_coefficients
+from workbench.models.families import mask_coefficients
 from workbench.models.signature import Signature
 from workbench.system.yaml_text import read_yaml
 
@@ -57,7 +57,7 @@ def _ultralytics(path: Path, signature: Signature, metadata: dict[str, Any], nee
         fields["size"] = size
     if (task := metadata.get("task", "detect")) not in ("detect", "segment"):
         if needs_decoder:
-            raise InputError(f"{path} is an Ultralytics {task} model, and only boxes are scored. {NO_DECODER_FITS}")
+            raise InputError(f"{path} is an Ultralytics {task} model, which no decoder reads. `--untrained` times it.")
         return fields
     shape = signature.outputs[0].shape
     if len(shape) != 3:
