@@ -1,11 +1,15 @@
 """What `detect.py` takes beside a list of photos, and what it draws."""
 
+import contextlib
+import io
 import json
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 from email import message_from_string
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -18,6 +22,8 @@ import workbench as wb
 from tests.devices import bare_python, on_device
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.device.shipped.detector import ShippedDetector
+from workbench.device.shipped.inputs import WRITTEN_PHOTOS, WRITTEN_VIDEOS, jobs_for, save_drawn
+from workbench.device.shipped.video import detect_video
 from workbench.shipping import requirements
 from workbench.shipping.device_files import TEMPLATES
 
@@ -105,7 +111,11 @@ def test_a_damaged_frame_is_named_and_the_others_keep_their_numbers(deploy, pixe
     assert "cannot be read as a video" in detect(deploy, video, check=False).stderr
 
 
-def test_ctrl_c_leaves_whole_lines_and_a_video_that_plays(deploy, pixels, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_an_interruption_leaves_whole_lines_and_a_video_that_plays(deploy, pixels, tmp_path, stop, earlier):
+    if earlier:
+        detect(deploy, write_video(tmp_path / "clip.mp4", pixels, 1), "--draw", tmp_path / "out.mp4")
     command = [
         sys.executable,
         deploy / "detect.py",
@@ -121,11 +131,145 @@ def test_ctrl_c_leaves_whole_lines_and_a_video_that_plays(deploy, pixels, tmp_pa
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
     ) as process:
         lines = [process.stdout.readline() for _ in range(3)]  # It cannot finish: the pipe holds too little.
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         lines += process.stdout.readlines()
         assert (process.wait(), "Traceback" in process.stderr.read()) == (130, False)
     assert [json.loads(line)["frame"] for line in lines] == list(range(len(lines)))
-    assert len(lines) - 1 <= len(frames_of(tmp_path / "out.mp4")) <= len(lines)
+    assert len(frames_of(tmp_path / "out.mp4")) in ([1] if earlier else [len(lines) - 1, len(lines)])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["clip.mp4", "out.mp4"]
+
+
+def test_a_full_disk_leaves_the_earlier_video(deploy, pixels, tmp_path):
+    words = [write_video(tmp_path / "clip.mp4", pixels, 30, moving=True), "--draw", tmp_path / "out.mp4"]
+    detect(deploy, *words)
+    earlier = (tmp_path / "out.mp4").read_bytes()
+    result = subprocess.run(
+        [sys.executable, "-B", deploy / "detect.py", *words],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(earlier) // 2,) * 2),
+    )
+    assert (result.returncode, "too large" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    assert ((tmp_path / "out.mp4").read_bytes(), len(list(tmp_path.iterdir()))) == (earlier, 2)
+
+
+def test_draw_replaces_only_what_it_drew(deploy, pixels, tmp_path):
+    for name in ("cam1/0.png", "cam1/1.png", "cam2/1.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / name)
+    clips = [write_video(tmp_path / name, pixels, 2) for name in ("a.mp4", "b.mp4")]
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    for source, target in [("cam1/1.png", "cam2/1.png"), ("cam1", "cam2"), clips]:
+        result = detect(deploy, tmp_path / source, "--draw", tmp_path / target, check=False)
+        assert (result.returncode, "did not draw" in result.stderr) == (2, True)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+@pytest.mark.parametrize("suffix", [*WRITTEN_PHOTOS, *WRITTEN_VIDEOS])
+def test_a_drawn_file_of_any_kind_opens_and_can_be_drawn_again(deploy, pixels, blobs_data, tmp_path, suffix):
+    drawn, video = tmp_path / f"drawn{suffix}", suffix in WRITTEN_VIDEOS
+    source = write_video(tmp_path / "clip.mp4", pixels, 3) if video else Path(blobs_data, "0.png")
+    if video:
+        detect_video(ShippedDetector(deploy), source, io.StringIO(), drawn)
+        assert len(frames_of(drawn)) == 3
+    else:
+        save_drawn(Image.fromarray(pixels), drawn)
+        assert np.array(Image.open(drawn)).shape == pixels.shape
+    assert jobs_for([source], drawn)[0].drawn == drawn
+
+
+def test_a_video_of_a_kind_that_is_not_written_is_drawn_as_mp4(tmp_path):
+    (tmp_path / "clip.ts").touch()
+    assert jobs_for([tmp_path / "clip.ts"], tmp_path / "drawn")[0].drawn == tmp_path / "drawn/clip.ts.mp4"
+
+
+@pytest.mark.parametrize("source", ["rtsp://me:secret@127.0.0.1/1", "me:secret@127.0.0.1/1", "/dev/video99", "0"])
+def test_a_stream_is_refused_without_its_password(deploy, source):
+    result = detect(deploy, "--threads", 1, source, check=False)
+    assert (result.returncode, "Streams are not read" in result.stderr, "secret" in result.stderr) == (2, True, False)
+
+
+def lines_of(deploy, video, drawn=None):
+    printed = io.StringIO()
+    assert detect_video(ShippedDetector(deploy), video, printed, drawn)
+    return [json.loads(line) for line in printed.getvalue().splitlines()]
+
+
+@contextlib.contextmanager
+def recording(path, shape, rate=10, codec="libx264", options=None, **settings):
+    with av.open(path, "w", options=options) as file:
+        stream = file.add_stream(codec, rate, width=shape[1], height=shape[0], **settings)
+        yield stream, lambda frame: file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+
+
+@pytest.mark.parametrize(("degrees", "mirrored"), [(0, True), (90, True), (180, False), (180, True), (270, False)])
+def test_a_mirrored_video_is_seen_as_it_is_shown(deploy, pixels, tmp_path, degrees, mirrored):
+    stored = np.rot90(pixels[:, ::-1] if mirrored else pixels, -degrees // 90).copy()
+    with recording(tmp_path / "clip.mp4", stored.shape) as (stream, write):
+        stream.set_display_rotation(degrees, hflip=mirrored)
+        write(av.VideoFrame.from_ndarray(stored))
+    [line] = lines_of(deploy, tmp_path / "clip.mp4")
+    assert boxes(line["detections"]) == pytest.approx(boxes(ShippedDetector(deploy)(pixels)), abs=3)
+
+
+def test_pixels_that_are_not_square_are_made_so(deploy, pixels, tmp_path):
+    with recording(tmp_path / "clip.mp4", (120, 120)) as (stream, write):
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        write(av.VideoFrame.from_ndarray(pixels))
+    [line] = lines_of(deploy, tmp_path / "clip.mp4", tmp_path / "out.mp4")
+    assert boxes(line["detections"]) == pytest.approx(boxes(ShippedDetector(deploy)(pixels)), abs=3)
+    assert frames_of(tmp_path / "out.mp4")[0].shape == pixels.shape
+
+
+def test_a_phones_hdr_red_reaches_the_model_as_red(deploy, tmp_path):
+    red = np.full((64, 64, 3), (180, 68, 33), np.uint8)  # sRGB's, as HLG in BT.2020 with white at 75%
+    tags = {"pix_fmt": "yuv420p10le", "color_trc": 18, "color_primaries": 9, "colorspace": 9}
+    with recording(tmp_path / "clip.mp4", red.shape, **tags) as (_, write):
+        write(
+            av.VideoFrame.from_ndarray(red).reformat(format="yuv420p10le", dst_colorspace="bt2020", dst_color_range=1)
+        )
+    lines_of(deploy, tmp_path / "clip.mp4", tmp_path / "out.mp4")
+    assert np.median(frames_of(tmp_path / "out.mp4")[0], axis=(0, 1)) == pytest.approx([245, 20, 10], abs=20)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi"])
+def test_an_uneven_rate_keeps_its_length(deploy, pixels, tmp_path, suffix):
+    moments = [*range(0, 180, 6), *range(180, 240)]  # in thirtieths of a second
+    with recording(tmp_path / "clip.mp4", pixels.shape, 30) as (_, write):
+        for moment in moments:
+            (frame := av.VideoFrame.from_ndarray(pixels)).pts = moment
+            write(frame)
+    lines = lines_of(deploy, tmp_path / "clip.mp4", drawn := tmp_path / f"out{suffix}")
+    assert [line["time"] for line in lines] == pytest.approx(np.divide(moments, 30), abs=1e-3)
+    with av.open(drawn) as file:
+        times = [frame.time for frame in file.decode(video=0)]
+    assert times[-1] == pytest.approx(8, abs=0.21)
+    assert suffix == ".avi" or times == pytest.approx(np.divide(moments, 30), abs=1e-3)
+
+
+def test_an_odd_rate_can_be_drawn_as_avi(deploy, pixels, tmp_path):
+    with recording(tmp_path / "clip.mp4", pixels.shape, Fraction(1_000_000, 33_333)) as (_, write):
+        for _ in range(5):
+            write(av.VideoFrame.from_ndarray(pixels))
+    lines_of(deploy, tmp_path / "clip.mp4", tmp_path / "out.avi")
+    assert len(frames_of(tmp_path / "out.avi")) == 5
+
+
+def test_a_trimmed_video_is_whole_and_one_that_is_cut_off_is_not(deploy, pixels, tmp_path, capsys):
+    clip = tmp_path / "clip.mp4"
+    with recording(clip, pixels.shape, options={"movflags": "faststart"}, gop_size=5, max_b_frames=0) as (_, write):
+        for moment in range(
+            -12, 18
+        ):  # The muxer hides what comes before 0 with an edit list, as a phone's editor does.
+            (frame := av.VideoFrame.from_ndarray(pixels)).pts = moment
+            write(frame)
+    assert len(lines_of(deploy, clip)) == 18
+    with av.open(clip) as file:
+        end = [packet.pos for packet in file.demux()][-6]
+    clip.write_bytes(clip.read_bytes()[:end])
+    assert not detect_video(ShippedDetector(deploy), clip, io.StringIO(), None)
+    assert "The video ends after" in capsys.readouterr().err
 
 
 def test_only_video_needs_pyav(deploy, pixels, blobs_data, tmp_path):

@@ -201,7 +201,7 @@ rows, steps = wb.load(sys.argv[1]).query("runtime == 'onnxruntime'").head(1), 0
 
 def count(event, arguments):
     global steps
-    if event in ("os.rename", "os.remove", "os.link", "ctypes.dlsym") and "signatures" not in str(arguments):
+    if event in ("os.rename", "os.remove") and sys.argv[2] in str(arguments):
         steps += 1
         if steps == int(sys.argv[3]):
             os._exit(9)
@@ -218,12 +218,14 @@ def is_whole(folder):
 @pytest.mark.parametrize("standing_in_it", [False, True])
 def test_a_killed_ship_leaves_a_folder_that_the_next_one_mends(desk, tmp_path, standing_in_it):
     old, out = wb.load(desk).query("runtime == 'executorch'"), tmp_path / "deploy"
-    for step in (2, 7, 30):
+    for step in (2, 30, 100):  # while it is made, while the old files go, and while the new ones come
         wb.ship(old, out)
         (out / "mine.txt").write_text("mine")
         command = [sys.executable, "-P", "-c", KILLED_AT_STEP, desk, out, str(step)]
         assert subprocess.run(command, cwd=out if standing_in_it else tmp_path).returncode == 9
-        assert standing_in_it or is_whole(out)
+        left = {name: digest for name, digest in Shipment.of(out).files.items() if (out / name).exists()}
+        assert all(file_sha256(out / name) == digest for name, digest in left.items())
+        assert (out / "mine.txt").read_text() == "mine"
     wb.ship(old, out)
     assert (is_whole(out), (out / "mine.txt").read_text(), list(out.glob("*.onnx"))) == (True, "mine", [])
     assert list(tmp_path.rglob("*.partial")) == []

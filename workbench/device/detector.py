@@ -1,8 +1,10 @@
 """A photo in, detections out. Every part of the workbench gets them this way, and so does a shipped folder."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.processing.boxes import Detections
-from workbench.processing.decoders import OwnDecoder, postprocess
+from workbench.processing.decoders import OwnDecoder, postprocess, runs_nms
 from workbench.processing.inputs import preprocess
 from workbench.processing.photos import AnyPhoto, ExifPolicy, PhotoFile, pixels_of
 from workbench.runtimes import RUNTIMES
@@ -45,8 +47,14 @@ class Detector:
 
     @classmethod
     def load(cls, artifact: ArtifactFile, runtime: str, threads: int, exif: ExifPolicy = "apply") -> "Detector":
-        """In this process."""
-        return cls(artifact.manifest, RUNTIMES[runtime].session_class()(artifact, threads).run, exif, threads)
+        """In this process. Threads may share it: a session has one set of buffers, so they take turns in the model."""
+        session, turn = RUNTIMES[runtime].session_class()(artifact, threads), threading.Lock()
+
+        def run(inputs: Arrays) -> Arrays:
+            with turn:
+                return session.run(inputs)
+
+        return cls(artifact.manifest, run, exif, threads)
 
     def prepare(self, photo: AnyPhoto) -> Prepared:
         return prepare(photo, self.manifest, self.exif, self.threads)
@@ -54,9 +62,16 @@ class Detector:
     def __call__(
         self, photo: AnyPhoto | Prepared, threshold: float | None = None, decoder: OwnDecoder | None = None
     ) -> Detections:
-        """Best first, in the photo's pixels, and with the model's own class slots."""
+        """Best first, in the photo's pixels, and with the model's own class slots.
+
+        With a threshold, those that a shipped folder gives. Without, those that AP counts, which carry the others.
+        """
         inputs, size = photo if isinstance(photo, Prepared) else self.prepare(photo)
-        return postprocess(self.run(inputs), size, self.manifest, decoder, threshold=threshold)
+        outputs = self.run(inputs)
+        shipped = postprocess(outputs, size, self.manifest, decoder, threshold=threshold, as_shipped=True)
+        if threshold is None and runs_nms(self.manifest):
+            return replace(postprocess(outputs, size, self.manifest, decoder), shipped=shipped)
+        return shipped
 
 
 def named(found: Detections, manifest: Manifest) -> Iterator[dict[str, Any]]:

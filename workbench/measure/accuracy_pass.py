@@ -8,7 +8,7 @@ from pathlib import Path
 from workbench.datasets import classes
 from workbench.datasets.classes import ClassMatch
 from workbench.datasets.dataset import Dataset
-from workbench.device.schema.accuracy import Accuracy
+from workbench.device.schema.accuracy import Accuracy, Errors
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
@@ -21,6 +21,7 @@ from workbench.measure.contradictions import contradictions
 from workbench.measure.detection_cache import open_store
 from workbench.measure.gallery import save_gallery
 from workbench.processing.boxes import Detections
+from workbench.processing.decoders import decoder_of
 from workbench.processing.photos import PhotoFile
 from workbench.runtimes import RUNTIMES
 from workbench.scoring import bootstrap, mistakes, scores, threshold
@@ -28,6 +29,9 @@ from workbench.scoring.confusion import swapped_names
 
 SUSPECT_AP = 1
 COLLAPSED = "AP has collapsed to near zero. Check the input size, the weights, the manifest and the class names."
+DETECTING_CODE = ["device/detector", "processing/*", "runtimes/protocol", "measure/detection_cache"]
+SCORING_CODE = ["datasets/*", "scoring/*", "measure/accuracy_pass", "measure/contradictions", "measure/gallery"]
+SCORING_CODE += ["device/schema/accuracy"]
 
 
 def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:
@@ -56,16 +60,14 @@ class AccuracyPass:
     def detections_key(self) -> str:
         libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow")
         machines = sorted({(host.cpu.kind, *(host.versions[name] for name in libraries)) for host in self.hosts})
-        code = source_key("device/detector", "processing/*", "measure/detection_cache", f"runtimes/{libraries[0]}")
-        return key_of(self.artifact.key, libraries, machines, self.dataset.exif, code)
+        code = source_key(*DETECTING_CODE, f"runtimes/{libraries[0]}")
+        named_slots = sorted(self.artifact.manifest.classes)  # among which a box's best class is chosen
+        return key_of(self.artifact.key, named_slots, libraries, machines, self.dataset.exif, code)
 
     @property
     def key(self) -> str:
-        data = (self.dataset.key, self.dataset.description, self.dataset.notes)
-        scoring = (
-            library_versions("pycocotools"),
-            source_key("datasets/*", "scoring/*", "measure/accuracy_pass", "measure/contradictions", "measure/gallery"),
-        )
+        data = (self.dataset.key, self.dataset.description, self.dataset.notes, self.dataset.findings)
+        scoring = (library_versions("pycocotools"), source_key(*SCORING_CODE))
         return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
 
     @property
@@ -86,14 +88,17 @@ class AccuracyPass:
             return [store.get(photo) for photo in photos]  # type: ignore[misc]
 
     def score(self, detections: list[Detections], folder: Path) -> Accuracy:
-        notices = contradictions(self.artifact, detections)
+        """AP is that of the maker's rule. All that depends on a threshold is of what a shipped folder gives."""
+        notices, task = contradictions(self.artifact, detections), decoder_of(self.artifact.manifest).task
+        shipped = [found.as_shipped().relabelled(self.classes.index) for found in detections]
         names = {slot: self.dataset.classes[index] for slot, index in self.classes.index.items()}
         detections = [found.relabelled(self.classes.index) for found in detections]
         with using_host(alone=False):
-            evaluation = scores.evaluate(self.dataset, detections)
+            evaluation = scores.evaluate(self.dataset, detections, task)
             resamples = bootstrap.resample(evaluation.matches)
-            best = threshold.best_threshold(evaluation.matches)
-            errors = mistakes.summarise(self.dataset, detections, best.value if best else 0)
+            matches = scores.evaluate(self.dataset, shipped, task, for_thresholds=True).matches
+            best = threshold.best_threshold(matches)
+            errors = self._errors(detections, shipped, best.value if best else 0)
             notices += swapped_names(self.dataset, detections, self.model_names)
         if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
             notices.append(Notice(Kind.COLLAPSED, COLLAPSED))
@@ -103,7 +108,7 @@ class AccuracyPass:
             text = f"A photo has {most:,} objects, and the manifest's top_k keeps {top_k:,} detections."
             notices.append(Notice(Kind.UNSURE_AP, text))
         sizes = sorted(((photo.height, photo.width) for photo in self.dataset.photos), key=math.prod)
-        save_gallery(folder, self.key, self.dataset, detections, best)
+        save_gallery(folder, self.key, self.dataset, shipped, best)
         return Accuracy(
             key=self.key,
             data=self.dataset.description,
@@ -119,11 +124,15 @@ class AccuracyPass:
             max_detections=self.dataset.max_detections,
             objects=evaluation.objects,
             threshold=best,
-            curve=threshold.curve(evaluation.matches, best),
-            class_curves=dict(
-                zip(evaluation.by_class, map(threshold.class_curve, evaluation.matches.classes), strict=True)
-            ),
+            curve=threshold.curve(matches, best),
+            class_curves=dict(zip(evaluation.by_class, map(threshold.class_curve, matches.classes), strict=True)),
             class_of_slot=names,
             errors=errors,
             photo_sizes=(sizes[0], sizes[len(sizes) // 2], sizes[-1]),
         )
+
+    def _errors(self, counted: list[Detections], shipped: list[Detections], lowest: float) -> Errors | None:
+        """The costs are points of AP. The confusions are those that the photos show."""
+        of_ap = mistakes.summarise(self.dataset, counted, lowest)
+        shown = mistakes.summarise(self.dataset, [found.above(lowest) for found in shipped], lowest)
+        return Errors(costs=of_ap.costs, confusions=shown.confusions) if of_ap and shown else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import sqlite3
 import time
 import zlib
@@ -9,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
-import numpy as np
 
 from workbench.datasets.dataset import Photo
 from workbench.device.system.storage import cache_dir
@@ -26,11 +26,11 @@ class DetectionStore:
     def get(self, photo: Photo) -> Detections | None:
         row = self._database.execute("SELECT boxes, crc FROM photos WHERE photo = ?", [_name(photo)]).fetchone()
         whole = row and isinstance(row[0], bytes) and zlib.crc32(row[0]) == row[1]  # SQLite checks only its structure
-        return Detections.from_rows(np.frombuffer(row[0], "<f4")) if whole else None
+        return pickle.loads(row[0]) if whole else None
 
     def put(self, photo: Photo, detections: Detections) -> None:
-        rows = np.asarray(detections, "<f4").tobytes()
-        self._database.execute("REPLACE INTO photos VALUES (?, ?, ?)", [_name(photo), rows, zlib.crc32(rows)])
+        stored = pickle.dumps(detections)  # The store's key names the code of their class.
+        self._database.execute("REPLACE INTO photos VALUES (?, ?, ?)", [_name(photo), stored, zlib.crc32(stored)])
         if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
             self._database.commit()
             self._saved_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""A row's confident detections beside the truth, kept in the results folder for looking at photos."""
+"""What a row would ship, beside the truth, kept in the results folder for looking at photos."""
 
 import os
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ from workbench.device.system.storage import read_checked, write_text
 from workbench.processing.boxes import Detections
 from workbench.processing.photos import ExifPolicy
 
-LOWEST_SCORE = 0.1  # or half the row's threshold, if that is less
-FAINT_ONES = 30  # kept in each photo, below the threshold
+LOWEST_SCORE = 0.1  # that is worth offering, or half the row's threshold if that is less
+# Detections below the row's threshold are kept too, since a class's own may be lower: so many in all, or in each photo.
+FAINT_IN_ALL, FAINT_IN_EACH = 50_000, 30
 
 
 class ScoredPhoto(BaseModel):
@@ -53,15 +54,13 @@ def save_gallery(
 ) -> None:
     threshold = best.value if best else 1
     lowest, photos = min(LOWEST_SCORE, threshold / 2), []
+    faint = max(FAINT_IN_ALL // len(detections), FAINT_IN_EACH)
     for photo, labels, found in zip(dataset.photos, dataset.truths, detections, strict=True):
-        rows = np.asarray(found.above(lowest)[: len(found.above(threshold)) + FAINT_ONES])
-        rows = np.column_stack([rows[:, :4].round(2), rows[:, 4:].round(7)])
+        rows = np.asarray(found[: len(found.above(threshold)) + faint])
+        rows[:, :4] = rows[:, :4].round(2)  # A rounded score could cross a threshold.
         labels, real = labels[:, [*range(CLASS + 1), CROWD]].round(2), labels[:, CROWD] == 0
-        photos.append(
-            ScoredPhoto(
-                path=photo.path, truth=labels[real, :-1].tolist(), ignored=labels[~real].tolist(), found=rows.tolist()
-            )
-        )
+        truth, ignored = labels[real, :-1].tolist(), labels[~real].tolist()
+        photos.append(ScoredPhoto(path=photo.path, truth=truth, ignored=ignored, found=rows.tolist()))
     gallery = Gallery(classes=dataset.classes, exif=dataset.exif, lowest_score=lowest, photos=photos)
     write_text(gallery_path(folder, accuracy_key), gallery.model_dump_json())
 

@@ -1,4 +1,4 @@
-"""The user's own weights that an export was made from, and whether they have changed since."""
+"""The user's own files behind a row, and whether they have changed since: the weights, and the manifest beside them."""
 
 import json
 import os
@@ -6,48 +6,71 @@ from pathlib import Path
 
 from pydantic import RootModel
 
-from workbench.device.schema.artifact import ArtifactFile, content_sha256, last_seen
+from workbench.device.schema.artifact import ArtifactFile, content_sha256, last_seen, manifest_key
+from workbench.device.schema.manifest import Manifest, manifest_from
 from workbench.device.schema.row import FROM_FILE, Row
+from workbench.device.system.errors import InputError
 from workbench.device.system.storage import cache_dir, key_of, read_checked, write_text
+from workbench.models.manifests import manifest_file_of, read_fields
 from workbench.models.source import Source, key_of_weights
+
+OVERRULED = {"size", "trained", "precision", "export", "image_input", "batched"}  # by the command, or by the file
 
 
 def remember_origin(source: Source | ArtifactFile) -> str | None:
-    """A digest for the record. Records travel, so the paths stay in the cache."""
+    """For the record: a digest of the paths, which stay in the cache because records travel, and of the manifest."""
     if isinstance(source, ArtifactFile):
-        paths = list(map(str, source.files()))
+        paths = source.files()
     elif Path(source.reference).is_absolute() and source.loader != "module":
-        paths = [source.reference]
+        paths = [Path(source.reference)]
     else:
         return None
-    write_text(_pointer(origin := key_of(paths, length=8)), json.dumps(paths))
-    return origin
+    names = list(map(str, paths))
+    place = key_of(names, length=8)
+    write_text(_pointer(place), json.dumps(names))
+    return f"{place}-{manifest_key(paths[0])}"
 
 
-def changed_origin(record: Row) -> Path | None:
-    """Where other weights now lie. Moved or deleted ones outdate nothing."""
-    if not (record.origin and record.model_key and record.artifact):
-        return None
-    stored = read_checked(RootModel[list[Path]], _pointer(record.origin))
-    if not (stored and (paths := stored.root) and all(map(os.path.exists, paths))):
-        return None
-    if record.model_key.startswith(FROM_FILE):
-        key = FROM_FILE + content_sha256(paths)
-    else:
-        key = key_of_weights(paths[0], record.artifact.manifest.trained)
-    return paths[0] if key != record.model_key else None
+def given_files(row: Row) -> list[Path]:
+    """Where the user's model lay, with its weights, if that was on this machine and it is still there."""
+    if not row.model_key:  # It ran as it is.
+        seen = last_seen(row.artifact) if row.artifact else None
+        return seen.files() if seen else []
+    stored = read_checked(RootModel[list[Path]], _pointer(row.origin.partition("-")[0])) if row.origin else None
+    return stored.root if stored and all(map(os.path.exists, stored.root)) else []
 
 
-def _pointer(origin: str) -> Path:
-    return cache_dir() / "artifacts" / "origins" / origin
+def changed_file(row: Row) -> Path | None:
+    """The user's model or manifest, if it is no longer what was measured. A model that has moved outdates nothing.
 
-
-def changed_file(record: Row) -> Path | None:
-    """The user's file or weights behind the row, if other bytes lie there now.
-
-    A damaged export outdates nothing, because it is only the cache's, and can be made again.
+    Nor does a damaged export, because it is only the cache's, and can be made again.
     """
-    if record.model_key:
-        return changed_origin(record)
-    seen = last_seen(record.artifact) if record.artifact else None
-    return seen.path if seen and seen.path.exists() and not seen.is_intact() else None
+    if not ((artifact := row.artifact) and (files := given_files(row))):
+        return None
+    if not row.model_key:
+        same = all(map(os.path.isfile, files)) and content_sha256(files) == artifact.sha256
+    elif row.model_key.startswith(FROM_FILE):
+        same = row.model_key == FROM_FILE + content_sha256(files)
+    else:
+        same = row.model_key == key_of_weights(files[0], artifact.manifest.trained)
+    method, key = (None, row.origin.partition("-")[2]) if row.origin else (artifact.method, artifact.manifest_key)
+    return _changed_manifest(files[0], method, artifact.manifest, key) if same else files[0]
+
+
+def _changed_manifest(model: Path, method: str | None, measured: Manifest, key: str | None) -> Path | None:
+    file = manifest_file_of(model, method, only_method=True)
+    if key:
+        return file if manifest_key(model, method) != key else None
+    if not file.is_file():
+        return None
+    # Formats 1 to 3 kept no key, so only a manifest that contradicts the row shows.
+    try:
+        stated = {name: value for name, value in read_fields(file).items() if name not in OVERRULED}
+        now = manifest_from(measured.model_dump() | stated, str(file))
+    except InputError:
+        return file
+    return file if now.model_dump() != measured.model_dump() else None
+
+
+def _pointer(place: str) -> Path:
+    return cache_dir() / "artifacts" / "origins" / place

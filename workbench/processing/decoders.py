@@ -5,11 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from workbench.device.schema.manifest import Processing
+from workbench.device.schema.manifest import Manifest, Processing
 from workbench.device.system.errors import InputError, unknown
-from workbench.processing.boxes import Detections
+from workbench.processing.boxes import BOXES, Candidates, Detections, Task
 from workbench.processing.columns import Shape, check_columns, named_columns, spare_columns, table_shapes
-from workbench.processing.geometry import place
 from workbench.processing.nms import suppress
 
 # Ultralytics validates with these.
@@ -18,7 +17,6 @@ NMS_IOU = 0.7
 MAX_CANDIDATES = 30_000
 NO_DECODER = "none"  # in the manifest of a file that is only timed, or is read by a function of the user's
 
-Candidates = tuple[np.ndarray, np.ndarray, np.ndarray]  # boxes (n, 4), scores (n,), class slots (n,)
 OwnDecoder = Callable[..., tuple[Any, Any, Any]]
 
 
@@ -31,19 +29,21 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
 def _softmax(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
     """(queries, 4), (queries, classes + 1): one class for each query; the last slot means "no object"."""
     odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return boxes, odds[:, :-1].max(axis=-1) / odds.sum(axis=-1), odds[:, :-1].argmax(axis=-1)
+    scores = odds[:, :-1].max(axis=-1) / odds.sum(axis=-1)
+    return Candidates(np.arange(len(boxes)), boxes, scores, odds[:, :-1].argmax(axis=-1))
 
 
 def _sigmoid(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
     """(queries, 4), (queries, classes): the best pairs of query and class."""
     count = MAX_CANDIDATES if processing.nms else processing.top_k
     queries, slots = np.divmod(_best(logits.ravel(), count), logits.shape[1])
-    return boxes[queries], np.exp(-np.logaddexp(0, -logits[queries, slots])), slots
+    return Candidates(queries, boxes[queries], np.exp(-np.logaddexp(0, -logits[queries, slots])), slots)
 
 
 def _rows(processing: Processing, *arrays: np.ndarray) -> Candidates:
     """(n, columns) or (n,) each: every likely pair of row and class, or every row that is not padding."""
     table = named_columns(arrays, columns_of(processing), processing.slots)
+    table["row"] = np.arange(len(table["box"]))
     if "objectness" in table:
         likely = np.flatnonzero(table["objectness"] > MIN_SCORE)
         table = {name: column[likely] for name, column in table.items()}
@@ -52,14 +52,14 @@ def _rows(processing: Processing, *arrays: np.ndarray) -> Candidates:
         above = table["scores"] > MIN_SCORE
         order: Literal["C", "F"] = "F" if above.flags.f_contiguous else "C"  # as they lie in memory
         rows, slots = np.unravel_index(np.flatnonzero(above.ravel(order)), above.shape, order)
-        return table["box"][rows], table["scores"][rows, slots], slots
+        return Candidates(table["row"][rows], table["box"][rows], table["scores"][rows, slots], slots)
     rows = np.flatnonzero(table["score"] > 0)
     labels = table["class"][rows, 0] if "class" in table else np.zeros(len(rows))
     if np.any(labels != np.round(labels)):
         raise InputError(
             "The output taken for class labels holds fractions. Check `outputs` and `columns` in the manifest."
         )
-    return table["box"][rows], table["score"][rows, 0], labels
+    return Candidates(table["row"][rows], table["box"][rows], table["score"][rows, 0], labels)
 
 
 def _transposed_rows(processing: Processing, grid: np.ndarray) -> Candidates:
@@ -68,7 +68,7 @@ def _transposed_rows(processing: Processing, grid: np.ndarray) -> Candidates:
 
 
 def _nothing(processing: Processing) -> Candidates:
-    return np.zeros((0, 4)), np.zeros(0, np.float32), np.zeros(0)
+    return Candidates(np.zeros(0), np.zeros((0, 4)), np.zeros(0), np.zeros(0))
 
 
 class Decoder(NamedTuple):
@@ -78,6 +78,7 @@ class Decoder(NamedTuple):
     box_format: str = "xyxy"
     box_units: str = "pixel"
     nms: bool = False
+    task: Task = BOXES
 
 
 DECODERS = {
@@ -104,6 +105,10 @@ def decoder_of(processing: Processing) -> Decoder:
 
 def columns_of(processing: Processing) -> tuple[str, ...]:
     return processing.columns or DECODERS[processing.decoder].columns
+
+
+def runs_nms(processing: Processing) -> bool:
+    return processing.nms or decoder_of(processing).nms
 
 
 def chosen_outputs(shapes: Sequence[Shape], processing: Processing) -> dict[int, Shape]:
@@ -157,11 +162,15 @@ def postprocess(
     decoder: OwnDecoder | None = None,
     *,
     threshold: float | None = None,
+    as_shipped: bool = False,
 ) -> Detections:
     """Detections in a photo of that (height, width), best first, with the model's own class slots.
 
     A `decoder` function stands in for the manifest's. It is called with the outputs as its arguments, and returns boxes
     (n, 4) as x1, y1, x2, y2 in the input's pixels, scores (n,) and class slots (n,). `nms`, `top_k` and `clip` apply.
+
+    NMS gets every likely class of a box, as in the makers' validation, or `as_shipped` only its best, as in their
+    `predict`. Neither result follows from the other, since a runner-up can suppress a box whose best class that is.
     """
     if decoder:
         outputs = [np.asarray(part) for part in decoder(*outputs)]
@@ -174,27 +183,26 @@ def postprocess(
     if any(np.isnan(array).any() for array in arrays):
         raise ValueError("The model's outputs hold NaN.")
     entry = DECODERS[processing.decoder]
-    boxes, scores, slots = entry.select(processing, *arrays)
+    found = entry.select(processing, *arrays)
     if threshold is not None:  # Before NMS, which is the slow part. A fainter box never suppresses a better one.
-        confident = scores >= threshold
-        boxes, scores, slots = boxes[confident], scores[confident], slots[confident]
-
-    with_nms = processing.nms or entry.nms
-    best = _best(scores, MAX_CANDIDATES if with_nms else processing.top_k)
-    corners = _corners(boxes[best], processing.box_format or entry.box_format)
-    if with_nms:
-        kept = suppress(corners, slots[best], NMS_IOU, processing.top_k)
-        best, corners = best[kept], corners[kept]
-
-    corners = corners.reshape(-1, 2, 2)
+        found = found.only(found.scores >= threshold)
+    found = found.only(_best(found.scores, MAX_CANDIDATES if runs_nms(processing) else processing.top_k))
+    found = found._replace(boxes=_corners(found.boxes, processing.box_format or entry.box_format))
+    if runs_nms(processing):
+        found = _best_classes(found, processing) if as_shipped else found
+        found = found.only(suppress(found.boxes, found.slots, NMS_IOU, processing.top_k))
     if (processing.box_units or entry.box_units) == "fraction":
-        corners = corners * processing.size[::-1]
-    inner, (height, width) = place(photo_size, processing), photo_size
-    corners = (corners - (inner.left, inner.top)) * (width / inner.width, height / inner.height)
-    if processing.clip:
-        corners = corners.clip(0, (width, height))
-    boxes = np.hstack([corners[:, 0], corners[:, 1] - corners[:, 0]])
-    return Detections(boxes.astype(np.float32), scores[best], slots[best].astype(int))
+        height, width = processing.size
+        found = found._replace(boxes=found.boxes * (width, height, width, height))
+    return entry.task.decode(found, photo_size, processing)
+
+
+def _best_classes(ranked: Candidates, processing: Processing) -> Candidates:
+    """Each box once. A slot without a name is background, and takes no box from a class."""
+    if isinstance(processing, Manifest) and processing.classes:
+        ranked = ranked.only(np.isin(ranked.slots, list(processing.classes)))
+    _, firsts = np.unique(ranked.rows, return_index=True)
+    return ranked.only(np.sort(firsts))
 
 
 def _corners(boxes: np.ndarray, box_format: str) -> np.ndarray:

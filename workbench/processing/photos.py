@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ ExifPolicy = Literal["apply", "ignore"]
 # A path, the bytes of a file, a Pillow image, or (height, width, 3) RGB uint8.
 AnyPhoto = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
+STREAM = re.compile(r"\w{2,}:/|[^/\\]+:[^/\\]*@|/dev/video|0$")  # rtsp://gate, me:secret@gate, or OpenCV's camera 0
 MAX_PIXELS = 80_000_000
 FEW_BITS = 64  # The high byte of 16-bit levels stays under this where they fill at most 14 bits.
 # What shows a photo upright, for each EXIF orientation.
@@ -72,10 +74,18 @@ def pixels_of(photo: AnyPhoto, exif: ExifPolicy) -> np.ndarray:
     if isinstance(photo, Image.Image):
         return _upright(photo, exif)
     if not isinstance(photo, np.ndarray):
-        return read_photo(photo if isinstance(photo, bytes) else home_expanded(os.fspath(photo)), exif)
+        return read_photo(photo if isinstance(photo, bytes) else local_path(os.fspath(photo)), exif)
     if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
         raise InputError(f"A photo is (height, width, 3) RGB uint8, and this is {photo.shape} {photo.dtype}.")
     return photo
+
+
+def local_path(typed: str) -> Path:
+    """The error never repeats an address, which may hold a password."""
+    path = home_expanded(typed)
+    if path.is_char_device() or (STREAM.match(typed) and not path.exists()):
+        raise InputError("Streams are not read, from an address or a camera. Record a file, or pass frames as arrays.")
+    return path
 
 
 def check_photo(path: Path) -> Shape:

@@ -23,7 +23,7 @@ from executorch.runtime import Runtime
 TAKES_NUMPY = hasattr(portable_lib, "ExecuTorchResult")
 SCALAR_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]))
 SCALAR_TYPES[11] = "bool"
-BUILD_HINTS = {"CpuBackend": " It needs ExecuTorch built from source with EXECUTORCH_BUILD_NATIVE_CPU=ON."}
+BUILD_HINTS = {"CpuBackend": " It needs ExecuTorch built from source with EXECUTORCH_BUILD_CPU=ON."}
 
 
 class ExecuTorchSession(Session):

@@ -59,9 +59,8 @@ class OpenVinoSession(Session):
             return artifact.path
         self._copies = tempfile.TemporaryDirectory()
         for file in artifact.files():
-            (copy := self._copies.name / file.relative_to(artifact.path.parent)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            copy = self._copies.name / file.relative_to(artifact.path.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
         return Path(self._copies.name, artifact.path.name)
 
@@ -71,23 +70,18 @@ class OpenVinoSession(Session):
     def execute(self) -> None:
         self._request.infer(share_outputs=True)
         if self._profiled:
-            self._calls.append(
-                [
-                    OperatorTime(
-                        OPERATOR_NAMES.get(node.node_type, node.node_type),
-                        "OpenVINO CPU",
-                        node.real_time.total_seconds() * 1000,
-                    )
-                    for node in self._request.profiling_info
-                    if node.real_time
-                ]
-            )
+            self._calls.append([_operator_time(node) for node in self._request.profiling_info if node.real_time])
 
     def outputs(self) -> list[np.ndarray]:
         return [tensor.data.copy() for tensor in self._request.output_tensors]
 
     def operator_times(self) -> list[list[OperatorTime]]:
         return self._calls
+
+
+def _operator_time(node: openvino.ProfilingInfo) -> OperatorTime:
+    name = OPERATOR_NAMES.get(node.node_type, node.node_type)
+    return OperatorTime(name, "OpenVINO CPU", node.real_time.total_seconds() * 1000)
 
 
 def _kernel_precisions(compiled: openvino.CompiledModel) -> set[str]:

@@ -13,7 +13,7 @@ from pycocotools.cocoeval import COCOeval
 from workbench.datasets.annotations import AREA, CLASS, CROWD, IGNORED
 from workbench.datasets.dataset import Dataset
 from workbench.device.system.errors import InputError
-from workbench.processing.boxes import Detections
+from workbench.processing.boxes import BOXES, Detections, Task
 
 METRICS = (
     "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",
@@ -38,9 +38,7 @@ class Matches:
     dataset_key: str
     photos: int
     classes: list[ClassMatches]  # Those that have objects.
-    other_alarms: np.ndarray = field(
-        default_factory=lambda: np.zeros(0)
-    )  # The scores of the other classes' detections.
+    other_alarms: np.ndarray = field(default_factory=lambda: np.zeros(0))  # The scores of the other classes' boxes.
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,13 @@ class Evaluation:
     matches: Matches
 
 
-def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
-    """Scores each photo's detections, whose classes are the dataset's."""
+def evaluate(
+    dataset: Dataset, detections: Sequence[Detections], task: Task = BOXES, *, for_thresholds: bool = False
+) -> Evaluation:
+    """Scores each photo's detections, whose classes are the dataset's.
+
+    `for_thresholds` gives only the matches at IoU 0.5, which is quicker, and counts every detection, as a device does.
+    """
     if len(detections) != len(dataset.photos):
         raise ValueError(f"There are detections for {len(detections)} photos, and {len(dataset.photos)} photos.")
     # pycocotools breaks ties in score by image id, so the numbers that stand in for ids keep their order.
@@ -65,7 +68,7 @@ def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
         raise ValueError(f"Some detections have a class index outside the dataset's {len(dataset.classes)} classes.")
     found[:, 2:4] = found[:, 2:4].clip(min=0)  # pycocotools would excuse a false alarm of negative area.
 
-    cap = dataset.max_detections
+    cap = max(1, *map(len, detections)) if for_thresholds else dataset.max_detections
     by_class, objects, matches, precision, recall, alarms = {}, {}, [], [], [], [np.zeros(0)]
     # Classes are scored apart anyway, and one at a time takes a fraction of the memory.
     for index in np.union1d(truths[:, CLASS], found[:, DETECTED_CLASS]).astype(int):
@@ -73,7 +76,7 @@ def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
         if not len(own_truths):
             alarms.append(own_found[:, SCORE])
             continue
-        scored = _score_class(own_truths, own_found, cap)
+        scored = _score_class(own_truths, own_found, cap, task, for_thresholds)
         own = _class_matches(scored, own_truths, own_found, order)
         if not len(own.objects):
             alarms.append(own.score[own.counted[0]])
@@ -84,7 +87,7 @@ def evaluate(dataset: Dataset, detections: Sequence[Detections]) -> Evaluation:
         objects[dataset.classes[index]] = len(own.objects)
         matches.append(own)
     matched = Matches(dataset.key, len(order), matches, np.concatenate(alarms))
-    return Evaluation(_summarise(precision, recall), by_class, objects, matched)
+    return Evaluation({} if for_thresholds else _summarise(precision, recall, task), by_class, objects, matched)
 
 
 def _id_order(image_id: int | str) -> tuple[int, str]:
@@ -109,7 +112,7 @@ def _rank(groups: np.ndarray) -> np.ndarray:
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
 
 
-def _score_class(truths: np.ndarray, found: np.ndarray, cap: int) -> COCOeval:
+def _score_class(truths: np.ndarray, found: np.ndarray, cap: int, task: Task, for_thresholds: bool) -> COCOeval:
     # pycocotools spends its time per image, and most photos hold only false alarms of a class. Those between two
     # photos with boxes are packed into full images. They keep their order, so none of the 12 metrics changes.
     labelled = np.unique(truths[:, -1])
@@ -124,9 +127,11 @@ def _score_class(truths: np.ndarray, found: np.ndarray, cap: int) -> COCOeval:
         scored = COCOeval(
             _coco(images, image_id=truths_in, bbox=truths[:, :4], area=areas, iscrowd=truths[:, CROWD] == 1),
             _coco(images, image_id=found_in, bbox=found[:, :4], area=found[:, 2] * found[:, 3], score=found[:, SCORE]),
-            "bbox",
+            task.coco_kind,
         )
         scored.params.maxDets = [1, min(10, cap), cap]
+        if for_thresholds:
+            scored.params.iouThrs, scored.params.areaRng = scored.params.iouThrs[:1], scored.params.areaRng[:1]
         scored.evaluate()
         scored.accumulate()
     return scored
@@ -159,10 +164,10 @@ def _class_matches(scored: Any, truths: np.ndarray, found: np.ndarray, order: np
     )
 
 
-def _summarise(precision: list[np.ndarray], recall: list[np.ndarray]) -> dict[str, float | None]:
+def _summarise(precision: list[np.ndarray], recall: list[np.ndarray], task: Task) -> dict[str, float | None]:
     if not precision:
         return dict.fromkeys(METRICS)
-    whole: Any = COCOeval(iouType="bbox")  # It takes the last of the three caps for 100, whatever that was.
+    whole: Any = COCOeval(iouType=task.coco_kind)  # It takes the last of the three caps for 100, whatever that was.
     whole.eval = {"precision": np.concatenate(precision, axis=2), "recall": np.concatenate(recall, axis=1)}
     with redirect_stdout(io.StringIO()):
         whole.summarize()

@@ -2,23 +2,24 @@
 
 import shlex
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from workbench.analysis.class_thresholds import Target, class_thresholds
-from workbench.analysis.frame import record_of
+from workbench.device.schema.row import Row
 from workbench.device.shipped.check import tolerance_of
 from workbench.device.shipped.shipment import ShippedRow
 from workbench.device.system.storage import PACKAGE, file_sha256, write_text
+from workbench.processing.decoders import runs_nms
 from workbench.runtimes import RUNTIMES
+from workbench.scoring import bootstrap
 from workbench.shipping.requirements import FOR_VIDEO, pythons, requirements
 from workbench.system.markdown import markdown_text
 
 TEMPLATES = Path(__file__).with_name("scripts")
-CODE = ["__init__", "device/**/*", "processing/*", "runtimes/*"]
+CODE = ["__init__", "device/**/*", "processing/**/*", "runtimes/**/*"]  # These import only each other.
 
 
 def write_program(folder: Path, runtimes: Collection[str], measured: Mapping[str, str]) -> None:
@@ -33,34 +34,30 @@ def write_program(folder: Path, runtimes: Collection[str], measured: Mapping[str
     write_text(folder / "requirements-video.txt", FOR_VIDEO)
 
 
-def write_device_files(folder: Path, rows: list[tuple[Any, ShippedRow]], aim: Target | None) -> None:
-    """`rows` pairs each row of the DataFrame with what is shipped of it."""
-    records = [shipped.record for _, shipped in rows]
-    runtimes = {(library := RUNTIMES[record.runtime].library): record.host.versions[library] for record in records}
-    write_program(folder, runtimes, records[0].host.versions | runtimes)
+def write_device_files(folder: Path, rows: Sequence[Row], shipped: Sequence[ShippedRow], aim: Target | None) -> None:
+    """`shipped` has what is shipped of each row."""
+    runtimes = {(library := RUNTIMES[row.runtime].library): row.host.versions[library] for row in rows}
+    write_program(folder, runtimes, rows[0].host.versions | runtimes)
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined)
-    pages.filters |= {"text": markdown_text, "quoted": shlex.quote}
-    facts = {"rows": [_facts(*row, aim) for row in rows], "pythons": pythons(runtimes)}
-    write_text(folder / "README.md", pages.get_template("README.md.j2").render(facts))
+    pages.filters |= {"text": markdown_text, "quoted": shlex.quote, "interval": bootstrap.interval}
+    pages.filters |= {"notes": _notes, "class_thresholds": class_thresholds, "tolerance": tolerance_of}
+    facts = {"rows": list(zip(rows, shipped, strict=True)), "aim": aim, "pythons": pythons(runtimes)}
+    write_text(folder / "README.md", pages.get_template("README.md.j2").render(facts, runtimes=RUNTIMES))
 
 
 def hashes_in(folder: Path) -> dict[str, str]:
-    return {path.relative_to(folder).as_posix(): file_sha256(path) for path in folder.rglob("*") if path.is_file()}
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
 
 
-def _facts(row: Any, shipped: ShippedRow, aim: Target | None) -> dict[str, Any]:
-    record, notes = shipped.record, row.warnings.splitlines()
-    if (timing := record_of(row).timing) and timing.method == 1:  # which resized photos with torch
+def _notes(row: Row) -> list[str]:
+    notes = [notice.text for notice in row.remarks]
+    if row.timing and row.timing.method == 1:  # which resized photos with torch
         notes.append("Another release measured this row, with its own processing. Measure again to be sure of the AP.")
-    if accuracy := record.accuracy:
-        notes += [*accuracy.notes, accuracy.threshold and accuracy.threshold.doubt]
-    return row._asdict() | {
-        "aim": aim,
-        "by_class": class_thresholds(accuracy, aim) if aim and accuracy else [],
-        "name": shipped.name,
-        "shipped": shipped.file,
-        "method": record.artifact and record.artifact.method,
-        "tolerance": tolerance_of(record.precision),
-        "features": record.host.cpu.features,
-        "notes": list(dict.fromkeys(filter(None, notes))),
-    }
+    if row.format < 4 and row.accuracy and row.artifact and runs_nms(row.artifact.manifest):
+        notes.append("An earlier release measured precision and recall with every class of a box, not only its best.")
+    if row.accuracy:
+        notes += row.accuracy.notes
+        if row.accuracy.threshold and row.accuracy.threshold.doubt:
+            notes.append(row.accuracy.threshold.doubt)
+    return list(dict.fromkeys(" ".join(note.split()) for note in notes))

@@ -12,7 +12,7 @@ PACKAGES += ["psutil", "py-cpuinfo", "filelock"]
 # ExecuTorch's Python extension is linked to CUDA's small runtime library, and does not load without it on any CPU.
 RUNTIMES_NEED = {"executorch": ['nvidia-cuda-runtime==13.2.86; sys_platform == "linux"']}
 HEADER = "# Complete: install with `pip install --no-deps -r requirements.txt`, or a runtime may bring torch along."
-FOR_VIDEO = "# Only for video.\nav>=15\n"
+FOR_VIDEO = "# Only for video.\nav>=18\n"
 
 
 def requirements(runtimes: Collection[str], measured: Mapping[str, str]) -> str:

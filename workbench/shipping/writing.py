@@ -4,12 +4,11 @@ import contextlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from workbench.analysis.class_thresholds import Target, class_thresholds, doubts, pooled_threshold
-from workbench.analysis.frame import frame_of, record_of
 from workbench.analysis.wording import listing
-from workbench.device.schema.artifact import ArtifactFile, last_seen
+from workbench.datasets.classes import has_class
+from workbench.device.schema.artifact import ArtifactFile, TensorSpec, last_seen
 from workbench.device.schema.row import Row
 from workbench.device.shipped import check
 from workbench.device.shipped.shipment import INDEX, Shipment, ShippedRow
@@ -23,77 +22,91 @@ from workbench.models.origin import changed_file
 from workbench.runtimes import RUNTIMES
 from workbench.shipping.copies import NO_FILE, Copies
 from workbench.shipping.device_files import hashes_in, write_device_files
+from workbench.shipping.privacy import for_strangers
 from workbench.shipping.replacement import replacing_shipment
 
 
 def write_shipment(rows: Sequence[Row], target: Path, aim: Target | None = None) -> None:
-    runs, artifacts = frame_of(rows), list(map(measured_file, rows))
-    thresholds = [_thresholds(row, aim) if aim else {} for row in runs.itertuples()]
+    """The first row is the folder's default. With an `aim`, each class gets a threshold of its own."""
+    distinct: dict[object, tuple[Row, ArtifactFile]] = {}
+    for row in rows:  # The same file at another thread count, or on another host, is nothing more to ship.
+        file = _named_as_scored(measured_file(row), row)
+        distinct.setdefault((row.model, row.runtime, file.key), (for_strangers(row), file))
     with replacing_shipment(target) as folder, contextlib.closing(StandingWorker()) as helper:
         check.draw_photo(folder)
-        copies, shipped, described = Copies(folder), dict[object, ShippedRow](), []
-        for row, artifact, by_slot in zip(runs.itertuples(), artifacts, thresholds, strict=True):
-            # The same file at another thread count, or on another host, is nothing more to ship.
-            if (identity := (row.model, row.runtime, artifact.key)) not in shipped:
-                name = file_stem(row.model, row.runtime, row.precision)
-                name += f"-{len(shipped) + 1}" if any(name == other.name for other in shipped.values()) else ""
-                shipped[identity] = _shipped(row, name, copies.add(row.model, artifact), folder, helper)
-                shipped[identity].thresholds = by_slot
-                described.append((row, shipped[identity]))
-        write_device_files(folder, described, aim)
+        copies, shipped = Copies(folder), dict[str, ShippedRow]()
+        for row, file in distinct.values():
+            name = file_stem(row.model, row.runtime, row.precision)
+            name += f"-{len(shipped) + 1}" if name in shipped else ""
+            thresholds, copy = _thresholds(row, aim) if aim else {}, copies.add(row.model, file)
+            shipped[name] = ShippedRow(
+                name=name,
+                file=copy.path.name,
+                record=row.having(timing=None, profile=None),
+                expected=_write_check(row, name, copy, helper),
+                fps=1000 / row.timing.end_to_end.value if row.timing else None,
+                classes=file.manifest.classes,
+                thresholds=thresholds,
+            )
+        write_device_files(folder, [row for row, _ in distinct.values()], list(shipped.values()), aim)
         write_text(folder / INDEX, Shipment(rows=list(shipped.values()), files=hashes_in(folder)).model_dump_json())
 
 
 def measured_file(row: Row) -> ArtifactFile:
-    record, name = row, f"{row.model} on {row.runtime}"
-    if record.status != "ok" or record.artifact is None:
-        raise InputError(f"{name} is {record.status}, so it cannot be shipped: {record.cause}")
-    if not RUNTIMES[record.runtime].format.inspector:
+    """The very file behind the row's figures, or else an error that says why the row cannot be shipped."""
+    name, runtime = f"{row.model} on {row.runtime}", RUNTIMES[row.runtime]
+    if not row.ok or row.artifact is None:
+        raise InputError(f"{name} is {row.status}, so it cannot be shipped: {row.cause}")
+    if not runtime.format.inspector:
         raise InputError(NO_FILE)
-    if record.host.versions.get(RUNTIMES[record.runtime].library, "").startswith("1.5.") and record.artifact.method:
+    if row.host.versions.get(runtime.library, "").startswith("1.5.") and row.artifact.method:
         raise InputError("Before 1.6, ExecuTorch's Python extension needs torch. Upgrade it, and measure again.")
-    seen, changed = last_seen(record.artifact), changed_file(record)
-    if seen and seen.is_intact() and not changed:
+    if changed := changed_file(row):
+        cause = f"{changed} has changed since it was measured"
+    elif not ((seen := last_seen(row.artifact)) and seen.is_intact()):
+        cause = "Its file is not on this machine, or the cache was cleared or damaged"
+    elif row.accuracy and not row.accuracy.class_of_slot and "--class-map" in row.command:
+        cause = "The release that scored it did not store its class map"
+    else:
         if row.stale:
             say(f"{name} is out of date: later rows of its name come from other weights.")
         return seen
-    cause = "Its file is not on this machine, or the cache was cleared or damaged"
-    if changed:
-        cause = f"{changed} has changed since it was measured"
     raise InputError(f"Cannot ship {name}. {cause}. {how_to_remake(row)}")
 
 
 def how_to_remake(row: Row) -> str:
-    command = row.command
-    if " --out " not in command:
-        command += f" --out {shlex.quote(str(row.folder))}"
-    return f"This makes and measures it again:\n  {command}"
+    folder = shlex.quote(str(row.folder))
+    if row.format < 4:  # whose paths start wherever the command was typed
+        out = "" if " --out " in row.command else f" --out {folder}"
+        return f"This makes and measures it again:\n  {row.command}{out}"
+    return f"After `cd {folder}`, this makes and measures it again:\n  {row.command}"
 
 
-def _thresholds(row: Any, aim: Target) -> dict[int, float]:
-    record = record_of(row)
-    if not (record.accuracy and record.artifact):
+def _named_as_scored(file: ArtifactFile, row: Row) -> ArtifactFile:
+    """With the data's name for each class that a class map renamed. Another spelling of one name stays the model's."""
+    scored, classes = row.accuracy.class_of_slot if row.accuracy else {}, dict(file.manifest.classes)
+    for slot, name in scored.items():
+        if classes[slot] in scored.values() or not has_class({slot: name}, classes[slot]):
+            classes[slot] = name
+    return file.with_classes(classes)
+
+
+def _thresholds(row: Row, aim: Target) -> dict[int, float]:
+    if not ((accuracy := row.accuracy) and row.artifact):
         raise InputError(f"{row.model} has no AP, so no threshold can be set for {aim}.")
-    lines = class_thresholds(record.accuracy, aim)
+    lines = class_thresholds(accuracy, aim)
     if said := doubts(lines):
         say(f"For {aim}: {said}")
-    by_class, others = {line.category: line.threshold for line in lines}, pooled_threshold(record.accuracy, aim)
-    if unscored := record.accuracy.unmatched_model_classes:
+    by_class, others = {line.category: line.threshold for line in lines}, pooled_threshold(accuracy, aim)
+    if unscored := accuracy.unmatched_model_classes:
         say(f"The data lacks {listing(unscored)}, which got {others:.7g}.")
-    return {
-        slot: by_class.get(record.accuracy.class_of_slot.get(slot, ""), others)
-        for slot in record.artifact.manifest.classes
-    }
+    return {slot: by_class.get(accuracy.class_of_slot.get(slot, ""), others) for slot in row.artifact.manifest.classes}
 
 
-def _shipped(row: Any, name: str, artifact: ArtifactFile, folder: Path, helper: StandingWorker) -> ShippedRow:
-    record = record_of(row).model_copy(update={"timing": None, "profile": None})
+def _write_check(row: Row, name: str, copy: ArtifactFile, helper: StandingWorker) -> list[TensorSpec]:
+    threads = min(row.threads, usable_cores())
     try:
         with using_host(alone=False):
-            threads = min(record.threads, usable_cores())
-            expected = helper.get().call(check.write_check, folder, name, artifact, record.runtime, threads)
+            return helper.get().call(check.write_check, copy.path.parent, name, copy, row.runtime, threads)
     except WorkerError as error:
         raise UnavailableError(f"Cannot run {name} here, which its check needs: {error}") from None
-    return ShippedRow(
-        name=name, file=artifact.path.name, record=record, expected=expected, fps=1000 / row.end_to_end_ms
-    )

@@ -34,6 +34,7 @@ class Artifact(Noticed):
     has_nms: bool = False  # inside the graph
     free_size: bool = False  # the file, or what it was made from, takes other input sizes too
     place: str | None = None
+    manifest_key: str | None = None  # of what was written beside the file. From format 4 on
 
     @property
     def key(self) -> str:
@@ -48,6 +49,9 @@ class ArtifactFile(Artifact):
 
     def files(self) -> list[Path]:
         return [self.path, *(self.path.parent / name for name in self.weight_files)]
+
+    def with_classes(self, classes: dict[int, str]) -> "ArtifactFile":
+        return self.model_copy(update={"manifest": self.manifest.model_copy(update={"classes": classes})})
 
     def is_intact(self, digest: Callable[[Path], str] = known_sha256) -> bool:
         return all(map(os.path.isfile, self.files())) and content_sha256(self.files(), digest) == self.sha256
@@ -74,6 +78,7 @@ class ArtifactFile(Artifact):
         """What a record keeps. Records travel, so the path stays in the cache, and they hold only a digest of it."""
         stored = Artifact(**dict(self))
         stored.place = key_of(str(self.path.absolute()), length=8)
+        stored.manifest_key = manifest_key(self.path, self.method)
         write_text(_pointer(stored), str(self.path.absolute()))
         return stored
 
@@ -82,6 +87,14 @@ def content_sha256(files: list[Path], digest: Callable[[Path], str] = known_sha2
     """The file's SHA-256 or, with external weights, a digest of all the files' own."""
     digests = list(map(digest, files))
     return digests[0] if len(digests) == 1 else key_of(digests, length=64)
+
+
+def manifest_key(model: Path, method: str | None = None) -> str:
+    """Changes when the manifest beside a model is edited, added or deleted, but not with its comment lines."""
+    stems = [model.name, f"{model.name}.{method}"] if method else [model.name]
+    files = [model.with_name(f"{stem}.{suffix}") for stem in stems for suffix in ("yaml", "yml", "YAML", "YML")]
+    lines = [line for file in files if file.is_file() for line in file.read_bytes().splitlines()]
+    return key_of([line.rstrip().hex() for line in lines if line.strip()[:1] not in (b"", b"#")], length=8)
 
 
 def last_seen(artifact: Artifact) -> ArtifactFile | None:

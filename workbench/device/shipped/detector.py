@@ -4,55 +4,86 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from workbench.device.detector import Detector, Prepared, named
 from workbench.device.schema.accuracy import FALLBACK_THRESHOLD
 from workbench.device.shipped.check import check_fault
 from workbench.device.shipped.shipment import Shipment
-from workbench.device.system.errors import InputError
+from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.hardware import usable_cores
-from workbench.device.system.progress import say
+from workbench.device.system.progress import say, say_once
 from workbench.device.system.storage import file_sha256
+from workbench.processing.decoders import decoder_of
 from workbench.processing.photos import AnyPhoto
+
+FEWEST_ROWS = 20  # of an output that lists boxes. A shorter axis is more likely that of its columns.
 
 
 class ShippedDetector:
-    """Call it on a photo: a path, the bytes of a file, a Pillow image, or a (height, width, 3) array of RGB uint8."""
+    """Call it on a photo: a path, the bytes of a file, a Pillow image, or a (height, width, 3) array of uint8.
+
+    `channels` is the order of an array's colours: "rgb", or "bgr" for OpenCV's frames. Threads may share one detector.
+    """
 
     def __init__(
-        self, folder: Path, row: str | None = None, threshold: float | None = None, threads: int | None = None
+        self,
+        folder: Path,
+        row: str | None = None,
+        threshold: float | None = None,
+        threads: int | None = None,
+        channels: str = "rgb",
     ) -> None:
-        self._folder, self.row = folder, Shipment.of(folder).row(row)
+        self._folder, self.row, self._channels = folder, Shipment.of(folder).row(row), channels.lower()
         record, artifact = self.row.record, self.row.artifact(folder)
         if threshold is not None and not 0 <= threshold <= 1:
             raise InputError(f"A threshold lies between 0 and 1, and {threshold} does not.")
         if threads is not None and threads < 1:
             raise InputError(f"At least one thread is needed, not {threads}.")
+        if self._channels not in ("rgb", "bgr"):
+            raise unknown("order of channels", channels, ["rgb", "bgr"])
         if not artifact.is_intact(file_sha256):
             raise InputError(f"{artifact.path} is not the file that was measured. Copy the folder again.")
         measured = record.accuracy and record.accuracy.threshold
-        if not artifact.manifest.trained:
-            say("These weights are untrained, and for timing only: their detections mean nothing.")
+        if self.row.only_for_timing:
+            say(f"This row is for timing only: {self.row.only_for_timing}.")
         elif threshold is None and not measured:
             say(f"This row has no measured threshold, so {FALLBACK_THRESHOLD} is used.")
-        self.threshold = threshold if threshold is not None else measured.value if measured else FALLBACK_THRESHOLD
         self._by_slot = self.row.thresholds if threshold is None else {}
         self.thresholds = {artifact.manifest.classes[slot]: value for slot, value in self._by_slot.items()}
-        self.threshold = min(self._by_slot.values(), default=self.threshold)
+        if threshold is None:
+            threshold = min(self._by_slot.values(), default=measured.value if measured else FALLBACK_THRESHOLD)
+        self.threshold = threshold  # the lowest, where each class has its own
         threads = threads or min(record.threads, usable_cores())
         self._detector = Detector.load(artifact, record.runtime, threads, record.exif)
 
     def prepare(self, photo: AnyPhoto) -> Prepared:
         """The work before the model, which another thread can do for the next photo. Call the detector on it."""
+        if self._channels == "bgr" and isinstance(photo, np.ndarray):
+            photo = photo[..., ::-1]
         return self._detector.prepare(photo)
 
     def __call__(self, photo: AnyPhoto | Prepared) -> list[dict[str, Any]]:
         """Best first: `category`, `bbox` as x, y, width and height in the photo's pixels, and `score`."""
-        found = self._detector(photo, self.threshold)
+        found = self._detector(photo if isinstance(photo, Prepared) else self.prepare(photo), self.threshold)
+        self._say_if_capped(len(found))
         if self._by_slot:
             found = found[found.scores >= np.array([self._by_slot.get(slot, 0) for slot in found.classes.tolist()])]
         return list(named(found, self._detector.manifest))
 
+    def draw(self, pixels: np.ndarray, detections: list[dict[str, Any]]) -> Image.Image:
+        return decoder_of(self._detector.manifest).task.draw(pixels, detections)
+
     def check(self) -> str | None:
         """None if this machine computes the same on the folder's synthetic photo, or else what differs."""
         return check_fault(self._folder, self.row, self._detector)
+
+    def _say_if_capped(self, confident: int) -> None:
+        rows = max((side or 0 for output in self.row.expected for side in output.shape[:2]), default=0)
+        if confident == rows >= FEWEST_ROWS:
+            cap = "all that the model's file can give. Export it with room for more, and a top_k to match"
+        elif confident == self._detector.manifest.top_k:
+            cap = "all that top_k keeps. Raise it in the manifest beside your own model, then run and ship again"
+        else:
+            return
+        say_once(f"Confident detections may be cut off: a photo has {confident:,}, which is {cap}.")

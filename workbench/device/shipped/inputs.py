@@ -8,8 +8,11 @@ from PIL import Image
 
 from workbench.device.system.errors import InputError
 from workbench.device.system.progress import say
+from workbench.device.system.storage import replacing
 
-WRITTEN_VIDEOS = (".mp4", ".mov", ".mkv", ".avi", ".webm", ".m4v")
+MARK = "Drawn by the detector workbench."  # in each copy, so that a later run may replace it, and nothing else
+MARK_WITHIN = 2**16  # bytes of either end of the file
+WRITTEN_VIDEOS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska", ".avi": "avi", ".webm": "webm", ".m4v": "mp4"}
 VIDEOS = [*WRITTEN_VIDEOS, ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv", ".3gp", ".ogv", ".y4m"]
 VIDEOS += [".h264", ".h265", ".hevc", ".mjpeg", ".mjpg"]  # as cameras write them
 WRITTEN_PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
@@ -36,9 +39,29 @@ def jobs_for(given: list[Path], draw: Path | None) -> list[Job]:
     copies = [job.drawn for job in jobs if job.drawn]
     if {copy.resolve() for copy in copies} & {file.resolve() for file in files}:
         raise InputError(f"--draw {draw} would overwrite the input. Choose another.")
+    if len(set(copies)) < len(copies):  # as for a.gif beside a.gif.jpg
+        raise InputError(f"Two photos would both be drawn as {max(copies, key=copies.count)}. Rename one.")
+    for copy in copies:
+        if copy.exists() and not _is_drawn(copy):
+            raise InputError(f"--draw would overwrite {copy}, which detect.py did not draw. Choose another place.")
     for copy in copies:
         copy.parent.mkdir(parents=True, exist_ok=True)
     return jobs
+
+
+def save_drawn(picture: Image.Image, path: Path) -> None:
+    """The mark follows the image, where readers ignore it and an editor drops it. Not every format has comments."""
+    with replacing(path) as scratch:
+        picture.save(scratch, Image.registered_extensions()[path.suffix.lower()])
+        with scratch.open("ab") as file:
+            file.write(MARK.encode())
+
+
+def _is_drawn(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(MARK_WITHIN)
+        file.seek(-len(head), os.SEEK_END)
+        return MARK.encode() in head + file.read()
 
 
 def _files(path: Path, draw: Path | None) -> list[Path]:
@@ -62,7 +85,7 @@ def _files(path: Path, draw: Path | None) -> list[Path]:
 
 
 def _drawn(name: str, draw: Path, given: list[Path]) -> Path:
-    suffixes = WRITTEN_VIDEOS if is_video(Path(name)) else WRITTEN_PHOTOS
+    suffixes = tuple(WRITTEN_VIDEOS) if is_video(Path(name)) else WRITTEN_PHOTOS
     if draw.is_dir() or draw.suffix.lower() not in (*VIDEOS, *WRITTEN_PHOTOS, ".gif"):
         return draw / (name if Path(name).suffix.lower() in suffixes else name + suffixes[0])
     if len(given) > 1 or given[0].is_dir():

@@ -8,6 +8,7 @@ from workbench.device.schema.artifact import ArtifactFile, TensorSpec
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.storage import read_checked
+from workbench.processing.decoders import NO_DECODER
 
 INDEX = "shipment.json"
 
@@ -18,11 +19,20 @@ class ShippedRow(BaseModel):
     record: Row  # as measured, without the timed calls and the profile
     expected: list[TensorSpec]  # the check's outputs
     fps: float | None = None  # end to end, as the report gave it
+    classes: dict[int, str] = {}  # the name under which each of the model's slots was scored
     thresholds: dict[int, float] = {}  # for each of the model's slots, if they were set for a precision or a recall
 
     def artifact(self, folder: Path) -> ArtifactFile:
         assert self.record.artifact is not None
-        return ArtifactFile(**dict(self.record.artifact), path=folder / self.file)
+        return ArtifactFile(**dict(self.record.artifact), path=folder / self.file).with_classes(self.classes)
+
+    @property
+    def only_for_timing(self) -> str | None:
+        """Why, if it is."""
+        manifest = self.artifact(Path()).manifest
+        if manifest.decoder == NO_DECODER:
+            return "no decoder reads its outputs, so it gives no detections"
+        return None if manifest.trained else "the weights are untrained, and the detections mean nothing"
 
 
 class Shipment(BaseModel):

@@ -13,29 +13,33 @@ from typing import TextIO
 FOLDER = Path(__file__).resolve().parent
 sys.path.append(str(FOLDER))
 
-from workbench.device.shipped.boxes_on_photo import with_boxes  # noqa: E402
 from workbench.device.shipped.detector import ShippedDetector  # noqa: E402
-from workbench.device.shipped.inputs import is_video, jobs_for  # noqa: E402
-from workbench.device.system.errors import InputError, UnavailableError  # noqa: E402
-from workbench.processing.photos import read_photo  # noqa: E402
+from workbench.device.shipped.inputs import is_video, jobs_for, save_drawn  # noqa: E402
+from workbench.device.system.errors import InputError, UnavailableError, interruptible  # noqa: E402
+from workbench.processing.photos import local_path, read_photo  # noqa: E402
 
 
 class Detector(ShippedDetector):
-    """`Detector()(photo)` gives a list of `category`, `bbox` (x, y, width, height) and `score`."""
+    """`Detector()(photo)` gives a list of `category`, `bbox` (x, y, width, height) and `score`.
 
-    def __init__(self, row: str | None = None, threshold: float | None = None, threads: int | None = None) -> None:
-        super().__init__(FOLDER, row, threshold, threads)
+    `channels="bgr"` takes OpenCV's frames. Threads may share one detector.
+    """
+
+    def __init__(
+        self, row: str | None = None, threshold: float | None = None, threads: int | None = None, channels: str = "rgb"
+    ) -> None:
+        super().__init__(FOLDER, row, threshold, threads, channels)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("inputs", nargs="*", type=Path, metavar="PHOTO|FOLDER|VIDEO")
-    parser.add_argument("--draw", type=Path, metavar="OUT", help="a folder or file for copies with the boxes on them")
+    parser.add_argument("inputs", nargs="*", metavar="PHOTO|FOLDER|VIDEO")
+    parser.add_argument("--draw", metavar="OUT", help="a folder or file for copies with the boxes on them")
     parser.add_argument("--threshold", type=float, help="the lowest score to keep; the default is the measured one")
     parser.add_argument("--row", help="which of the rows in README.md; the default is the first")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--check", action="store_true", help="test whether this machine computes the same")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if not (options.inputs or options.check):
         parser.error("give a photo, a folder, a video, or --check")
     # Runtimes print from native code, which must not end up in the JSON.
@@ -51,7 +55,7 @@ def main() -> int:
 
 
 def run(options: argparse.Namespace, output: TextIO) -> int:
-    jobs = jobs_for(options.inputs, options.draw)
+    jobs = jobs_for(list(map(local_path, options.inputs)), local_path(options.draw) if options.draw else None)
     detector = Detector(options.row, options.threshold, options.threads)
     if options.check:
         if fault := detector.check():
@@ -73,14 +77,15 @@ def run(options: argparse.Namespace, output: TextIO) -> int:
             continue
         found += [{"file_name": name, **each} for each in detections]
         if drawn:
-            with_boxes(pixels, detections).save(drawn)
+            save_drawn(detector.draw(pixels, detections), drawn)
     print(json.dumps(found), file=output, flush=True)
     return 1 if unread else 0
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        with interruptible():
+            sys.exit(main())
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
