@@ -133,7 +133,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, blobs_onnx, blobs_data):
 
 def test_papermill_sweeps_and_the_other_notebooks_read_the_result(tmp_path, blobs_onnx, blobs_pte, blobs_data):
     (tmp_path / "params").mkdir()
-    models, data = f"pair={blobs_onnx}+{blobs_pte}", os.path.relpath(blobs_data, tmp_path / "params")
+    models, data = f"pair={blobs_onnx}+{blobs_pte}", os.path.relpath(blobs_data, tmp_path)
     (preset := tmp_path / "params/p.yaml").write_text(
         json.dumps({"models": models, "data": data, "time_budget": 0.001})
     )

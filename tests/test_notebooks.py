@@ -1,6 +1,7 @@
 """Notebooks as their users change them."""
 
 import inspect
+import json
 import re
 
 import nbclient
@@ -11,8 +12,8 @@ import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke, papermill
 from workbench.device.system.storage import NOTEBOOKS
-from workbench.notebook import conclude, read_parameters
-from workbench.sweeps.run import check_outcome
+from workbench.notebook import Parameters, scored_photo
+from workbench.sweeps.outcome import check_outcome
 from workbench.sweeps.settings import Settings
 
 code, markdown = nbformat.v4.new_code_cell, nbformat.v4.new_markdown_cell
@@ -66,35 +67,35 @@ def test_what_is_no_notebook_is_refused(results, tmp_path, content):
         wb.report(results, notebook="a.ipynb")
 
 
-def test_a_corrected_parameter_runs_on_in_the_same_kernel():
-    namespace = {"In": []}
-
-    def run(source):
-        namespace["In"].append(f"# Parameters\nthreads = 1\n{source}")
-        exec(source, namespace)
-        return read_parameters(namespace)[0]
-
-    with pytest.raises(wb.InputError, match="Did you mean 'images'"):
-        run("imgaes = 5")
-    assert run("images = 5").images == 5
-
-
-def parameters_after(*cells):
-    namespace = {"In": ["", *cells]}
+def after(namespace, *cells, used=Settings.model_fields):
+    """The parameters, once a parameter cell and perhaps Papermill's have run."""
+    namespace["parameters"] = parameters = Parameters(namespace, used=used)
     for cell in cells:
         exec(cell, namespace)
-    return read_parameters(namespace, used={"images", "threads", "models"})[0]
+    parameters.read()
+    return parameters
 
 
-def test_only_the_parameter_cell_sets_parameters():
-    cell = "# Parameters\nimages = 5\nthreads = [1]\nmodels = ['a']"
-    settings = parameters_after("seed = 1", cell, "for images in range(3): pass\nthreads.append(2)\ndata = [1, 2]")
+def test_a_corrected_parameter_runs_on_in_the_same_kernel():
+    namespace = {}
+    for _ in range(2):
+        with pytest.raises(wb.InputError, match="Did you mean 'images'"):
+            after(namespace, "threads = 1\nimgaes = 5")
+    assert after(namespace, "threads = 1\nimages = 5").settings.images == 5
+
+
+def test_only_the_parameter_cell_sets_parameters_and_it_runs_once():
+    cell, namespace = "images = 5\nthreads = [1]\nmodels = ['a']\ncalls.append(1)", {"seed": 1, "calls": []}
+    parameters = after(namespace, cell)
+    exec("for images in range(3): pass\nthreads.append(2)\ndata = [1, 2]", namespace)
+    settings = parameters.read()
     assert (settings.images, settings.threads, settings.seed, settings.data) == (5, [1], None, "sample")
-    assert parameters_after(cell, "1", cell.replace("images", "# images")).images is None
-    from_papermill = parameters_after(cell, "# Parameters\nimages = 7")
+    assert (namespace["seed"], namespace["calls"]) == (1, [1])
+    assert after(namespace, cell.replace("images", "# images")).settings.images is None
+    from_papermill = after(namespace, cell, "images = 7").settings
     assert (from_papermill.images, from_papermill.threads) == (7, [1])
     with pytest.raises(wb.InputError, match="no use for `min_fps`"):
-        parameters_after(f"{cell}\nmin_fps = 30")
+        after(namespace, f"{cell}\nmin_fps = 30", used={"images", "threads", "models"})
 
 
 def test_a_typo_and_stop_give_one_line(tmp_path):
@@ -117,7 +118,8 @@ def test_a_shared_notebook_ships_nothing_and_shows_its_formulas(results, tmp_pat
 
 
 def test_stored_results_and_a_notebook_give_a_report_without_out(results, tmp_path):
-    conclude(wb.load(results), Settings(), [str(results)], written(tmp_path / "a.ipynb", markdown("Our note.")))
+    written(tmp_path / "a.ipynb", markdown("Our note."))
+    after({}, "results = 'results'\nnotebook = 'a.ipynb'").conclude(wb.load(results))
     assert "Our note." in (results / "report.html").read_text()
 
 
@@ -134,16 +136,20 @@ def test_explore_keeps_to_its_limits_and_explain_takes_its_winner(shared, tmp_pa
     assert (result := papermill("explain.ipynb", tmp_path, "-p", "results", "mine")).returncode == 0, result.stderr
     winner = wb.recommend(wb.load(tmp_path / "mine"), min_ap=20).best
     assert f"{winner.model} on onnxruntime takes" in shown(tmp_path / "out.ipynb")
+    assert (result := papermill("explore.ipynb", tmp_path, "-p", "results", "mine")).returncode == 0, result.stderr
+    assert "an AP of at least 20" in shown(tmp_path / "out.ipynb")
+    assert scored_photo(winner).is_relative_to(shared.resolve() / "yolo")
     explanation = wb.explain(winner)
+    assert " ms in fp32" in explanation.summary
     assert [explanation.operators.ms.sum(), explanation.providers.ms.sum()] == pytest.approx([winner.latency_ms] * 2)
 
 
 def test_limits_that_were_edited_after_the_sweep_reach_the_report(results, tmp_path):
     (results / "options.json").write_text('{"min_ap": 35}')
-    source = "from workbench.notebook import read_parameters as r\nprint(r(globals())[0].command())"
-    settings = Settings(max_latency_ms=50, out=str(results))
-    conclude(wb.load(results), settings, [], written(tmp_path / "a.ipynb", code(source)))
-    assert re.search(r"workbench run --out results --max-latency-ms 50\s*<", (results / "report.html").read_text())
+    written(tmp_path / "a.ipynb", code("import workbench as wb\nwb.recommend(wb.load(results))"))
+    after({}, "max_latency_ms = 50\nout = 'results'\nnotebook = 'a.ipynb'").conclude(wb.load(results))
+    assert "Ship quick" in (results / "report.html").read_text()
+    assert json.loads((results / "verdict.json").read_text())["limits"] == {"max_latency_ms": 50}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The report, its JSON, its command, a bare `ship`, the notebooks and the explorer name the same row."""
 
+import contextlib
 import html
 import json
 import re
@@ -12,20 +13,19 @@ import workbench as wb
 from tests.invented import record, saved
 from tests.test_commands import invoke, papermill
 from tests.tiny import QUICK, blobs_file
-from workbench.analysis.options import ReportOptions, stored_options
-from workbench.analysis.panels import panels_of
-from workbench.analysis.stored_verdict import FILE, StoredVerdict
-from workbench.device.schema.results_folder import ResultsFolder
+from workbench.analysis.folder import VERDICT, options_of
 from workbench.device.shipped.shipment import Shipment
-from workbench.notebook import read_parameters
+from workbench.notebook import Parameters
 from workbench.reporting.answers import choice
+from workbench.reporting.sections import Report
 
 
 @pytest.fixture
 def shipped(monkeypatch):
     """What `workbench ship` chooses. Invented rows have no file to copy."""
-    monkeypatch.setattr("workbench.shipping.selection.measured_file", lambda row: None)
-    monkeypatch.setattr("workbench.shipping.ship.ship", lambda rows, out, **targets: None)
+    for module in ("selection", "ship"):
+        monkeypatch.setattr(f"workbench.shipping.{module}.measured_file", lambda row: row.artifact)
+    monkeypatch.setattr("workbench.shipping.ship.write_shipment", lambda rows, out, aim: None)
 
     def shipped(*words):
         found = re.search(r"Shipped (m\d on \w+)", invoke(*words).stdout)
@@ -49,7 +49,7 @@ def random_case(seed, folder):
         values |= {"max_memory_mb": 150, "max_size_mb": 60, "ap_tolerance": random.choice([0, 0.5]), "end_to_end": True}
         return {name: value for name, value in values.items() if random.random() < 0.25}
 
-    ResultsFolder(saved(folder, *rows)).save_options(ReportOptions(**limits()))
+    (saved(folder, *rows) / "options.json").write_text(json.dumps(limits(), default=float))
     return limits() if seed % 2 else {}
 
 
@@ -60,13 +60,17 @@ def named_in(text):
 
 def check_all_agree(page, folder, shipped):
     expected, runs = named_in(page), wb.load(folder)
-    best = json.loads((folder / FILE).read_text())["verdicts"][0]["best"]
+    best = json.loads((folder / VERDICT).read_text())["verdicts"][0]["best"]
     assert expected == (best and f"{best['model']} on {best['runtime']}")
     assert expected == shipped("ship", folder, "--out", "deploy")
+    assert expected == shipped("ship", folder, "--host", "desk", "--out", "deploy")
     if expected:
-        assert expected == shipped(*shlex.split(html.unescape(re.search("workbench (ship [^<]+)", page)[1])))
-    settings, _ = read_parameters({"results": str(folder), "max_latency_ms": None})
-    assert expected == named_in(str(wb.recommend(runs, **settings.limits)))
+        with contextlib.chdir(folder):
+            assert expected == shipped(*shlex.split(html.unescape(re.search("workbench (ship [^<]+)", page)[1])))
+    parameters = Parameters(namespace := {})
+    namespace |= {"results": str(folder), "max_latency_ms": None}
+    assert expected == named_in(str(wb.recommend(runs, **parameters.read().limits_in_full)))
+    assert expected == named_in(str(wb.recommend(runs)))
     assert expected == named_in(wb.explorer(runs).children[0].children[-1].value)
     return expected
 
@@ -76,10 +80,9 @@ def test_under_random_limits(tmp_path, monkeypatch, shipped, seed):
     """The report's own parts, without the seconds that a kernel takes to start."""
     monkeypatch.chdir(tmp_path)
     more = random_case(seed, folder := tmp_path / "out")
-    options = ReportOptions(**stored_options(folder).given | more)
-    [panel] = panels_of(wb.load(folder), options)
-    (folder / FILE).write_text(StoredVerdict.of([panel], options, [folder], folder).model_dump_json())
-    check_all_agree("".join(choice.verdict(panel, options)), folder, shipped)
+    report = Report([folder], options_of(folder, **more), folder)
+    report.save_verdict()
+    check_all_agree("".join(choice.what_to_ship(report.verdicts[0])), folder, shipped)
 
 
 def test_through_a_real_report_and_notebook_from_a_folder_beside_the_results(tmp_path, monkeypatch, shipped):

@@ -14,7 +14,8 @@ from typing import Any
 import click
 
 from workbench.analysis.options import Limits, ReportOptions
-from workbench.device.schema.row import IDENTITY
+from workbench.analysis.wording import listing, row_label
+from workbench.device.schema.row import IDENTITY, Row
 from workbench.device.system.errors import (
     KEPT,
     InputError,
@@ -28,6 +29,8 @@ from workbench.device.system.progress import say
 from workbench.device.system.storage import cache_dir, cache_in_use, home_expanded
 from workbench.device.system.validation import validated
 from workbench.sweeps.settings import QUICKSTART_MODELS, Settings, as_list, read_preset
+
+RENDERING = "Rendering the report."
 
 
 class _Commands(click.Group):
@@ -106,25 +109,32 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     from workbench.sweeps.run import run_sweep
 
     runs = run_sweep(settings)
-    from workbench.analysis.frame import record_of
-    from workbench.analysis.panels import panels_of
-    from workbench.analysis.wording import listing, row_label
-    from workbench.sweeps.outcome import check_outcome, with_earlier_rows
+    from workbench.analysis.folder import options_of
+    from workbench.reporting.rendering import write_report
+    from workbench.reporting.sections import Report
+    from workbench.sweeps.outcome import check_outcome, say_of_earlier_rows
 
-    for panel in panels_of(with_earlier_rows(runs, settings), settings):
-        click.echo("\n".join(filter(None, [panel.title, *panel.advice.sentences])))
-    scored = filter(None, (record_of(row).accuracy for row in runs.itertuples()))
-    for note in dict.fromkeys(note for accuracy in scored for note in accuracy.notes):
-        click.echo(f"About the data: {note}", err=True)
-    for warning in dict.fromkeys(line for lines in runs.warnings for line in lines.splitlines()):
-        rows = [row_label(row, runs) for row in runs.itertuples() if warning in row.warnings.splitlines()]
-        click.echo(f"Warning for {listing(rows, 3)}: {warning}", err=True)
-    _render([settings.folder])
+    say_of_earlier_rows(runs, settings)
+    report = Report([settings.folder], options_of(settings.folder), settings.folder)
+    for verdict in report.verdicts:
+        click.echo("\n".join(filter(None, [verdict.title, *verdict.sentences])))
+    _warn([row for row in report.rows if str(row.record) in set(runs.record)])
+    click.echo(RENDERING, err=True)
+    click.echo(f"Report: {write_report(report)}")
     if (settings.models, settings.data) == (QUICKSTART_MODELS, "sample"):
         command = "workbench" if shutil.which("workbench") else os.path.relpath(sys.argv[0])
         click.echo("Next, your own model and data:")
         click.echo(f"  {command} run --models best.onnx@auto --data data.yaml --min-fps 30 --out results/mine")
     check_outcome(runs, settings, any_failure=True)
+
+
+def _warn(rows: list[Row]) -> None:
+    from workbench.analysis.standing import rows_by_remark
+
+    for note in dict.fromkeys(note for row in rows if row.accuracy for note in row.accuracy.notes):
+        click.echo(f"About the data: {note}", err=True)
+    for warning, concerned in rows_by_remark(rows).items():
+        click.echo(f"Warning for {listing((row_label(row, rows) for row in concerned), 3)}: {warning}", err=True)
 
 
 @main.command()
@@ -134,74 +144,79 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
 @_flags(ReportOptions.model_fields)
 def report(folders: tuple[Path, ...], **flags: Any) -> None:
     """Render the report again from the records in FOLDERS, measuring nothing."""
-    _render(folders, **_given(flags))
-
-
-def _render(folders: Iterable[Path], **options: Any) -> None:
     from workbench.reporting import rendering
 
-    click.echo("Rendering the report.", err=True)
-    click.echo(f"Report: {rendering.report(*folders, **options)}")
+    click.echo(RENDERING, err=True)
+    click.echo(f"Report: {rendering.report(*folders, **_given(flags))}")
+
+
+def _filters(command: Any) -> Any:
+    for name in reversed(IDENTITY):
+        command = click.option(f"--{name}", help=f"Choose only among the rows with this value of `{name}`.")(command)
+    return command
 
 
 @main.command()
 @click.argument("folders", type=home_expanded, nargs=-1, required=True)
 @click.option("--out", type=home_expanded, required=True, help="The folder to write.")
 @click.option("--all", "every", is_flag=True, help="Every row that fits, the recommended one first.")
-@click.option("--model", help="Choose among the rows of this model only. Likewise the next four.")
-@click.option("--runtime")
-@click.option("--precision")
-@click.option("--threads")
-@click.option("--host")
+@click.option("--anyway", is_flag=True, help="Ship although the AP is in doubt. If nothing fits, ship the nearest.")
+@_filters
 @_flags(Limits.model_fields)
-def ship(folders: tuple[Path, ...], out: Path, every: bool, **flags: Any) -> None:
-    """Write a folder that runs the report's row on a device. Limits or filters choose anew, as the report does."""
-    from workbench.analysis.wording import row_label
-    from workbench.shipping import ship as shipping
-    from workbench.shipping.selection import rows_to_ship
+def ship(folders: tuple[Path, ...], out: Path, every: bool, anyway: bool, **flags: Any) -> None:
+    """Write a folder that runs the verdict's row on a device. A limit replaces the folder's, and `none` lifts it."""
+    from workbench.shipping.selection import rows_to_ship, say_if_not_the_reports
+    from workbench.shipping.ship import ship_rows
 
     limits = _given(flags)
     names = {name: limits.pop(name) for name in IDENTITY if name in limits}
-    chosen, options = rows_to_ship(folders, limits, names, every)
-    shipping.ship(chosen, out, min_precision=options.min_precision, min_recall=options.min_recall)
-    for row in chosen.itertuples():
-        click.echo(f"Shipped {row_label(row, chosen)}{', for timing only' if row.weights == 'untrained' else ''}.")
+    rows, options = rows_to_ship(folders, limits, names, every, anyway)
+    ship_rows(rows, out, options, anyway)
+    say_if_not_the_reports(rows[0], folders[0])
+    for row in rows:
+        click.echo(f"Shipped {row_label(row, rows)}{'' if row.accuracy else ', for timing only'}.")
     click.echo(f"The commands are in {out / 'README.md'}.")
 
 
 @main.command()
 @click.argument("before", type=home_expanded)
 @click.argument("after", type=home_expanded, required=False)
-@click.option("--old", metavar="MODEL", help="With --new: compare two models. In one folder, their ratio is paired.")
-@click.option("--new", metavar="MODEL")
 @click.option(
-    "--fail-on-regression", is_flag=True, help="Exit with 1 if a row is slower, worse, failed, missing or not new."
+    "--old", metavar="ROWS", help="With --new: MODEL, or MODEL:RUNTIME:PRECISION. In one folder, they are paired."
+)
+@click.option("--new", metavar="ROWS")
+@click.option(
+    "--fail-on-regression",
+    is_flag=True,
+    help="Exit with 1 if a row is slower, worse, failed, missing or not new, and with 3 if that cannot be told.",
 )
 @click.option("--tolerance", type=click.FloatRange(0), default=5, show_default=True, help="Slowdown to allow, in %.")
-@click.option("--ap-tolerance", "--ap-margin", type=click.FloatRange(0, 100), default=0, help="AP points to allow.")
+@click.option("--ap-tolerance", type=click.FloatRange(0, 100), default=0, help="AP points to allow.")
 @click.option("--format", "form", type=click.Choice(["text", "markdown", "json"]), default="text", show_default=True)
 @_flags(["end_to_end"])
-def compare(before: Path, after: Path | None, old: str | None, new: str | None, form: str, **gate: Any) -> None:
+def compare(before: Path, after: Path | None, old: str | None, new: str | None, form: str, **flags: Any) -> None:
     """Compare the results in the folder AFTER with those in BEFORE, or two models of one folder."""
-    from workbench.analysis import comparison
-    from workbench.analysis.wording import listing, row_label
-    from workbench.reporting.comparison_text import comparison_text
+    from workbench.analysis.comparison import compare_named, compare_runs
+    from workbench.analysis.frame import load_rows
+    from workbench.reporting.gate import Gate
 
-    if math.isnan(gate["tolerance"] + gate["ap_tolerance"]):
+    if math.isnan(flags["tolerance"] + flags["ap_tolerance"]):
         raise InputError("A tolerance must be a number.")
-    if old and new:
-        rows = comparison.compare_models(before, after or before, old, new, bool(gate["end_to_end"]))
-    elif after and not (old or new):
-        rows = comparison.compare(before, after, end_to_end=bool(gate["end_to_end"]))
-    else:
+    if bool(old) != bool(new) or not (old or after):
         raise InputError("Give two folders, or name two models with both --old and --new.")
-    regressed = comparison.regressions(rows, gate["tolerance"] / 100, gate["ap_tolerance"])
-    click.echo(comparison_text(rows.assign(regression=rows.index.isin(regressed.index)), form))
-    if gate["fail_on_regression"] and len(regressed):
-        if len(reused := regressed[regressed.latency_verdict == comparison.NOT_NEW]):
-            names = listing(row_label(row, rows) for row in reused.itertuples())
-            raise click.ClickException(f"Nothing new was measured for {names}: both sides hold the same record.")
-        raise click.ClickException(f"Regression in {listing(row_label(row, rows) for row in regressed.itertuples())}.")
+    earlier, end_to_end = load_rows([before])[0], bool(flags["end_to_end"])
+    later = load_rows([after])[0] if after else earlier
+    lines = (
+        compare_named(earlier, later, old, new, end_to_end) if old and new else compare_runs(earlier, later, end_to_end)
+    )
+    if not lines:
+        raise InputError("No row was measured, so there is nothing to compare.")
+    gate = Gate(1 + flags["tolerance"] / 100, flags["ap_tolerance"])
+    click.echo(gate.text(lines, form))
+    code, reason = gate.outcome(lines)
+    if code and flags["fail_on_regression"]:
+        click.echo(reason, err=True)
+        sys.exit(code)
 
 
 @main.command()

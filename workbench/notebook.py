@@ -1,120 +1,135 @@
 """Between a notebook's parameters and the package."""
 
-import contextlib
-import itertools
-import os
+import copy
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import psutil
 from IPython.display import display
 
 import workbench
-from workbench.analysis.comparison import BASELINE
-from workbench.analysis.frame import find_row, load, named
+from workbench.analysis.comparison import BASELINE, named
+from workbench.analysis.failures import gallery_of
+from workbench.analysis.folder import options_of
+from workbench.analysis.frame import frame_of, load_rows, record_of, rows_of
 from workbench.analysis.options import TARGETS, ReportOptions
-from workbench.analysis.panels import panels_of
-from workbench.analysis.stored_verdict import options_in_force
-from workbench.device.schema.row import VARIANT
-from workbench.device.system.errors import InputError
+from workbench.analysis.verdict import verdicts_of
+from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.progress import in_notebook
 from workbench.device.system.storage import home_expanded
 from workbench.device.system.validation import validated
 from workbench.models.spec import parse_spec
-from workbench.reporting.commands import STARTED_IN
-from workbench.reporting.parameter_cells import parameters_in
+from workbench.reporting.report_kernel import REPORT
+from workbench.reporting.sections import Report
 from workbench.sweeps.given_files import program_files
-from workbench.sweeps.outcome import check_outcome, with_earlier_rows
-from workbench.sweeps.settings import Settings, as_list, read_preset
-from workbench.system.yaml_text import read_yaml
+from workbench.sweeps.outcome import check_outcome, say_of_earlier_rows
+from workbench.sweeps.settings import Settings, as_list
 
 BY_HAND_USES = {"runtimes", "threads", "convolution", "exif", "time_limit", "time_budget", "out"}
 BY_HAND_USES |= {"data", "images", "seed", "class_map", "max_detections"}
 EXPLAIN_USES = Settings.model_fields.keys() - {"models", "runtimes", "precisions", "photos", "device", *TARGETS}
 
 
-def read_parameters(
-    namespace: dict[str, Any], extra: Collection[str] = (), used: Collection[str] = Settings.model_fields
-) -> tuple[Settings, list[str]]:
-    """The settings in a notebook's parameter cell, and the folders in its `results`.
+class Parameters:
+    """The variables that a notebook sets between making this and `read`: in its parameter cell, and in Papermill's.
 
-    extra: The notebook's own parameters.
+    own: The notebook's parameters that are no settings of a sweep.
     used: The settings that the notebook has a use for. Any other is refused.
     """
-    known = [*Settings.model_fields, "results", "notebook", *extra]
-    parameters = parameters_in(namespace, known)
-    given = {name: value for name, value in parameters.items() if name in Settings.model_fields}
-    for preset in _papermill_presets():
-        # Only what the file really supplied, and `-p` did not override, is relative to the file.
-        written, rebased = read_yaml(preset), read_preset(preset, ignore=known[len(Settings.model_fields) :])
-        for name in written.keys() & given.keys() & {"models", "data", "calibration", "out"}:
-            if as_list(given[name]) == as_list(written[name]):
-                given[name] = rebased[name]
-    stored = [str(folder) for folder in as_list(parameters.get("results") or [])]
-    if stored and STARTED_IN not in os.environ:  # a report hands its kernel every limit itself
-        unset = [
-            name for name, field in Settings.model_fields.items() if given.get(name, field.default) is field.default
-        ]
-        given |= {
-            name: value for name, value in options_in_force(home_expanded(stored[0])).given.items() if name in unset
+
+    def __init__(
+        self, variables: dict[str, Any], own: Collection[str] = (), used: Collection[str] = Settings.model_fields
+    ) -> None:
+        self._variables, self._used = variables, used
+        self._known = [*Settings.model_fields, "results", "notebook", *own]
+        # Namesakes from other cells step aside until `read`, so that what is there then is new.
+        self._aside = {name: variables.pop(name) for name in self._known if name in variables}
+        self._earlier = set(variables)
+        self._given: dict[str, Any] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        """None if it was not set."""
+        return (self._given or {}).get(name)
+
+    def read(self) -> Settings:
+        """With `results`, a limit that is not set is the first folder's."""
+        if self._given is None:  # Running this cell again does not make later variables count.
+            self._given = self._take()
+        for name in self._given.keys() - self._known:
+            raise unknown("parameter", name, self._known)  # Papermill only warns
+        fields = Settings.model_fields
+        chosen = {
+            name: value for name, value in self._given.items() if name in fields and value != fields[name].default
         }
-    settings = validated(Settings, given)
-    for name in settings.model_fields_set & parameters.keys() - {*used} if STARTED_IN not in os.environ else []:
-        if getattr(settings, name) != Settings.model_fields[name].default:
-            raise InputError(f"This notebook has no use for `{name}`. Take it out, or use sweep.ipynb.")
-    return settings, stored
+        self.results = [home_expanded(str(folder)) for folder in as_list(self["results"] or [])]
+        self._rendered: Report | None = self._variables.get(REPORT)
+        if not self._rendered:  # which hands over every limit, whatever the notebook uses
+            for name in chosen.keys() - self._used:
+                raise InputError(f"This notebook has no use for `{name}`. Take it out, or use sweep.ipynb.")
+            if self.results:
+                chosen = options_of(self.results[0]).overridden(chosen)
+        self.settings = validated(Settings, chosen)
+        self.folders = self.results or [self.settings.folder]
+        return self.settings
+
+    def _take(self) -> dict[str, Any]:
+        new = [name for name in self._variables if name not in self._earlier and not name.startswith("_")]
+        values = {name: self._variables[name] for name in new}
+        given = {
+            name: copy.copy(value) if isinstance(value, list | dict) else value
+            for name, value in values.items()
+            if value is not self
+        }
+        for name in given.keys() - self._known:
+            del self._variables[name]  # or the next run of the cell would take it for an earlier variable
+        self._variables.update({name: value for name, value in self._aside.items() if name not in given})
+        return given
+
+    def report(self) -> Report:
+        """On all that the folders hold, as the page is."""
+        out = self.settings.folder if self.settings.out else self.folders[0]
+        return self._rendered or Report(self.folders, validated(ReportOptions, self.settings.given), out)
+
+    def conclude(self, runs: pd.DataFrame) -> None:
+        """Write the report with these limits. Only then raise, if the sweep counts as a failure."""
+        if self._rendered:
+            return
+        settings, notebook = self.settings, self["notebook"]
+        if not self.results:
+            say_of_earlier_rows(runs, settings)
+        if settings.out or notebook or not self.results:
+            options = settings.limits_in_full | {"photos": settings.photos}
+            written = workbench.report(*self.folders, out=settings.out, notebook=notebook, **options)
+            display(written) if in_notebook() else print("Report:", written)
+        else:
+            print("No report was written. Set `out` to a folder for one.")
+        check_outcome(runs, settings)
+
+    def row_to_explain(self) -> pd.Series:
+        """The winner among the rows of that model, runtime and precision. Without `results`, they are measured."""
+        settings, names = self.settings, {name: self[name] for name in ("model", "runtime", "precision")}
+        if self.results:
+            rows, _ = load_rows(self.results)
+        else:
+            model = names.pop("model") or "rfdetr-nano"
+            default = "executorch" if program_files(parse_spec(model)) else "executorch-stock"
+            names["runtime"] = names["runtime"] or default
+            asked = {"models": [model], "runtimes": [BASELINE, names["runtime"]], "precisions": names["precision"]}
+            rows = rows_of(workbench.sweep(**settings.arguments | asked))
+        rows = named(rows, names)
+        if not (rows := [row for row in rows if row.threads in settings.threads or not settings.threads]):
+            raise InputError(f"No such row was measured with `threads` of {settings.threads}.")
+        row = verdicts_of(rows, settings)[0].subject or rows[0]  # which failed, and says why
+        if row.on_device:  # A device is not profiled, so its row is explained as it ran here.
+            here = [each for each in rows if each.variant == row.variant and not each.on_device]
+            row = max(here, key=lambda each: each.threads, default=row)
+        return frame_of([row]).iloc[0]
 
 
-def own_parameters(namespace: dict[str, Any], *names: str) -> list[Any]:
-    """The values of a notebook's `extra` parameters. One that its parameter cell does not set is None."""
-    parameters = parameters_in(namespace, [*Settings.model_fields, "results", "notebook", *names])
-    return [parameters.get(name) for name in names]
-
-
-def row_to_explain(
-    settings: Settings, stored: list[str], model: str | None, runtime: str | None, precision: str | None
-) -> pd.Series:
-    """The winner among the rows with these names. Without `stored` folders, they are measured first."""
-    if stored:
-        runs = load(stored)
-    else:
-        model = model or "rfdetr-nano"
-        runtime = runtime or ("executorch" if program_files(parse_spec(model)) else "executorch-stock")
-        asked = {"models": [model], "runtimes": [BASELINE, runtime], "precisions": precision}
-        runs, model = workbench.sweep(**dict(settings) | asked), None
-    runs = runs[runs.threads.isin(settings.threads)] if settings.threads else runs
-    runs = named(runs, {"model": model, "runtime": runtime, "precision": precision})
-    if (row := panels_of(runs, settings)[0].subject) is None:
-        return runs.iloc[0]  # which failed, and says why
-    # A device is not profiled, so its row is explained as it ran here.
-    return find_row(runs[~runs.on_device], *row[VARIANT]) if row.on_device else row
-
-
-def conclude(runs: pd.DataFrame, settings: Settings, stored: list[str], notebook: str | Path | None = None) -> None:
-    """Write the report with these settings' limits. Only then raise, if the sweep counts as a failure."""
-    if STARTED_IN in os.environ:  # This is the report.
-        return
-    if not stored:
-        with_earlier_rows(runs, settings)
-    if settings.out or notebook or not stored:
-        folders, out = (stored, settings.out) if stored else ([str(settings.folder)], None)
-        options = settings.model_dump(include=set(ReportOptions.model_fields))
-        written = workbench.report(*folders, out=out, notebook=notebook, **options)
-        display(written) if in_notebook() else print("Report:", written)
-    else:
-        print("No report was written. Set `out` to a folder for one.")
-    check_outcome(runs, settings)
-
-
-def _papermill_presets() -> list[Path]:
-    """The files given to `papermill -f`, which tells the notebook their contents but not their place."""
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(os.getppid())
-        words = parent.cmdline()
-        if any(Path(word).stem == "papermill" for word in words[:3]):
-            named = [path for flag, path in itertools.pairwise(words) if flag in ("-f", "--parameters_file")]
-            files = [Path(parent.cwd(), path) for path in named]
-            return [Path(os.path.relpath(file)) for file in files if file.is_file()]
-    return []
+def scored_photo(row: pd.Series) -> Path:
+    """The first of the photos that the row was scored on."""
+    gallery = gallery_of(record_of(row))
+    if not (gallery and gallery.photos[0].path.is_file()):
+        raise InputError("This row's photos are not on this machine. Give wb.show a photo of your own.")
+    return gallery.photos[0].path

@@ -7,8 +7,9 @@ import pytest
 
 import workbench as wb
 from tests.invented import accuracy, record, saved
-from workbench.analysis.options import Limits
-from workbench.analysis.panels import panels_of
+from workbench.analysis.frame import rows_of
+from workbench.analysis.options import ReportOptions
+from workbench.analysis.verdict import verdicts_of
 from workbench.device.schema.accuracy import Curve, Threshold
 from workbench.device.schema.notice import Kind, Notice
 
@@ -102,9 +103,9 @@ def test_the_smoke_set_gives_no_advice_to_ship(tmp_path):
 
 def test_folders_of_one_name_stay_apart(tmp_path):
     runs = wb.load(saved(tmp_path / "x/out", record("a", 10, 30)), saved(tmp_path / "y/out", record("a", 20, 30)))
-    assert wb.table(runs).data["", "Folder"].tolist() == ["x/out", "y/out"]
-    assert [panel.title for panel in panels_of(runs, Limits())] == ["x/out", "y/out"]
-    assert str(wb.recommend(runs)).startswith("Ship a on onnxruntime (x/out)")
+    assert wb.table(runs).data["", "Folder"].tolist() == ["out #1", "out #2"]
+    assert [each.title for each in verdicts_of(rows_of(runs), ReportOptions())] == ["out #1", "out #2"]
+    assert str(wb.recommend(runs)).startswith("Ship a on onnxruntime (out #1)")
 
 
 def test_classes_and_curves_are_tables(tmp_path):

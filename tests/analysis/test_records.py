@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.invented import assert_holds, record, saved
-from workbench.analysis.frame import write_csv
+from workbench.analysis.frame import csv_of, rows_of
 from workbench.device.schema.row import read_record
 
 PUBLISHED = sorted(path.parent for path in (Path(__file__).parents[2] / "results").glob("*/records"))
@@ -64,7 +64,7 @@ def test_int8_is_flagged_when_it_collapses_or_is_untested(tmp_path):
 def test_names_are_not_formulas_in_the_csv(tmp_path):
     names = ["=1+1", "@SUM(A1)", "-2", "../a,b"]
     runs = wb.load(saved(tmp_path, *(record(name, 10) for name in names)))
-    write_csv(runs, tmp_path / "results.csv")
+    (tmp_path / "results.csv").write_text(csv_of(rows_of(runs)))
     assert pd.read_csv(tmp_path / "results.csv").model.tolist() == ["'=1+1", "'@SUM(A1)", "'-2", "../a,b"]
     assert runs.model.tolist() == names
 

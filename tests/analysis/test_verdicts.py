@@ -5,10 +5,11 @@ import pytest
 
 import workbench as wb
 from tests.invented import host, profile, record, saved, timing
-from workbench.analysis.comparison import TOO_CLOSE, regressions
-from workbench.analysis.gaps import gap_sentences
-from workbench.analysis.operators import group_of
+from workbench.analysis.comparison import TOO_CLOSE
+from workbench.analysis.frame import rows_of
+from workbench.analysis.profiles import gap_sentences, group_of
 from workbench.device.schema import latency
+from workbench.reporting.gate import Gate
 from workbench.runtimes.protocol import OUTSIDE
 
 WANDERING = np.exp(np.random.default_rng(0).normal(0, 0.2, (4, 5)))
@@ -79,8 +80,8 @@ def test_two_folders_are_never_paired_and_their_differences_are_named(tmp_path):
     assert rows.latency_verdict.tolist() == [TOO_CLOSE, "slower", TOO_CLOSE, TOO_CLOSE, "missing"]
     assert rows.ap_verdict[3] == "other data"
     assert rows.differences[0] == "onnxruntime 1.0 -> 2.0"
-    assert regressions(rows, 0.05).model.tolist() == ["slow", "other", "gone"]
-    assert regressions(rows, 0.5).model.tolist() == ["other", "gone"]
+    assert [row.model for row in rows.itertuples() if Gate(1.05, 0).regressed(row)] == ["slow", "other", "gone"]
+    assert [row.model for row in rows.itertuples() if Gate(1.5, 0).regressed(row)] == ["other", "gone"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_rivals_and_the_images_that_would_settle_it(runs):
     assert advice.more_images == pytest.approx(750, rel=0.25)
     assert re.search("medium on .* might be better", str(advice))
     assert "the first 50 of 5,000 images" in str(advice)
-    assert "too close to call" in str(wb.recommend(runs, max_latency_ms=150))
+    assert "scores the same, and the timing cannot tell which is faster" in str(wb.recommend(runs, max_latency_ms=150))
 
 
 def test_nothing_fits(runs):
@@ -142,7 +143,7 @@ def test_the_gap_is_put_down_to_the_group_that_causes_it(tmp_path):
         record("a", 150, None, "executorch-stock", profile=slow + profile(OUTSIDE, **{"native_layer_norm.out": 15})),
     )
     runs = wb.load(folder)
-    [sentence] = gap_sentences(runs)
+    [sentence] = gap_sentences(rows_of(runs))
     assert "adds 35% to onnxruntime's time in convolutions and matrix products" in sentence
     assert "10% of its own is spent outside" in sentence
     explanation = wb.explain(runs.iloc[1])
@@ -201,6 +202,6 @@ def test_one_row_is_a_table_and_a_table_without_its_columns_is_refused(runs):
 
 def test_compare_says_when_the_timing_methods_differ(tmp_path):
     old, new = record("m", 100, 30), record("m", 100, 30, clock={"yardstick": 3})
-    new.timing.method += 1
+    new = new.having(timing=new.timing.model_copy(update={"method": 2}))
     [line] = wb.compare(saved(tmp_path / "a", old), saved(tmp_path / "b", new)).itertuples()
     assert line.differences == "timing method 1 -> 2"

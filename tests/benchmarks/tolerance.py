@@ -11,7 +11,7 @@ import sys
 import pandas as pd
 
 import workbench as wb
-from workbench.analysis.frame import record_of
+from workbench.analysis.frame import rows_of
 from workbench.analysis.options import Limits
 from workbench.analysis.rule import Contest
 from workbench.analysis.wording import row_label
@@ -21,9 +21,15 @@ HALVES = 200
 
 def share_picked(pair, tolerance):
     """Of the second row."""
-    halves = zip(*(record_of(row).accuracy.resamples.values[:HALVES] for row in pair.itertuples()), strict=True)
-    contest = Contest(pair, Limits(ap_tolerance=tolerance))
-    return sum(contest.pick(pair.assign(ap=aps)).name == pair.index[1] for aps in halves) / HALVES
+    rows = rows_of(pair)
+    contest, picked = Contest(rows, Limits(ap_tolerance=tolerance)), 0
+    for half in range(HALVES):
+        metrics = [{"metrics": {"ap": row.accuracy.resamples.values[half]}} for row in rows]
+        halved = [
+            row.having(accuracy=row.accuracy.model_copy(update=own)) for row, own in zip(rows, metrics, strict=True)
+        ]
+        picked += contest.pick(halved) is halved[1]
+    return picked / HALVES
 
 
 def main(folder):
@@ -34,7 +40,10 @@ def main(folder):
             if own_int8 or (row.runtime == base.runtime and row.precision == "fp32"):
                 pair = runs.loc[[base.Index, row.Index]]
                 shares = {"before": share_picked(pair, 0.1), "after": share_picked(pair, None)}
-                lines.append({"row": row_label(row, runs), "against": base.model, "loses": base.ap - row.ap} | shares)
+                lines.append(
+                    {"row": row_label(row, list(runs.itertuples())), "against": base.model, "loses": base.ap - row.ap}
+                    | shares
+                )
     print(pd.DataFrame(lines).round(3).to_markdown(index=False))
 
 

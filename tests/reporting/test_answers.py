@@ -29,7 +29,7 @@ def said(tmp_path, monkeypatch):
     def text(sections, *rows, **options):
         shown = []
         monkeypatch.setattr("workbench.reporting.sections.display", lambda part: shown.append(part.data))
-        report = Report(wb.load(saved(tmp_path / "out", *rows)), ReportOptions(**options))
+        report = Report([saved(tmp_path / "out", *rows)], ReportOptions(**options), tmp_path / "out")
         for section in sections.split():
             getattr(report, section)()
         page = re.sub(r"(?s)<style.*?</style>", "", "".join(shown))
@@ -47,7 +47,7 @@ def test_the_verdict_ends_with_the_file_and_the_command(said):
     rows = scored("a", 10, 30), scored("b", 100, 40)
     text = said("verdict", *rows, max_latency_ms=50)
     assert "Ship a on" in text and rows[0].artifact.sha256[:12] in text
-    pinned = "out --model a --runtime onnxruntime --precision fp32 --threads 2 --host desk"
+    pinned = ". --model a --runtime onnxruntime --precision fp32 --threads 2 --host desk"
     assert shlex.join(command(text, "ship")) == f"{pinned} --max-latency-ms 50 --out deploy"
     assert "stretched to 320 × 320 px, with antialiasing: channels RGB, scale 1/255, mean 0, std 1." in text
 
@@ -63,19 +63,22 @@ def test_neither_the_smoke_set_nor_untrained_weights_say_ship(said):
 
 
 def test_the_commands_to_repeat_it_carry_the_limits_of_this_verdict(said):
-    row = record("a", 10, 30, command="workbench run --images 5 --min-ap 10 --end-to-end")
+    row = record("a", 10, 30, command="workbench run --images 5 --min-ap 10 --end-to-end --out .")
     limits = {"max_latency_ms": 12.345678, "ap_tolerance": 1.5}
     text = said("provenance", row, **limits)
     flags = cli.run.make_context("run", command(text, "run")).params
     del flags["dry_run"]
-    assert cli._settings(flags.pop("preset"), flags).model_dump(exclude_defaults=True) == limits | {"images": 5}
-    assert command(text, "report") == ["out", "--max-latency-ms", "12.345678", "--ap-tolerance", "1.5"]
+    assert cli._settings(flags.pop("preset"), flags).model_dump(exclude_defaults=True) == limits | {
+        "images": 5,
+        "out": ".",
+    }
+    assert command(text, "report") == [".", "--max-latency-ms", "12.345678", "--ap-tolerance", "1.5", "--out", "."]
 
 
 def test_lower_precision_is_set_against_its_own_fp32_and_its_budget(said):
     full, reduced = scored("a", 100, 40), scored("a", 50, 38, precision="int8")
     reduced.artifact.manifest.export["max_ap_loss"] = 0.5
-    full.model_key = reduced.model_key = "weights"
+    full, reduced = (row.having(model_key="weights") for row in (full, reduced))
     text = said("precision problems", full, reduced, scored("b", 10, 20))
     assert "int8 takes 0.50 times as long as fp32, and changes AP by -2.0." in text
     assert "over budget\n0.50\n50.0 MB\n0.75\n150 MB" in text
@@ -117,7 +120,7 @@ def test_a_stale_row_is_marked_and_passed_over(said):
 
 def test_every_class_at_zero_is_named_with_its_objects(said):
     by_class = {f"class {index}": max(0, index - 29) for index in range(40)}
-    text = said("accuracy", scored("a", 10, 30, by_class=by_class, objects=dict.fromkeys(by_class, 3)))
+    text = said("weak_spots", scored("a", 10, 30, by_class=by_class, objects=dict.fromkeys(by_class, 3)))
     assert all(f"class {index} (3 objects)" in text for index in range(30))
     assert "class 30 (1.0 AP, 3 objects)" in text and "30.0 AP on small" in text
 
@@ -180,5 +183,5 @@ def test_the_table_has_one_baseline_for_each_model_and_says_why_a_row_is_slow(sa
 
 
 def test_two_hosts_get_their_ratio(said):
-    text = said("table", record("a", 10, 30), record("a", 40, 30, host=host("rig"), clock={"session": "two"}))
+    text = said("hosts", record("a", 10, 30), record("a", 40, 30, host=host("rig"), clock={"session": "two"}))
     assert re.search(r"rig takes (3\.9\d|4\.0\d) times as long as desk", text)

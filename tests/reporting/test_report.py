@@ -146,10 +146,10 @@ def test_photos_are_shown_only_if_asked_for_and_only_where_two_rows_disagree(tmp
         found = [Detections.from_rows(np.insert(dataset.boxes(index), 4, 0.9, axis=1)) for index in range(3)]
         found[1] = found[1][: 0 if row.model == "blind" else 3]
         save_gallery(tmp_path, row.accuracy.key, dataset, found, None)
-    runs, shown = wb.load(saved(tmp_path, *rows)), []
+    folder, shown = saved(tmp_path, *rows), []
     monkeypatch.setattr("workbench.reporting.sections.display", lambda part: shown.append(part.data))
     for count in (0, 3):
-        Report(runs, ReportOptions(photos=count)).photos()
+        Report([folder], ReportOptions(photos=count), folder).photos()
     [section] = shown
     assert re.findall(r"<figcaption[^>]*>([^:]+)", section) == ["1.png"]
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from workbench.analysis.options import Limits
 from workbench.cli import _settings, run
 from workbench.device.system.errors import InputError
 from workbench.device.system.host import describe_host
 from workbench.device.system.storage import NOTEBOOKS
 from workbench.device.system.validation import validated
 from workbench.models.spec import parse_spec
-from workbench.notebook import read_parameters
 from workbench.sweeps.settings import Settings, read_preset
 from workbench.sweeps.step1_plan import make_plan
 
@@ -93,10 +93,10 @@ def test_an_ambiguous_preset_is_refused(tmp_path, text, message):
 
 def test_the_printed_command_asks_for_the_same_sweep():
     asked = settings(
-        models=["a, b=rfdetr-nano", "$(x)=detr-r50@320"], threads=[1, 2], data="it's; here", untrained=True,
+        models=["a, b=rfdetr-nano", "$(x)=detr-r50@320"], threads=[1, 2], data="/it's; here", untrained=True,
         profile=False, class_map={"a,b": "it's: c"}, max_latency_ms=1234.5678, images=5, seed=0,
     )  # fmt: skip
-    flags = run.make_context("run", shlex.split(asked.command())[2:]).params
+    flags = run.make_context("run", shlex.split(asked.whole_command())[2:]).params
     del flags["dry_run"]
     assert _settings(flags.pop("preset"), flags) == asked
 
@@ -104,10 +104,9 @@ def test_the_printed_command_asks_for_the_same_sweep():
 def test_the_sweep_notebook_offers_every_setting_with_its_default():
     cells = json.loads((NOTEBOOKS / "sweep.ipynb").read_text())["cells"]
     [source] = ["".join(cell["source"]) for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
-    namespace = {"In": [source]}
-    exec(source, namespace)
-    assert namespace.keys() >= Settings.model_fields.keys()
-    assert read_parameters(namespace) == (settings(), [])
+    exec(source, namespace := {})
+    assert namespace.keys() >= Settings.model_fields.keys() - Limits.model_fields.keys()
+    assert (namespace["parameters"].read(), namespace["parameters"].results) == (settings(), [])
 
 
 def test_the_published_table_is_a_preset_and_marks_the_licensed_sizes():

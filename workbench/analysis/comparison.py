@@ -1,17 +1,19 @@
 """Which differences between rows are real."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
-from workbench.analysis.frame import as_row, as_runs, load, record_of
+from workbench.analysis.frame import load_rows, record_of, rows_of
 from workbench.analysis.wording import row_label
 from workbench.device.schema import latency
 from workbench.device.schema.accuracy import Accuracy
 from workbench.device.schema.precision import FULL
-from workbench.device.schema.row import IDENTITY, VARIANT, Row, RowId
+from workbench.device.schema.row import IDENTITY, VARIANT, Row
 from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.host import Host
 from workbench.device.system.storage import home_expanded
@@ -22,28 +24,28 @@ TOO_CLOSE = "too close to call"
 NOT_NEW = "nothing new was measured"  # both sides hold the very same timing
 AP_TIE = 0.1  # what rounding alone moves between two runtimes
 NOTABLE_SLOWDOWN = 0.05
+POWER = (1.96 + 0.84) / 1.96  # so that a larger run settles a doubt four times in five, and not just half the time
 
 
 class Contrast(NamedTuple):
     """One row against another: its latency over theirs, and its AP minus theirs."""
 
-    latency_ratio: float
-    ratio_low: float
-    ratio_high: float
-    latency_verdict: str
-    paired: bool
-    ap_difference: float
-    ap_difference_low: float
-    ap_difference_high: float
-    ap_verdict: str
-    differences: str
+    latency_ratio: float = math.nan
+    ratio_low: float = math.nan
+    ratio_high: float = math.nan
+    latency_verdict: str = ""
+    paired: bool = False
+    ap_difference: float = math.nan
+    ap_difference_low: float = math.nan
+    ap_difference_high: float = math.nan
+    ap_verdict: str = "not measured"
+    differences: str = ""
     added_error: str = ""  # the kind of mistake that costs the row most beyond what it costs the other
     added_error_ap50: float = math.nan
 
 
-COLUMNS = [*IDENTITY, "baseline", *Contrast._fields]
-
 Runs: TypeAlias = pd.DataFrame | str | Path
+Line: TypeAlias = tuple[Row, str, Contrast]  # a row, its baseline's name, and how it stands to that
 
 
 def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_to_end: bool = False) -> pd.DataFrame:
@@ -53,154 +55,190 @@ def compare(runs: Runs, other: Runs | None = None, *, baseline: Any = None, end_
     or against one row. The default is onnxruntime. `compare(before, after)` sets each row of one folder or table
     against its namesake in the other; timings from two runs are never treated as paired.
     """
-    runs = _as_frame(runs)
-    if isinstance(other, str) and not home_expanded(other).is_dir() and runs[VARIANT].eq(other).any(axis=None):
+    rows = _side(runs)
+    if isinstance(other, str) and not home_expanded(other).is_dir() and any(other in row.variant for row in rows):
         other, baseline = None, other
     if other is not None:
-        return _compare_runs(runs, _as_frame(other), end_to_end)
-    if (runs := runs[runs.status == "ok"]).empty:
+        return comparison_frame(compare_runs(rows, _side(other), end_to_end))
+    if not (rows := [row for row in rows if row.ok]):
         raise InputError("No row was measured, so there is nothing to compare.")
-    lines = []
-    for row, base in _pairs(runs, BASELINE if baseline is None else baseline):
-        lines.append(
-            RowId.of(row)._asdict() | {"baseline": row_label(base, runs)} | contrast(row, base, end_to_end)._asdict()
-        )
-    return pd.DataFrame(lines, columns=COLUMNS)
+    pairs = _pairs(rows, BASELINE if baseline is None else baseline)
+    return comparison_frame([(row, row_label(base, rows), contrast(row, base, end_to_end)) for row, base in pairs])
 
 
-def contrast(row: Any, base: Any, end_to_end: bool = False, *, may_pair: bool = True) -> Contrast:
-    own, theirs = record_of(row), record_of(base)
-    assert own.timing is not None and theirs.timing is not None
-    changes = _differences(theirs.host, own.host) + _changed(
-        {"timing method": (theirs.timing.method, own.timing.method)}
-    )
-    if paired := may_pair and latency.took_turns(own.timing, theirs.timing):
-        ratio = latency.paired_ratio(own.timing, theirs.timing, end_to_end)
+def comparison_frame(lines: Sequence[Line]) -> pd.DataFrame:
+    columns = [*IDENTITY, "baseline", *Contrast._fields]
+    return pd.DataFrame([(*row.id, baseline, *against) for row, baseline, against in lines], columns=columns)
+
+
+def contrast(row: Row, base: Row, end_to_end: bool = False, *, may_pair: bool = True) -> Contrast:
+    own, theirs = row.timing, base.timing
+    assert own is not None and theirs is not None
+    changes = _host_changes(base.host, row.host) + _changed({"timing method": (theirs.method, own.method)})
+    if paired := may_pair and latency.took_turns(own, theirs):
+        ratio = latency.paired_ratio(own, theirs, end_to_end)
     else:
-        # Each method has a yardstick of its own.
-        same_machine = (
-            len({(each.host.name, each.threads, each.timing.method) for each in (own, theirs) if each.timing}) == 1
-        )
-        slowdown = latency.machine_slowdown(own.timing, theirs.timing) if same_machine else 1
-        ratio = latency.unpaired_ratio(own.timing, theirs.timing, end_to_end, slowdown)
+        same_yardstick = (row.host.name, row.threads, own.method) == (base.host.name, base.threads, theirs.method)
+        slowdown = latency.machine_slowdown(own, theirs) if same_yardstick else 1
+        ratio = latency.unpaired_ratio(own, theirs, end_to_end, slowdown)
         if abs(slowdown - 1) > NOTABLE_SLOWDOWN:
             changes.append(f"the machine itself was {'slower' if slowdown > 1 else 'faster'}")
     speed = "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else TOO_CLOSE
-
-    difference, low, high, quality = math.nan, math.nan, math.nan, "not measured"
-    added: tuple[Any, ...] = ()
-    if own.accuracy and theirs.accuracy:
-        if own.accuracy.resamples.dataset_key != theirs.accuracy.resamples.dataset_key:
-            quality = "other data"
-        elif own.accuracy.resamples.ap is not None:
-            difference, low, high = bootstrap.difference(own.accuracy.resamples, theirs.accuracy.resamples)
-            quality = "better" if low > 0 else "worse" if high < 0 else TOO_CLOSE
-            added = _added_error(own.accuracy, theirs.accuracy)
-            quality = quality if abs(difference) > AP_TIE else TOO_CLOSE
-    return Contrast(*ratio, speed, paired, difference, low, high, quality, "; ".join(changes), *added)
+    quality = _in_accuracy(row.accuracy, base.accuracy) if row.accuracy and base.accuracy else {}
+    return Contrast(*ratio, speed, paired, differences="; ".join(changes), **quality)
 
 
-def _added_error(own: Accuracy, theirs: Accuracy) -> tuple[Any, ...]:
-    if not (own.errors and theirs.errors):
-        return ()
-    added = {kind: cost - theirs.errors.costs[kind] for kind, cost in own.errors.costs.items()}
-    kind = max(added, key=added.__getitem__)
-    return (kind, added[kind]) if added[kind] > AP_TIE else ()
+def _in_accuracy(own: Accuracy, theirs: Accuracy) -> dict[str, Any]:
+    if own.resamples.dataset_key != theirs.resamples.dataset_key:
+        return {"ap_verdict": "other data"}
+    if own.resamples.ap is None:
+        return {}
+    difference, low, high = bootstrap.difference(own.resamples, theirs.resamples)
+    fields: dict[str, Any] = {"ap_difference": difference, "ap_difference_low": low, "ap_difference_high": high}
+    is_sure = abs(difference) > AP_TIE and not low <= 0 <= high
+    fields["ap_verdict"] = TOO_CLOSE if not is_sure else "better" if low > 0 else "worse"
+    if own.errors and theirs.errors:
+        added = {kind: cost - theirs.errors.costs[kind] for kind, cost in own.errors.costs.items()}
+        if added[kind := max(added, key=added.__getitem__)] > AP_TIE:
+            fields |= {"added_error": kind, "added_error_ap50": added[kind]}
+    return fields
 
 
-def regressions(comparison: pd.DataFrame, tolerance: float = 0, ap_tolerance: float = 0) -> pd.DataFrame:
-    """The rows that are not measured anew, or are surely slower (by a fraction) or worse by more than is tolerated."""
-    lost = comparison.latency_verdict.isin(["failed", "unavailable", "missing", NOT_NEW])
-    lost |= comparison.ap_verdict.isin(["missing", "other data"])
-    worse = (comparison.ap_verdict == "worse") & (comparison.ap_difference_high < -ap_tolerance)
-    return comparison[lost | (comparison.ratio_low > 1 + tolerance) | worse]
+def more_images(row: Row, against: Contrast, bar: float = 0) -> float:
+    """How many more would take the interval clear of `bar`, if the difference is as measured.
+
+    The interval shrinks with the root of their number.
+    """
+    gap = against.ap_difference - bar
+    if not (row.accuracy and abs(gap) > AP_TIE):  # never called a difference, on however many
+        return math.nan
+    reach = abs((against.ap_difference_high if gap < 0 else against.ap_difference_low) - against.ap_difference)
+    return float(f"{max(10, row.accuracy.images * ((POWER * reach / gap) ** 2 - 1)):.2g}")
 
 
-def _as_frame(runs: Runs) -> pd.DataFrame:
-    return load(runs) if isinstance(runs, str | Path) else as_runs(runs)
+def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Any, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return dict(groups)
 
 
-def _pairs(runs: pd.DataFrame, baseline: Any) -> list[tuple[Any, Any]]:
-    if not isinstance(baseline, str):
-        if (baseline := as_row(baseline)).status != "ok":
-            raise InputError(f"The baseline row is {baseline.status}: {baseline.cause}")
-        return [(row, baseline) for row in runs.itertuples() if row.record != baseline.record]
-    axis = next((name for name in VARIANT if (runs[name] == baseline).any()), None)
-    if axis is None:
-        raise unknown("baseline", baseline, pd.unique(runs[VARIANT].to_numpy().ravel()))
-    return pairs_along(runs, axis, baseline)
-
-
-def pairs_along(runs: pd.DataFrame, axis: str, baseline: str) -> list[tuple[Any, Any]]:
+def pairs_along(rows: Sequence[Row], axis: str, baseline: str) -> list[tuple[Row, Row]]:
     """Each measured row with the one that has `baseline` in the column `axis`, all else being equal."""
-    rest = [name for name in IDENTITY if name != axis]
-    groups = [list(group.itertuples()) for _, group in runs[runs.status == "ok"].groupby(rest, sort=False)]
+    all_else: dict[str, Any] = {axis: None}
+    groups = grouped((row for row in rows if row.ok), lambda row: row.id._replace(**all_else))
     return [
         (row, base)
-        for group in groups
+        for group in groups.values()
         for base in group
         for row in group
         if getattr(base, axis) == baseline != getattr(row, axis)
     ]
 
 
-def plain_choices(runs: pd.DataFrame) -> dict[Any, Any]:
-    """By each other row's index, the same model in fp32 on ONNX Runtime: at the same thread count, or else the most."""
-    runs = runs[runs.status == "ok"]
-    plain = list(runs[(runs.runtime == BASELINE) & (runs.precision == FULL)].itertuples())
-    choices = {}
-    for row in runs.itertuples():
-        own = [base for base in plain if (base.model, base.host) == (row.model, row.host)]
-        if own and row.record not in (base.record for base in own):
-            choices[row.Index] = max(own, key=lambda base: (base.threads == row.threads, base.threads))
-    return choices
-
-
-def compare_models(before: Runs, after: Runs, old: str, new: str, end_to_end: bool = False) -> pd.DataFrame:
-    """The rows of the model `new` against those of `old`. Within one sweep they are paired."""
-    sides = []
-    for runs, name in ((_as_frame(before), old), (_as_frame(after), new)):
-        if name not in set(runs.model):
-            raise unknown("model", name, runs.model.unique())
-        sides.append(runs[runs.model == name].assign(model=new))
-    return _compare_runs(sides[0], sides[1], end_to_end=end_to_end, may_pair=True).assign(baseline=old)
-
-
-def _compare_runs(before: pd.DataFrame, after: pd.DataFrame, end_to_end: bool, may_pair: bool = False) -> pd.DataFrame:
-    # One host or thread count on each side is taken to correspond, even if it differs, and is listed as a difference.
-    keys = VARIANT + [
-        name for name in IDENTITY[len(VARIANT) :] if max(before[name].nunique(), after[name].nunique()) > 1
+def plain_choice(row: Row, rows: Sequence[Row]) -> Row | None:
+    """The same model in fp32 on ONNX Runtime, if that is another row: at the same thread count, or else the most."""
+    plain = [
+        each for each in rows if each.ok and (each.variant, each.arena) == ((row.model, BASELINE, FULL), row.arena)
     ]
-    if before.duplicated(keys).any() or after.duplicated(keys).any():
+    return None if (row.runtime, row.precision) == (BASELINE, FULL) else nearest_in_threads(row, plain)
+
+
+def nearest_in_threads(row: Row, others: Sequence[Row]) -> Row | None:
+    return max(others, key=lambda other: (other.threads == row.threads, other.threads), default=None)
+
+
+def named(rows: Sequence[Row], names: dict[str, Any]) -> list[Row]:
+    """The rows that have these parts of a `RowId`. None stands for any."""
+    for column, name in names.items():
+        by_name = grouped(rows, lambda row: str(getattr(row.id, column)))  # noqa: B023 - called at once
+        if name is not None and str(name) not in by_name:
+            raise unknown(column, str(name), by_name)
+        rows = rows if name is None else by_name[str(name)]
+    return list(rows)
+
+
+def _side(runs: Runs) -> list[Row]:
+    return load_rows([home_expanded(runs)])[0] if isinstance(runs, str | Path) else rows_of(runs)
+
+
+def _pairs(rows: list[Row], baseline: Any) -> list[tuple[Row, Row]]:
+    if not isinstance(baseline, str):
+        if not (base := record_of(baseline)).ok:
+            raise InputError(f"The baseline row is {base.status}: {base.cause}")
+        return [(row, base) for row in rows if row.record != base.record]
+    for axis in VARIANT:
+        if any(getattr(row, axis) == baseline for row in rows):
+            return pairs_along(rows, axis, baseline)
+    raise unknown("baseline", baseline, dict.fromkeys(name for row in rows for name in row.variant))
+
+
+def compare_named(before: list[Row], after: list[Row], old: str, new: str, end_to_end: bool) -> list[Line]:
+    """The rows that `new` names against those of `old`. Within one sweep they are paired."""
+    olds, news = _called(before, old), _called(after, new)
+    keys = _keys(olds, news)[1:]  # all but the model
+    if before is after and (shared := grouped(olds, _by(keys)).keys() & grouped(news, _by(keys))):
+        # The sweep asked both for every row, so one that is absent cannot be had, as a .pte on ONNX Runtime.
+        olds = [row for row in olds if _by(keys)(row) in shared]
+    return [(row, old, _with_changes(row, base, end_to_end, True)) for row, base in _matched(olds, news, keys)]
+
+
+def compare_runs(before: list[Row], after: list[Row], end_to_end: bool) -> list[Line]:
+    pairs = _matched(before, after, _keys(before, after))
+    return [(row, "before", _with_changes(row, base, end_to_end, False)) for row, base in pairs]
+
+
+def _called(rows: list[Row], name: str) -> list[Row]:
+    """`name` is a model, perhaps narrowed by other parts of a row's name, as in `best.onnx:openvino:int8`."""
+    model = max((row.model for row in rows if f"{name}:".startswith(f"{row.model}:")), key=len, default=name)
+    rows = named(rows, {"model": model})
+    for word in name.removeprefix(model).split(":")[1:]:
+        if word not in (known := dict.fromkeys(str(part) for row in rows for part in row.id[1:])):
+            raise unknown(f"row of {model}", word, known)
+        rows = [row for row in rows if word in map(str, row.id[1:])]
+    return rows
+
+
+def _keys(before: list[Row], after: list[Row]) -> list[str]:
+    """One host or thread count on each side is taken to correspond, even if it differs."""
+    varying = [name for name in IDENTITY if any(len(grouped(side, _by([name]))) > 1 for side in (before, after))]
+    return list(dict.fromkeys([*VARIANT, *varying]))
+
+
+def _by(keys: Sequence[str]) -> Callable[[Row], tuple[Any, ...]]:
+    return lambda row: tuple(getattr(row.id, key) for key in keys)
+
+
+def _matched(before: list[Row], after: list[Row], keys: list[str]) -> list[tuple[Row, Row | None]]:
+    """Each row with its counterpart before. One that is gone stands in for itself, as `missing`."""
+    old, new = ({_by(keys)(row): row for row in side} for side in (before, after))
+    if len(old) < len(before) or len(new) < len(after):
         raise InputError("One side holds the same row twice. Compare one results folder with one other.")
-    old, new = ({tuple(getattr(r, k) for k in keys): r for r in side.itertuples()} for side in (before, after))
     if not old.keys() & new.keys():
+        if len(before) == 1 and (len(after) == 1 or "model" not in keys):
+            return [(row, before[0]) for row in after]
         raise InputError(
-            f"The two sets of results have no {', '.join(keys)} in common. Name two models as --old and --new."
+            f"The two sides have no {', '.join(keys)} in common. "
+            "Name one row as --old, in the form MODEL:RUNTIME:PRECISION, and one or more as --new."
         )
-    lines = []
-    for key in old | new:
-        base, row = old.get(key), new.get(key)
-        line = RowId.of(row or base)._asdict() | {"baseline": "before", "paired": False, "differences": ""}
-        if base is None or base.status != "ok":
-            if row and row.status == "ok":
-                lines.append(line | {"latency_verdict": "new", "ap_verdict": "new"})
-        elif row is None or row.status != "ok":
-            lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], row.status if row else "missing"))
-        elif (reused := record_of(row).timing == record_of(base).timing) and (
-            record_of(row).accuracy == record_of(base).accuracy
-        ):
-            lines.append(line | dict.fromkeys(["latency_verdict", "ap_verdict"], NOT_NEW))
-        else:
-            line |= contrast(row, base, end_to_end, may_pair=may_pair)._asdict()
-            if reused:
-                line["latency_verdict"] = NOT_NEW
-            if pd.notna(base.ap) and pd.isna(row.ap):
-                line["ap_verdict"] = "missing"
-            changes = [str(line["differences"]), *_model_changes(record_of(base), record_of(row))]
-            changes += _changed({name: (getattr(base, name), getattr(row, name)) for name in ("threads", "data")})
-            lines.append(line | {"differences": "; ".join(filter(None, changes))})
-    return pd.DataFrame(lines, columns=COLUMNS)
+    pairs = [(new.get(key) or old[key].having(status="missing"), old.get(key)) for key in old | new]
+    return [(row, base) for row, base in pairs if row.ok or (base and base.ok)]
+
+
+def _with_changes(row: Row, base: Row | None, end_to_end: bool, may_pair: bool) -> Contrast:
+    if not (row.ok and base and base.ok):
+        outcome = "new" if row.ok else row.status
+        return Contrast(latency_verdict=outcome, ap_verdict=outcome)
+    if (row.timing, row.accuracy) == (base.timing, base.accuracy):
+        return Contrast(latency_verdict=NOT_NEW, ap_verdict=NOT_NEW)
+    against = contrast(row, base, end_to_end, may_pair=may_pair)
+    changes = [against.differences, *_model_changes(base, row)]
+    changes += _changed({name: (getattr(base, name), getattr(row, name)) for name in [*VARIANT[1:], "threads", "data"]})
+    return against._replace(
+        latency_verdict=NOT_NEW if row.timing == base.timing else against.latency_verdict,
+        ap_verdict="missing" if base.scored and not row.scored else against.ap_verdict,
+        differences="; ".join(filter(None, changes)),
+    )
 
 
 def _model_changes(before: Row, after: Row) -> list[str]:
@@ -212,14 +250,12 @@ def _model_changes(before: Row, after: Row) -> list[str]:
     changes = ["the model file"] if before.artifact.sha256 != after.artifact.sha256 else []
     changes += ["the manifest's classes"] if old.pop("classes") != new.pop("classes") else []
     changes += [f"the manifest's {name} {old[name]} -> {new[name]}" for name in old if old[name] != new[name]]
-    if before.accuracy and after.accuracy and before.accuracy.data == after.accuracy.data:
-        changes += ["the photos or their labels"] * (
-            before.accuracy.resamples.dataset_key != after.accuracy.resamples.dataset_key
-        )
+    if before.data == after.data and before.dataset_key != after.dataset_key:
+        changes.append("the photos or their labels")
     return changes
 
 
-def _differences(before: Host, after: Host) -> list[str]:
+def _host_changes(before: Host, after: Host) -> list[str]:
     old, new = (
         {"host": host.name, "CPU": host.cpu.name, "CPU features": " ".join(host.cpu.features)}
         | host.model_dump(include={"cores", "memory_gb", "system"})

@@ -1,6 +1,5 @@
-"""What the verdict and the report go by. A results folder keeps these beside its records."""
+"""The user's limits, and the report's other options."""
 
-import json
 import math
 import os
 from pathlib import Path
@@ -10,7 +9,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import InputError
-from workbench.device.system.storage import read_checked, write_text
 
 TARGETS = ("min_precision", "min_recall")  # the limits that choose thresholds, and no row
 
@@ -66,13 +64,20 @@ class Limits(Options):
     def _together(self) -> Self:
         if self.min_precision and self.min_recall:
             raise InputError("One threshold sets both precision and recall. Give min_precision or min_recall.")
-        vars(self)["end_to_end"] |= self.min_fps is not None  # without marking it as given
+        if self.min_fps and not self.end_to_end:
+            self.end_to_end = True
+            self.model_fields_set.remove("end_to_end")  # Nobody chose it, so it goes when min_fps is lifted.
         return self
 
     @property
     def limits(self) -> dict[str, Any]:
-        """Those that were given, as arguments for `wb.recommend`."""
+        """Those that were given."""
         return self.model_dump(include=set(Limits.model_fields), exclude_unset=True, exclude_defaults=True)
+
+    @property
+    def limits_in_full(self) -> dict[str, Any]:
+        """With None for the rest, so that as arguments they replace all of a folder's."""
+        return dict.fromkeys(Limits.model_fields) | self.limits
 
 
 class Limit(NamedTuple):
@@ -102,6 +107,11 @@ class Limit(NamedTuple):
         """Whether it lies inside the row's interval."""
         bounds = self.bounds(row)
         return bool(bounds) and bounds[0] < self.value < bounds[1]
+
+    @property
+    def line(self) -> float:
+        """Where it lies on an axis of `column`."""
+        return self._in_unit(self.value)
 
     @property
     def on_speed(self) -> bool:
@@ -139,21 +149,10 @@ class ReportOptions(Limits):
 
     def overridden(self, options: dict[str, Any]) -> dict[str, Any]:
         """What was given, under `options`. A target for the thresholds replaces one of either kind."""
-        replaced = TARGETS if options.keys() & TARGETS else ()
+        replaced = TARGETS if any(options.get(name) not in (None, "none") for name in TARGETS) else ()
         return {name: value for name, value in self.given.items() if name not in replaced} | options
 
     @property
     def given(self) -> dict[str, Any]:
         """The limits and the report's other options, without those that were left to their defaults."""
         return self.model_dump(include=set(ReportOptions.model_fields), exclude_unset=True, exclude_defaults=True)
-
-
-def save_options(folder: Path, options: ReportOptions) -> None:
-    write_text(folder / "options.json", json.dumps(options.given))
-
-
-def stored_options(folder: Path) -> ReportOptions:
-    path = folder / "options.json"
-    if (options := read_checked(ReportOptions, path)) is None and path.exists():
-        raise InputError(f"{path} is damaged, so the sweep's limits are lost. Run the sweep again, or delete it.")
-    return options or ReportOptions.model_validate({})

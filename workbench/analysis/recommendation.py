@@ -1,44 +1,34 @@
-"""`wb.recommend`: which row to ship, and how sure that is."""
+"""`wb.recommend`: the verdict, with its rows as pandas objects."""
 
-import html
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.frame import as_runs, dataset_keys, deciding
+from workbench.analysis.comparison import Contrast, more_images
+from workbench.analysis.frame import as_frame, limits_for, rows_of
 from workbench.analysis.options import Limits
-from workbench.analysis.rule import Contest
-from workbench.analysis.verdict_text import Wording, nothing_fits
-from workbench.analysis.wording import counted, listing
-from workbench.device.system.errors import InputError
-from workbench.device.system.validation import documented_by, validated
+from workbench.analysis.verdict import Verdict, judge
+from workbench.device.schema.row import Row
+from workbench.device.system.validation import documented_by
 
 
 @dataclass(frozen=True)
 class Recommendation:
     best: pd.Series | None  # None if nothing fits
-    rivals: pd.DataFrame  # the rows whose gap to it could be noise, with their differences and `more_images`
     nearest: pd.Series | None  # what misses the limits by least, if nothing fits
-    sentences: list[str]
-    runner_up: pd.Series | None = None
-    says_ship: bool = False  # whether the evidence bears shipping `best`
-    ap_tolerance: float | None = None  # as it was applied
-
-    @property
-    def more_images(self) -> int | None:
-        """About how many more images would settle the AP of the best row against all its rivals."""
-        needed = self.rivals.more_images.dropna() if len(self.rivals) else []
-        return int(max(needed)) if len(needed) else None
+    runner_up: pd.Series | None
+    rivals: pd.DataFrame  # the rows whose gap to the best could be noise, with their differences and `more_images`
+    more_images: int | None  # about how many would settle the AP of the best row against all its rivals
+    says_ship: bool
+    _verdict: Verdict
 
     def __repr__(self) -> str:
-        return " ".join(self.sentences)
+        return str(self._verdict)
 
     def _repr_html_(self) -> str:
-        first, *rest = map(html.escape, self.sentences)
-        paragraphs = f"<p><strong>{first}</strong></p>\n<p>{' '.join(rest)}</p>"
-        look = "verdict" if self.says_ship else "verdict doubted"
-        return f'<div class="{look} tex2jax_ignore mathjax_ignore">{paragraphs}</div>'
+        return self._verdict.as_html()
 
 
 @documented_by(Limits)
@@ -46,31 +36,24 @@ def recommend(runs: pd.DataFrame, **limits: Any) -> Recommendation:
     """Of the rows within the limits, the fastest whose AP is within `ap_tolerance` of the highest.
 
     With `min_ap` alone, or without any AP, it is the fastest. A `stale` row is never recommended.
+    The limits are those of the rows' folder. An argument replaces one, and None lifts it.
     """
-    chosen = validated(Limits, limits)
-    runs = deciding(as_runs(runs)).query("status == 'ok'").reset_index(drop=True)
-    if runs.empty:
-        return Recommendation(None, runs, None, ["No row was measured, so there is nothing to recommend."])
-    if (stale := runs.stale.astype(bool)).all():
-        sentence = "Every row is out of date, because its model has changed since. Run the sweep again."
-        return Recommendation(None, runs.iloc[:0], None, [sentence])
-    if runs[~stale].host.nunique() > 1:
-        raise InputError(f"These rows come from several hosts. Pick one of {runs.host.unique().tolist()} first.")
-    if dataset_keys(runs[~stale]).nunique() > 1:
-        raise InputError(
-            "These rows were scored on different data, or with different `max_detections`, "
-            "so their APs cannot be ranked. Pick one."
-        )
-    contest = Contest(runs[~stale], chosen)
-    counts = {"out of date": int(stale.sum()), "without an AP": int((~stale).sum()) - len(contest.runs)}
-    left_out = listing(f"{counted(count, 'row')} {kind}" for kind, count in counts.items() if count)
-    last = [f"Left out: {left_out}."] if left_out else []
-    if contest.fitting.empty:
-        return Recommendation(
-            None, contest.fitting, nearest := contest.nearest(), nothing_fits(contest, nearest) + last
-        )
-    best = contest.pick(contest.fitting)
-    rivals, others, wording = contest.rivals(best), contest.fitting.drop(index=best.name), Wording(contest, best)
-    runner_up = others.loc[rivals.index[0]] if len(rivals) else contest.pick(others) if len(others) else None
-    sentences = wording.sentences() + last
-    return Recommendation(best, rivals, None, sentences, runner_up, wording.says_ship, contest.tolerance)
+    rows, table = rows_of(runs), as_frame(runs).reset_index(drop=True)
+    verdict = judge(rows, limits_for(runs, limits))
+
+    def line(row: Row | None) -> Any:
+        """The caller's own, with any columns that they have added."""
+        return next((table.iloc[place] for place, each in enumerate(rows) if each is row), None)
+
+    contest, best = verdict.contest, verdict.best
+    rivals, others = (contest.rivals(), [row for row, _ in contest.others]) if contest else ([], [])
+    runner_up = rivals[0][0] if rivals else contest.pick(others) if contest and others else None
+    lines = [
+        (*line(row), *against, doubt, more_images(row, against) if doubt == "AP" else math.nan)
+        for row, against, doubt in rivals
+    ]
+    columns = [*table, *Contrast._fields, "doubt", "more_images"]
+    doubted = pd.DataFrame(lines, [line(row).name for row, _, _ in rivals], columns)
+    needed = int(doubted.more_images.max()) if doubted.more_images.notna().any() else None
+    nearest = None if best else verdict.subject
+    return Recommendation(line(best), line(nearest), line(runner_up), doubted, needed, verdict.says_ship, verdict)

@@ -4,11 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
+from workbench.device.schema import latency
 from workbench.device.schema.artifact import last_seen
 from workbench.device.schema.format import ONNX
+from workbench.device.schema.latency import Estimate
 from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.precision import FULL, PRECISIONS
-from workbench.device.schema.row import FROM_FILE, Row
+from workbench.device.schema.row import FROM_FILE, UNKNOWN, Row
 from workbench.models.origin import changed_file
 from workbench.runtimes import RUNTIMES
 from workbench.scoring import bootstrap
@@ -28,12 +32,16 @@ def with_standing(rows: Sequence[Row]) -> list[Row]:
     return [_standing(row, by_model[row.model], by_folder[row.model, row.folder]) for row in rows]
 
 
+def ap_interval(record: Row) -> Estimate:
+    return Estimate(record.ap, *bootstrap.interval(record.accuracy.resamples)) if record.accuracy else UNKNOWN
+
+
 def _standing(record: Row, kin: Sequence[Row], neighbours: Sequence[Row]) -> Row:
     """`kin` have its name. Its `neighbours` are also in its folder: another folder may mean another model by it."""
     seen = last_seen(record.artifact) if record.artifact else None
-    file = seen if seen and seen.is_intact() else None
+    record = record.having(file=seen if seen and seen.is_intact() else None, ap_interval=ap_interval(record))
     if record.status != "ok":
-        return record.having(file=file, remarks=record.notices)
+        return record.having(remarks=record.notices)
     parts = (record, record.artifact, record.timing, record.accuracy)
     notices = [notice for part in parts if part for notice in part.notices]
     if outdated_by := _outdated_by(record, neighbours):
@@ -42,10 +50,8 @@ def _standing(record: Row, kin: Sequence[Row], neighbours: Sequence[Row]) -> Row
     if record.accuracy and precision.varies_by_cpu and record.scored_on not in (None, record.host.cpu):
         text = f"Its AP was measured on another kind of CPU, and may differ on this one in {precision.name}."
         notices.append(Notice(Kind.UNSURE_AP, text))
-    loss, doubt = _loss(record, kin) if precision.reduced else (None, None)
-    return record.having(
-        file=file, stale=bool(outdated_by), ap_loss=loss, remarks=[*notices, doubt] if doubt else notices
-    )
+    loss, doubts = _loss(record, kin) if precision.reduced else (None, [])
+    return record.having(stale=bool(outdated_by), ap_loss=loss, remarks=notices + doubts)
 
 
 def _outdated_by(record: Row, neighbours: Sequence[Row]) -> str | None:
@@ -71,9 +77,9 @@ def _origin(record: Row) -> tuple[tuple[object, ...], str]:
     return (suffix, notes.get("recipe"), notes.get("weights", record.precision)), record.artifact.sha256
 
 
-def _loss(record: Row, kin: Sequence[Row]) -> tuple[tuple[float, float, float] | None, Notice | None]:
+def _loss(record: Row, kin: Sequence[Row]) -> tuple[tuple[float, float, float] | None, list[Notice]]:
     if not (record.accuracy and record.artifact):
-        return None, Notice(Kind.UNSURE_AP, f"The accuracy of {record.precision} is untested.")
+        return None, [Notice(Kind.UNSURE_AP, f"The accuracy of {record.precision} is untested.")]
     own = record.accuracy.resamples
     twins = [
         other.accuracy.resamples
@@ -82,14 +88,39 @@ def _loss(record: Row, kin: Sequence[Row]) -> tuple[tuple[float, float, float] |
         if other.accuracy and other.accuracy.resamples.dataset_key == own.dataset_key
     ]
     if not twins:
-        return None, Notice(Kind.OTHER, f"No {FULL} row of this model shows how much AP {record.precision} has cost.")
+        text = f"No {FULL} row of this model shows how much AP {record.precision} has cost."
+        return None, [] if record.search else [Notice(Kind.OTHER, text)]  # A search makes only the rows that can win.
+    doubts = []
     points, low, high = loss = bootstrap.difference(twins[0], own)
     if points > max(COLLAPSE_POINTS, COLLAPSE_SHARE * (twins[0].ap or 0)):
         text = f"AP collapsed in {record.precision}: {own.ap:.1f} against {twins[0].ap:.1f} in float."
         if PRECISIONS[record.precision].calibrated:
             text += " Calibration is a likely cause: give `calibration` photos as varied as the scored ones."
-        return loss, Notice(Kind.COLLAPSED, text)
+        doubts.append(Notice(Kind.COLLAPSED, text))
     if low > (budget := record.artifact.manifest.export.get("max_ap_loss", math.inf)):
         text = f"It loses {points:.1f} AP ({low:.1f} to {high:.1f}), surely more than max_ap_loss of {budget:g}."
-        return loss, Notice(Kind.OVER_BUDGET, text)
-    return loss, None
+        doubts.append(Notice(Kind.OVER_BUDGET, text))
+    return loss, doubts
+
+
+def rows_by_remark(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Each thing once. Doubts about each row's latency that have one cause give way to that cause."""
+    cause, affected = _machine_moved(rows), defaultdict(list)
+    for row in rows:
+        explained = latency.doubts(row.timing.processes) if cause and row.timing else []
+        for text in dict.fromkeys(cause if notice in explained else notice.text for notice in row.remarks):
+            affected[text].append(row)
+    return dict(affected)
+
+
+def _machine_moved(rows: Sequence[Row]) -> str:
+    """Empty unless every row's latency moved, and their ratios did not."""
+    timings = [row.timing for row in rows if row.ok and row.timing]
+    if len(timings) < 2 or not all(latency.took_turns(timing, timings[0]) for timing in timings):
+        return ""
+    by_process = [np.median(latency.samples(timing.processes), axis=(1, 2)) for timing in timings]
+    moved = min(medians.max() / medians.min() - 1 for medians in by_process)
+    ratios_hold = all(latency.paired_ratio(timing, timings[0]).relative_error <= latency.WIDE for timing in timings)
+    if moved > latency.DRIFT and ratios_hold:
+        return f"This machine's speed moved by {moved:.0%} during the run. The ratios hold."
+    return ""

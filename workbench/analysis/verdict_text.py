@@ -1,83 +1,96 @@
 """The verdict in words: what to ship, what that gains and costs, and the one doubt that matters most."""
 
-from collections.abc import Iterator
-
-import pandas as pd
+import math
+from collections.abc import Iterator, Sequence
 
 from workbench.analysis import class_thresholds
-from workbench.analysis.breakdown import lacking_classes, on_smoke_set
-from workbench.analysis.budget import Limit, latency_columns
-from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, Contrast, contrast, plain_choices
-from workbench.analysis.frame import notices_of, record_of
+from workbench.analysis.breakdown import lacking_classes
+from workbench.analysis.comparison import AP_TIE, TOO_CLOSE, Contrast, contrast, plain_choice
+from workbench.analysis.folder import notes_of
+from workbench.analysis.options import Limit
 from workbench.analysis.rule import Contest
 from workbench.analysis.wording import counted, listing, rounded, row_label, told_apart
 from workbench.device.schema import latency
 from workbench.device.schema.notice import Kind
+from workbench.device.schema.row import Row
 
-TOO_NOISY = (
-    0.25  # Half a latency's interval, as a share of it. Less is too much only where it could change the verdict.
-)
+TOO_NOISY = 0.25  # half a latency's interval, as a share of it. Less counts only where it could change the verdict
+OTHER_SIZE = 1.5  # times the area: a photo that differs from every scored one by more has objects of another scale
 QUIETER = "Raise --time-budget, or run it with a new --out on a quiet machine."
 PLAIN = "the same model in fp32 on ONNX Runtime"
 
 
 class Wording:
-    def __init__(self, contest: Contest, best: pd.Series) -> None:
-        self.contest, self.best = contest, best
-        self.accuracy = record_of(best).accuracy if contest.scored else None
-        self.challengers = contest.challengers(best)
-        self.objections = list(self._objections())
+    """For a contest that has a winner."""
 
-    @property
-    def says_ship(self) -> bool:
-        return self.accuracy is not None and not on_smoke_set(self.accuracy) and not self.objections
+    def __init__(self, contest: Contest, best: Row) -> None:
+        self.contest, self.best, self.end_to_end = contest, best, contest.chosen.end_to_end
+        self.accuracy = best.accuracy if contest.scored else None
+        self.challengers = contest.challengers()
+        self.objections = list(self._objections())
+        self.says_ship = self.accuracy is not None and not self.accuracy.smoke_set and not self.objections
 
     def sentences(self) -> list[str]:
-        doubt = None if self.objections else next(self._doubts(), None)
-        gains = [self._figures(), self._against_plain(), self._threshold(), lacking(self.best)]
-        return list(
-            filter(None, [*self.objections, self._choice(), *gains, doubt, self._flattery(), self._cannot_choose()])
-        )
+        sentences = [*self.objections, self._choice(), self._figures(), self._other_photos()]
+        sentences += [earlier_timing(self.best, self.contest.rows), self._against_plain(), self._threshold()]
+        sentences += [lacking(self.best), self._near_miss(), "" if self.objections else next(self._doubts(), "")]
+        return list(filter(None, [*sentences, self._flattery(), self._cannot_choose()]))
 
     def _objections(self) -> Iterator[str]:
         """What bars a "Ship", each with what to do."""
-        if barring := [notice.text for notice in notices_of(self.best) if notice.bars_shipping]:
-            yield f"The AP is in doubt. {barring[0]}"
-        value, low, high = self.best[list(latency_columns(self.contest.end_to_end))]
+        if self.best.ap_doubt:
+            yield f"The AP is in doubt. {self.best.ap_doubt}"
         near_limit = any(limit.on_speed and limit.is_near(self.best) for limit in self.contest.limits)
         lowest_ratio = self.challengers["faster"][1].ratio_low if "faster" in self.challengers else 1
         allowed = latency.WIDE if near_limit or lowest_ratio < 1 - latency.WIDE else TOO_NOISY
-        if (high - low) / 2 / value > allowed:
+        if self.best.time(self.end_to_end).relative_error > allowed:
             yield f"The timing is too noisy to decide. {QUIETER}"
 
     def _choice(self) -> str:
         contest, name = self.contest, self._name(self.best)
-        pool = f"with {listing(map(str, contest.limits))}" if contest.limits else "measured"
+        pool = f"with {demands(contest)}" if demands(contest) else "measured"
         merit = "" if contest.by_speed else f" within {contest.tolerance:g} AP of the most accurate"
         rule = f"of {len(contest.fitting)} rows {pool}, it is the fastest{merit}"
         if len(contest.fitting) == 1:
             rule = f"it is the only row {pool}"
         if self.accuracy is None:
             return f"{name} leads on speed alone: {rule}."
-        if on_smoke_set(self.accuracy):
+        if self.accuracy.smoke_set:
             return f"{name} leads the smoke test: {rule}."
         return f"Ship {name}: {rule}." if self.says_ship else f"So far, {name} leads: {rule}."
 
     def _figures(self) -> str:
-        row, end_to_end = self.best, self.contest.end_to_end
-        value, low, high = (rounded(row[column]) for column in latency_columns(end_to_end))
-        speed = f"It takes {value} ms{' end to end' if end_to_end else ''} (95% interval {low}–{high})"
+        row = self.best
+        value, low, high = map(rounded, row.time(self.end_to_end))
+        speed = f"It takes {value} ms{' end to end' if self.end_to_end else ''} (95% interval {low}–{high})"
         speed += f", or {rounded(1000 / row.end_to_end_ms)} frames a second"
-        speed += "" if end_to_end else " with pre- and post-processing"
+        speed += "" if self.end_to_end else " with pre- and post-processing"
         if self.accuracy is None:
             return f"{speed}."
-        return f"{speed}, and scores {row.ap:.1f} AP ({row.ap_low:.1f}–{row.ap_high:.1f}) on {row.data}."
+        return (
+            f"{speed}, and scores {row.ap:.1f} AP ({row.ap_interval.low:.1f}–{row.ap_interval.high:.1f}) on {row.data}."
+        )
+
+    def _other_photos(self) -> str:
+        """A speed and an AP may come from photos of different sizes, when bench.py has timed the row."""
+        if not (self.accuracy and self.best.timing):
+            return ""
+        timed, scored = self.best.timing.photo_size, self.accuracy.photo_sizes
+        if not (timed and scored):
+            by_hand = self.best.scored_on and not self.best.on_device
+            return "It may have been timed on a photo of another size, where its AP is unknown." if by_hand else ""
+        smallest, median, largest = scored
+        if math.prod(smallest) / OTHER_SIZE <= math.prod(timed) <= math.prod(largest) * OTHER_SIZE:
+            return ""
+        return (
+            f"That speed is on a photo of {timed[0]} × {timed[1]} px, where its AP is unknown: the scored ones are "
+            f"about {median[0]} × {median[1]}. Score photos of that size, or give bench.py a scored one as --photo."
+        )
 
     def _against_plain(self) -> str:
-        plain = plain_choices(self.contest.runs).get(self.best.name)
-        if plain is None:
+        if not (plain := plain_choice(self.best, self.contest.rows)):
             return ""
-        against = contrast(self.best, plain, self.contest.end_to_end)
+        against = contrast(self.best, plain, self.end_to_end)
         ratio = against.latency_ratio
         speed = f"{1 / ratio:.2f} times as fast as" if ratio < 1 else f"{ratio:.2f} times as slow as"
         speed = "about as fast as" if against.latency_verdict == TOO_CLOSE else speed
@@ -88,70 +101,101 @@ class Wording:
         return f"That is {speed} {PLAIN}, and {_ap_gap(against)}."
 
     def _threshold(self) -> str:
-        if not (threshold := self.accuracy and self.accuracy.threshold):
+        if not (self.accuracy and (best := self.accuracy.threshold)):
             return ""
-        if (target := self.contest.target) and self.accuracy and self.accuracy.class_curves:
+        if (target := class_thresholds.Target.of(self.contest.chosen)) and self.accuracy.class_curves:
             doubts = class_thresholds.doubts(class_thresholds.class_thresholds(self.accuracy, target), most=2)
             return f"Each class gets its own threshold, for {target}{f': {doubts}' if doubts else '.'}"
-        rough = ", a rough guess from so few photos" if threshold.doubt else ""
-        return f"Use a threshold of {threshold.value:.7g} (F1 {threshold.f1:.2f}){rough}."
+        figures = f"precision {best.precision:.2f}, recall {best.recall:.2f}, F1 {best.f1:.2f}"
+        rough = ", a rough guess from so few photos" if best.doubt else ""
+        return f"Use a threshold of {best.value:.7g} ({figures}){rough}."
+
+    def _near_miss(self) -> str:
+        if not (row := self.contest.near_miss()):
+            return ""
+        against = self.contest.against_best(row)
+        gain = f" is {against.ap_difference:.1f} AP more accurate and" if against.ap_verdict == "better" else ""
+        return f"{self._name(row)}{gain} would win, but narrowly misses, with {shortfalls(row, self.contest.limits)}."
 
     def _doubts(self) -> Iterator[str]:
         """Those that matter most come first."""
-        contest, best, record = self.contest, self.best, record_of(self.best)
-        for limit in contest.limits:
-            if limit.is_near(best):
-                yield f"It may not have {limit}: with {figure(limit, best)}, that is a near miss."
-        if contest.end_to_end and record.scored_on and not record.on_device and "--photo" not in record.command:
-            yield "It was timed on a small drawing: give bench.py a --photo."
-        yield from (notice.text for notice in notices_of(best, Kind.OVER_BUDGET, Kind.UNSURE_AP))
-        for row in contest.near_misses()[:1]:
-            figures = listing(f"{limit.what} of {figure(limit, row)}" for limit in contest.missed(row))
-            yield f"{self._name(row)} would win, and is a near miss, with {figures}."
+        for limit in self.contest.limits:
+            if limit.is_near(self.best):
+                yield f"It may not have {limit}: with {_figure(limit, self.best)}, that is a near miss."
+        yield from self.best.remarks_on(Kind.UNSURE_AP)
         for way, (row, against) in self.challengers.items():
-            yield f"{self._name(row)} might be better: {self._challenge(way, against)}"
-        yield from (notice.text for notice in notices_of(best, Kind.UNSURE_TIMING, Kind.SLOW, Kind.OTHER))
-
-    def _challenge(self, way: str, against: Contrast) -> str:
-        time = f"takes {against.latency_ratio:.2f} times as long"
-        if way == "faster":
-            return f"it {time} ({against.ratio_low:.2f} to {against.ratio_high:.2f}), which is too close to call."
-        reach = "may be within" if way == "cheaper" else "may be ahead by more than"
-        return f"it {time}, is {_ap_gap(against)}, and {reach} the tolerance. More photos would tell."
+            yield f"{self._name(row)} {_challenge(way, against)}"
+        yield from self.best.remarks_on(Kind.UNSURE_TIMING, Kind.SLOW, Kind.OTHER)
 
     def _flattery(self) -> str:
-        if not (search := record_of(self.best).search) or search.flattery < AP_TIE:
+        if not (search := self.best.search) or search.flattery < AP_TIE:
             return ""
-        return (
-            f"Choosing among {len(search.tried)} sizes on these photos flatters its AP by about {search.flattery:.1f}."
-        )
+        sizes = len(search.tried)
+        return f"Choosing among {sizes} sizes on these photos flatters its AP by about {search.flattery:.1f}."
 
     def _cannot_choose(self) -> str:
         if self.accuracy is None:
-            why = "the weights are untrained" if (self.contest.runs.weights == "untrained").all() else "it has no AP"
+            why = "the weights are untrained" if all(row.untrained for row in self.contest.rows) else "it has no AP"
             return f"Accuracy is untested, because {why}: this cannot choose a model."
-        return "The smoke set cannot choose a model: give your own photos as --data." * on_smoke_set(self.accuracy)
+        if self.accuracy.smoke_set:
+            return "The smoke set cannot choose a model: give your own photos as --data."
+        return ""
 
-    def _name(self, row: pd.Series) -> str:
-        return row_label(row, self.contest.runs)
+    def _name(self, row: Row) -> str:
+        return row_label(row, self.contest.rows)
 
 
-def nothing_fits(contest: Contest, nearest: pd.Series) -> list[str]:
+def nothing_fits(contest: Contest, nearest: Row) -> list[str]:
     missed = contest.missed(nearest)
-    shortfalls = [
-        f"{limit.what} of {figure(limit, nearest)}" if pd.notna(nearest[limit.column]) else "no AP" for limit in missed
-    ]
-    near = " That is a near miss." if all(limit.is_near(nearest) for limit in missed) else ""
+    near = " That is a near miss." if missed and all(limit.is_near(nearest) for limit in missed) else ""
     sentences = [
-        f"Nothing fits: no row has {listing(map(str, contest.limits))}.",
-        f"The nearest is {row_label(nearest, contest.runs)}, with {listing(shortfalls)}.{near}",
-        *(f"Its AP is in doubt. {notice.text}" for notice in notices_of(nearest) if notice.bars_shipping),
+        f"Nothing fits: no row has {demands(contest)}.",
+        f"The nearest is {row_label(nearest, contest.rows)}, with {shortfalls(nearest, contest.limits)}.{near}",
+        earlier_timing(nearest, contest.rows),
+        nearest.ap_doubt and f"Its AP is in doubt. {nearest.ap_doubt}",
         lacking(nearest),
     ]
     return list(filter(None, sentences))
 
 
-def figure(limit: Limit, row: pd.Series) -> str:
+def demands(contest: Contest) -> str:
+    """The limits, and int8's budget where a row is over it."""
+    budget = ["a loss within max_ap_loss"] if any(row.remarks_on(Kind.OVER_BUDGET) for row in contest.rows) else []
+    return listing([*map(str, contest.limits), *budget])
+
+
+def shortfalls(row: Row, limits: Sequence[Limit]) -> str:
+    """The row's figures that do not fit."""
+    missed = [limit for limit in limits if limit.miss(row)]
+    figures = ["no AP" if math.isnan(each.measured(row)) else f"{each.what} of {_figure(each, row)}" for each in missed]
+    if row.ap_loss and row.remarks_on(Kind.OVER_BUDGET):
+        figures.append(f"a loss of {row.ap_loss[0]:.1f} AP in {row.precision}, surely more than max_ap_loss")
+    return listing(figures)
+
+
+def earlier_timing(subject: Row, rows: Sequence[Row]) -> str:
+    """Says when timings were taken that their folder's last run only reused."""
+    began = {folder: notes_of(folder).began for folder in {row.folder for row in rows} if folder}
+    earlier = [row for row in rows if row.folder and row.timed_at < began[row.folder]]
+    if any(row is subject for row in earlier):
+        return f"Its timing is from an earlier run, taken on {_moment(subject.timed_at)}."
+    if earlier:
+        oldest = _moment(min(row.timed_at for row in earlier))
+        return f"The timing of {counted(len(earlier), 'other row')} is from an earlier run, taken on {oldest}."
+    return ""
+
+
+def lacking(row: Row) -> str:
+    names, cost = lacking_classes(row)
+    classes = counted(len(names), "class", "classes")
+    return f"The model lacks {classes} of the data ({listing(names, 3)}), which costs {cost:.1f} AP." if names else ""
+
+
+def _moment(iso: str) -> str:
+    return f"{iso[:16].replace('T', ' at ')} UTC"
+
+
+def _figure(limit: Limit, row: Row) -> str:
     """The row's own value, with enough digits to show its side of the limit."""
     text = f"{told_apart(limit.measured(row), limit.value)}{limit.unit}"
     if not limit.is_near(row):
@@ -159,13 +203,20 @@ def figure(limit: Limit, row: pd.Series) -> str:
     return f"{text} ({'–'.join(told_apart(bound, limit.value) for bound in limit.bounds(row))})"
 
 
-def lacking(row: pd.Series) -> str:
-    names, cost = lacking_classes(accuracy) if (accuracy := record_of(row).accuracy) else ([], 0)
-    classes = counted(len(names), "class", "classes")
-    return f"The model lacks {classes} of the data ({listing(names, 3)}), which costs {cost:.1f} AP." if names else ""
+def _challenge(way: str, against: Contrast) -> str:
+    time = f"takes {against.latency_ratio:.2f} times as long"
+    if way == "faster":
+        standing = "scores the same" if against.ap_verdict == TOO_CLOSE else "would do too"
+        interval = f"{against.ratio_low:.2f} to {against.ratio_high:.2f} times as long"
+        return f"{standing}, and the timing cannot tell which is faster ({interval})."
+    reach = "may be within" if way == "cheaper" else "may be ahead by more than"
+    return f"might be better: it {time}, is {_ap_gap(against)}, and {reach} the tolerance. More photos would tell."
 
 
 def _ap_gap(against: Contrast) -> str:
-    low, high = against.ap_difference_low, against.ap_difference_high
-    side = "more" if against.ap_difference > 0 else "less"
-    return f"{abs(against.ap_difference):.1f} AP {side} accurate ({low:+z.1f} to {high:+z.1f})"
+    interval = f"{against.ap_difference_low:+z.1f} to {against.ap_difference_high:+z.1f}"
+    if against.ap_verdict == TOO_CLOSE:
+        return f"as accurate as far as these photos tell ({interval} AP)"
+    return (
+        f"{abs(against.ap_difference):.1f} AP {'more' if against.ap_difference > 0 else 'less'} accurate ({interval})"
+    )

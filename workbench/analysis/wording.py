@@ -1,13 +1,12 @@
 """Rows and numbers as they read in a sentence."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import IDENTITY, VARIANT, Row, RowId
 
 
 def rounded(value: float) -> str:
@@ -34,31 +33,36 @@ def listing(items: Iterable[str], most: int = 8) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def row_label(row: Any, among: pd.DataFrame) -> str:
-    """Names only what tells the row from the others."""
-    details = []
-    if row.precision != FULL or among.precision.nunique() > 1:
-        details.append(row.precision)
-    if among.threads.nunique() > 1:
-        details.append(counted(row.threads, "thread"))
-    if among.host.nunique() > 1:
-        details.append(row.host)
-    if "record" in among:
-        # A record's file is named after its row, so a namesake lies in another folder.
-        namesakes = {record for record in among.record if record and record.endswith(Path(row.record).name)}
-        if len(namesakes) > 1 and row.record in namesakes:
-            details.append(folder_labels(namesakes)[row.record])
-    name = " on ".join(filter(None, [row.model, row.runtime]))
+def row_label(row: Any, among: Sequence[Any]) -> str:
+    """Names only what tells the row from the others. Each is a `Row`, or a line with the columns of its `RowId`."""
+    own, *others = (each.id if isinstance(each, Row) else RowId.of(each) for each in (row, *among))
+    varying = [name for name in IDENTITY if len({getattr(other, name) for other in others}) > 1]
+    details = [own.precision] if own.precision != FULL or "precision" in varying else []
+    details += [detail(name, getattr(own, name)) for name in varying if name not in VARIANT]
+    namesakes = {_folder(each) for each, other in zip(among, others, strict=True) if other == own}
+    if len(namesakes) > 1 and _folder(row) in namesakes:
+        details.append(folder_labels(namesakes)[_folder(row)])
+    name = " on ".join(filter(None, [own.model, own.runtime]))
     return f"{name} ({', '.join(details)})" if details else name
 
 
-def folder_labels(records: Iterable[str]) -> dict[str, str]:
-    """For each record's path, as much of the end of its results folder as tells the folders apart."""
-    folders = {record: Path(record).parents[1].parts for record in records}
-    distinct, depth = set(folders.values()), 1
-    while len({parts[-depth:] for parts in distinct}) < len(distinct):
-        depth += 1
-    return {record: Path(*parts[-depth:]).as_posix() for record, parts in folders.items()}
+def detail(column: str, value: Any) -> str:
+    """A part of a `RowId`, such as "2 threads"."""
+    return value if isinstance(value, str) else counted(value, column.removesuffix("s"))
+
+
+def _folder(row: Any) -> Path:
+    return (row.folder or Path()) if isinstance(row, Row) else Path(getattr(row, "record", "")).parent.parent
+
+
+def folder_labels(folders: Iterable[Any]) -> dict[Any, str]:
+    """Their names, numbered where two are the same: the folders above them are nobody else's business."""
+    folders = sorted(set(folders))
+    labels = {}
+    for folder in folders:
+        namesakes = [other for other in folders if other.name == folder.name]
+        labels[folder] = folder.name if len(namesakes) == 1 else f"{folder.name} #{namesakes.index(folder) + 1}"
+    return labels
 
 
 def span(values: Iterable[float], spec: str = ".2f") -> str:

@@ -11,12 +11,12 @@ from matplotlib.lines import Line2D
 
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.failures import error_costs
-from workbench.analysis.frame import record_of
-from workbench.analysis.operators import PLAIN
+from workbench.analysis.frame import as_stored
+from workbench.analysis.profiles import PLAIN
 from workbench.analysis.wording import rounded, row_label
 from workbench.device.schema import latency
 from workbench.device.schema.precision import FULL
-from workbench.device.schema.row import IDENTITY
+from workbench.device.schema.row import IDENTITY, Row, RowId
 from workbench.device.system.errors import InputError
 from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points
@@ -39,22 +39,26 @@ CLASSES_SHOWN = 20
 
 def plot_distributions(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Every timed call of every row. The columns `record` and `measured_at` lead to them."""
-    runs = drawable(runs, "record", "measured_at")
+    return plot_calls(list(map(as_stored, drawable(runs, "record", "measured_at").itertuples())), ax)
+
+
+def plot_calls(rows: list[Row], ax: Axes | None) -> Axes:
     phone = on_phone(ax)
-    ax = new_axes(ax, 1.1 + (0.42 if phone else 0.24) * len(runs))
+    ax = new_axes(ax, 1.1 + (0.42 if phone else 0.24) * len(rows))
     jitter, marks = np.random.default_rng(0), []
-    for place, row in enumerate(runs.itertuples()):
-        calls = latency.samples(record_of(row).timing.processes).ravel()  # type: ignore[union-attr]
+    for place, row in enumerate(rows):
+        calls = latency.samples(row.timing.processes).ravel()  # type: ignore[union-attr]
         colour = runtime_style(row.runtime)["color"]
         ax.scatter(calls, place + jitter.uniform(-0.25, 0.25, len(calls)), 7, colour, alpha=0.45, linewidths=0)
         marks.append(np.percentile(calls, [50, 90]))
-    places, (medians, p90s) = range(len(runs)), np.transpose(marks)
+    places, (medians, p90s) = range(len(rows)), np.transpose(marks)
     handles = ax.plot(medians, places, "|", color=INK, markersize=13, markeredgewidth=1.6, label="median")
     handles += ax.plot(p90s, places, "3", color=INK, markersize=8, label="p90")
-    ax.set(xscale="log", xlabel="One call (ms, log scale)", ylim=(len(runs) - 0.4, -0.6))
-    labels = [plain(row_label(row._replace(model=shortened(row.model, 20)), runs), 62) for row in runs.itertuples()]
+    ax.set(xscale="log", xlabel="One call (ms, log scale)", ylim=(len(rows) - 0.4, -0.6))
+    names = [row.having(model=shortened(row.model, 20)) for row in rows]
+    labels = [plain(row_label(row, names), 62) for row in names]
     if phone:  # above each row, or they would leave the plot a third of the width
-        ax.set(yticks=[], ylim=(len(runs) - 0.6, -0.8))
+        ax.set(yticks=[], ylim=(len(rows) - 0.6, -0.8))
         for place, label in enumerate(labels):
             ax.text(0.01, place - 0.3, label, fontsize=8, transform=ax.get_yaxis_transform(), in_layout=False)
     else:
@@ -112,12 +116,10 @@ def plot_threshold(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Ax
 def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes:
     """AP by class, for rows or for lines of `wb.class_ap`. Of many, the worst, or those where rows differ most."""
     lines = drawable(runs if "category" in runs else class_ap(runs), "category", "ap")
-    rows = lines[IDENTITY].drop_duplicates()
-    labels = {row[1:]: row_label(row, rows) for row in rows.itertuples()}
-    lines["row"] = [labels[key] for key in lines[IDENTITY].itertuples(index=False, name=None)]
+    rows = _name_rows(lines)
     if lines.duplicated(["row", "category"]).any():
         raise InputError("This table holds two rows of the same name. Rename one's `model`.")
-    by_class = lines.pivot(index="category", columns="row", values="ap")[list(labels.values())]
+    by_class = lines.pivot(index="category", columns="row", values="ap")[rows]
     spread = by_class.max(axis=1) - by_class.min(axis=1) if len(rows) > 1 else -by_class.iloc[:, 0]
     shown = by_class.loc[spread.nlargest(CLASSES_SHOWN).index].sort_values(by_class.columns[0])
     ax = new_axes(ax, max(2.1, 1.1 + 0.2 * len(shown)))
@@ -144,11 +146,20 @@ def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes
 def plot_errors(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes:
     """The AP50 that mending each kind of mistake would gain, for rows or for lines of `wb.error_costs`."""
     lines = drawable(runs if "kind" in runs else error_costs(runs), "kind", "ap50_gain")
-    lines["row"] = [plain(row_label(line, lines.drop(columns="record"))) for line in lines.itertuples()]
-    gains = lines.pivot_table("ap50_gain", "kind", "row", sort=False)
+    _name_rows(lines)
+    gains = lines.pivot_table("ap50_gain", "kind", "row", sort=False).rename(columns=lambda name: plain(name, 60))
     return _bars(
         gains, dict(zip(gains, itertools.cycle([INK, "#999999"]))), "AP50 that mending it would gain", "{:.1f}", ax
     )
+
+
+def _name_rows(lines: pd.DataFrame) -> list[str]:
+    """Give the lines a column `row`, and return its different values."""
+    ids = list(map(RowId.of, lines.itertuples()))
+    distinct = list(dict.fromkeys(ids))
+    labels = {each: row_label(each, distinct) for each in distinct}
+    lines["row"] = [labels[each] for each in ids]
+    return list(labels.values())
 
 
 def plot_groups(groups: pd.DataFrame, ax: Axes | None = None) -> Axes:

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from workbench.analysis.frame import as_row, record_of
+from workbench.analysis.frame import record_of
 from workbench.device.detector import detect
 from workbench.device.schema.artifact import locate
 from workbench.device.system.errors import InputError
@@ -19,27 +19,30 @@ from workbench.device.system.storage import file_sha256, home_expanded
 from workbench.device.system.worker import Worker
 from workbench.processing.boxes import BOX, Detections
 from workbench.processing.photos import ExifPolicy, PhotoFile, pixels_of, read_photo
-from workbench.reporting.style import PALETTE, new_axes, plain
+from workbench.reporting.labels import label_boxes
+from workbench.reporting.style import PALETTE, new_axes, plain, show_photo
 
 CONFIDENT = 0.5
+MOST_LABELS = 60  # More have no room on a photo. The surest detections get them.
 
 
 def show(
     row: Any, photo: str | Path, ax: Axes | None = None, *, min_score: float = CONFIDENT, exif: ExifPolicy = "apply"
 ) -> Axes:
     """Run the row's own file, under its runtime, on a photo, and draw what it finds."""
-    row = as_row(row)
     record, path = record_of(row), home_expanded(photo).absolute()
     if record.status != "ok" or record.artifact is None:
-        raise InputError(f"{row.model} on {row.runtime} is {row.status}: {row.cause}")
+        raise InputError(f"{record.model} on {record.runtime} is {record.status}: {record.cause}")
     pixels, manifest = read_photo(path, exif), record.artifact.manifest
     photos = [PhotoFile(path, file_sha256(path), exif)]
     with using_host(alone=False), Worker() as worker:
         [found] = worker.stream(detect, locate(record.artifact), record.runtime, usable_cores(), photos)
-    found = found.above(min_score)
+    found = found.as_shipped().above(min_score)
     if manifest.classes:  # the other slots are padding or background
         found = found[np.isin(found.classes, list(manifest.classes))]
-    title = f"{row.model} on {row.runtime}{'' if manifest.trained else ', untrained weights'}"
+    title = (
+        f"{record.model} on {record.runtime} ({record.precision}){'' if manifest.trained else ', untrained weights'}"
+    )
     return draw_boxes(new_axes(ax), pixels, found, manifest.classes, title)
 
 
@@ -60,13 +63,11 @@ def draw(
 
 
 def draw_boxes(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping[int, str], title: str) -> Axes:
-    ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
-    ax.set_axis_off()
-    ax.set_title(plain(title, 60), fontsize=10)
-    for x, y, width, height, score, slot in np.asarray(found)[::-1]:
+    show_photo(ax, pixels, title)
+    labels = []
+    for x, y, width, height, score, slot in np.asarray(found[np.argsort(-found.scores, kind="stable")]):
         colour = PALETTE[int(slot) % len(PALETTE)]
         ax.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.6))
-        name = plain(f"{classes.get(int(slot), int(slot))} {score:.2f}")
-        backing = {"facecolor": "white", "edgecolor": colour, "pad": 1, "alpha": 0.85}
-        ax.text(max(x, 0), max(y, 0), name, fontsize=7, va="top", bbox=backing, clip_on=True)
+        labels.append((plain(f"{classes.get(int(slot), int(slot))} {score:.2f}"), (x, y)))
+    label_boxes(ax, labels[:MOST_LABELS])
     return ax

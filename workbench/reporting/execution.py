@@ -2,22 +2,25 @@
 
 import copy
 import os
+import pickle
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
+from latex2mathml.converter import convert
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbconvert.preprocessors import TagRemovePreprocessor
 
 from workbench.device.system.errors import InputError
-from workbench.reporting.commands import STARTED_IN
-from workbench.reporting.notes import markdown_html
 
 NOTEBOOK_ONLY = "notebook-only"  # the tag of cells that a report neither runs nor shows
 INLINE_PLOTS = "module://matplotlib_inline.backend_inline"
@@ -32,23 +35,23 @@ class _ThisPython(AsyncKernelManager):
         super().__init__(**arguments, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
-def render(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> tuple[Any, str, str]:
-    """The executed notebook, its HTML, and its verdict as JSON."""
+def render(notebook: Any, cwd: Path, report: Any, out: Path) -> tuple[Any, str]:
+    """The executed notebook, and its HTML."""
     try:
-        verdict = _execute(notebook, cwd, folders, page)
+        with tempfile.TemporaryDirectory() as scratch:
+            (pickled := Path(scratch, "report")).write_bytes(pickle.dumps(report))
+            _execute(notebook, cwd, pickled, out)
     except (CellExecutionError, DeadKernelError) as error:
         raise InputError(_cause(notebook, error)) from None
-    return notebook, _as_html(notebook, cwd), verdict
+    return notebook, _as_html(notebook, cwd)
 
 
-def _execute(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> str:
-    """Returns the verdict that the notebook came to."""
+def _execute(notebook: Any, cwd: Path, pickled: Path, out: Path) -> None:
     own, code = list(notebook.cells), nbformat.v4.new_code_cell
     split = max(number for number, cell in enumerate(own, 1) if "injected-parameters" in cell.metadata.get("tags", []))
-    start = "from workbench.reporting.report_kernel import ReportKernel\n"
-    start += f"_kernel = ReportKernel({list(map(str, folders))!r}, {str(page)!r})"
-    notebook.cells = [code(start), *own[:split], code("_kernel.note_options(globals())"), *own[split:]]
-    notebook.cells.append(last := code("print(_kernel.verdict())"))
+    start = "from workbench.reporting.report_kernel import ReportKernel as _Kernel\n"
+    start += f"_kernel = _Kernel({str(pickled)!r}, {str(out)!r})"
+    notebook.cells = [code(start), *own[:split], code("globals().update(_kernel.parameters())"), *own[split:]]
     client = NotebookClient(
         notebook,
         kernel_name="python3",
@@ -59,7 +62,7 @@ def _execute(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> str:
         coalesce_streams=True,
         timeout=None,
     )
-    environment = os.environ | {STARTED_IN: str(Path.cwd()), "MPLBACKEND": INLINE_PLOTS}
+    environment = os.environ | {"MPLBACKEND": INLINE_PLOTS}
     try:
         with tempfile.TemporaryFile() as kernel_log:
             client.execute(cwd=cwd, env=environment, stdout=kernel_log, stderr=kernel_log)
@@ -68,7 +71,6 @@ def _execute(notebook: Any, cwd: Path, folders: list[Path], page: Path) -> str:
     for cell in notebook.cells:
         if "outputs" in cell:
             cell.outputs = list(filter(_is_for_readers, cell.outputs))
-    return "".join(output.text for output in last.outputs if output.get("name") == "stdout")
 
 
 def _is_for_readers(output: Any) -> bool:
@@ -89,7 +91,7 @@ def _cause(notebook: Any, error: Exception) -> str:
 def _as_html(notebook: Any, folder: Path) -> str:
     template = Path(__file__).with_name("page.html.j2")
     exporter = HTMLExporter(template_name="base", template_file=str(template))
-    exporter.register_filter("with_math", markdown_html)
+    exporter.register_filter("with_math", _markdown_html)
     notebook = copy.deepcopy(notebook)
     for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
         if output.output_type == "execute_result":  # the template then needs only one kind
@@ -97,3 +99,34 @@ def _as_html(notebook: Any, folder: Path) -> str:
             del output["execution_count"]
     exporter.register_preprocessor(TagRemovePreprocessor(remove_cell_tags={NOTEBOOK_ONLY}), enabled=True)
     return exporter.from_notebook_node(notebook, {"metadata": {"path": str(folder)}})[0]
+
+
+class _Renderer(IPythonRenderer):
+    """Formulas become MathML, which a browser shows without a script."""
+
+    def inline_math(self, body: str) -> str:
+        return _mathml(body, "inline", super().inline_math)
+
+    def block_math(self, body: str) -> str:
+        return _mathml(body, "block", super().block_math)
+
+    def latex_environment(self, name: str, body: str) -> str:
+        return self.block_math(f"\\begin{{{name}}}{body}\\end{{{name}}}")
+
+
+def _mathml(latex: str, display: str, as_typed: Callable[[str], str]) -> str:
+    if display == "inline" and latex != latex.rstrip():  # as in "from $5 to $10"
+        return as_typed(latex)
+    try:
+        return convert(latex, display=display)
+    except Exception:  # Its errors share no base class.
+        return as_typed(latex)
+
+
+@jinja2.pass_context
+def _markdown_html(context: Any, source: str) -> str:
+    attachments, folder = context.get("cell", {}).get("attachments", {}), context["resources"]["metadata"]["path"]
+    renderer = _Renderer(
+        escape=False, attachments=attachments, embed_images=True, path=folder, exclude_anchor_links=True
+    )
+    return MarkdownWithMath(renderer=renderer).render(source)

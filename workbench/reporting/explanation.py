@@ -7,9 +7,8 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.comparison import BASELINE, pairs_along
-from workbench.analysis.frame import as_row, folder_of, load, record_of
-from workbench.analysis.gaps import gap_sentence, share_outside
-from workbench.analysis.operators import group_shares, operator_table
+from workbench.analysis.frame import load_rows, record_of
+from workbench.analysis.profiles import gap_sentence, group_shares, operator_table, share_outside
 from workbench.analysis.wording import counted, rounded
 from workbench.device.schema.artifact import locate
 from workbench.device.schema.row import Row
@@ -46,52 +45,49 @@ class Explanation:
 @stoppable()
 def explain(row: Any) -> Explanation:
     """Time by operator, provider and group. A row whose sweep did not profile it is profiled now."""
-    if (row := as_row(row)).status != "ok":
-        raise InputError(f"{row.model} on {row.runtime} is {row.status}, so it has no profile: {row.cause}")
-    record = _profiled(row)
-    if not record.profile or not record.artifact:
-        raise InputError(f"{row.runtime} does not report the time of its operators.")
-    operators = _operators(record, row.latency_ms)
-    groups = {row.runtime: group_shares(record) * row.latency_ms}
-    shares = group_shares(record)
-    takes = f"{row.model} on {row.runtime} takes {rounded(row.latency_ms)} ms"
+    own = record_of(row)
+    name = f"{own.model} on {own.runtime}"
+    if not own.ok:
+        raise InputError(f"{name} is {own.status}, so it has no profile: {own.cause}")
+    own = _profiled(own)
+    if not (own.profile and own.artifact and own.folder):
+        raise InputError(f"{own.runtime} does not report the time of its operators.")
+    operators, shares = _operators(own), group_shares(own)
+    groups = {own.runtime: shares * own.latency_ms}
+    takes = f"{name} takes {rounded(own.latency_ms)} ms in {own.precision}"
     sentences = [f"{takes}, of which the largest part is {shares.idxmax()}, at {shares.max():.0%}."]
-    if abs((profiled := operators.profiled_ms.sum()) / row.latency_ms - 1) > NOTABLE_OVERHEAD:
-        sentences.append(f"Under the profiler it took {rounded(profiled)} ms, so take the shares as rough.")
-    delegates, arena = record.artifact.delegates, record.artifact.arena_bytes
+    if abs((total := operators.profiled_ms.sum()) / own.latency_ms - 1) > NOTABLE_OVERHEAD:
+        sentences.append(f"Under the profiler it took {rounded(total)} ms, so take the shares as rough.")
+    delegates, arena = own.artifact.delegates, own.artifact.arena_bytes
     if delegates is not None:
         sentences.append(
             f"It has {counted(len(delegates), 'delegate partition')}, spends "
-            f"{share_outside(record):.0%} of its time outside them, "
+            f"{share_outside(own):.0%} of its time outside them, "
             f"and plans an arena of {rounded((arena or 0) / 1e6)} MB."
         )
-    baseline_operators = None
-    pairs = pairs_along(load(folder_of(row)), "runtime", BASELINE)
-    if base := next((base for own, base in pairs if own.record == row.record), None):
-        base_record = _profiled(base)
-        baseline_operators = _operators(base_record, base.latency_ms)
-        groups[BASELINE] = group_shares(base_record) * base.latency_ms
-        sentences.append(gap_sentence([(row, base)], [(record, base_record)], operators=True))
-    elif row.runtime != BASELINE:
+    pairs = pairs_along(load_rows([own.folder])[0], "runtime", BASELINE)
+    if base := next((_profiled(base) for each, base in pairs if each.record == own.record), None):
+        groups[BASELINE] = group_shares(base) * base.latency_ms
+        sentences.append(gap_sentence([(own, base)], operators=True))
+    elif own.runtime != BASELINE:
         sentences.append(f"Add {BASELINE} to the sweep's runtimes to see its profile beside this one.")
     return Explanation(
         summary=" ".join(sentences),
         operators=operators,
         providers=operators.groupby("provider")[["calls", "ms", "share"]].sum(),
         groups=pd.DataFrame(groups).rename_axis(columns="ms"),
-        baseline_operators=baseline_operators,
+        baseline_operators=_operators(base) if base else None,
         partitions=None if delegates is None else len(delegates),
         arena_bytes=arena,
     )
 
 
-def _operators(record: Row, latency_ms: float) -> pd.DataFrame:
+def _operators(record: Row) -> pd.DataFrame:
     operators = operator_table(record)
-    return operators.assign(profiled_ms=operators.ms, ms=operators.share * latency_ms)
+    return operators.assign(profiled_ms=operators.ms, ms=operators.share * record.latency_ms)
 
 
-def _profiled(row: Any) -> Row:
-    record = record_of(row)
+def _profiled(record: Row) -> Row:
     if record.profile is not None or record.artifact is None:
         return record
     machine = ThisMachine()

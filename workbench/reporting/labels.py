@@ -12,6 +12,7 @@ from workbench.reporting.style import INK
 NEAR_POINTS = 14  # further than this from its point, a label gets a leader line
 FAR_POINTS = 60  # a longer line is as hard to follow as one that crosses a marker
 MARKER_POINTS = 9.5  # the room that a marker needs
+NONE = np.empty((0, 2))
 
 
 def spread_markers(ax: Axes, points: np.ndarray) -> np.ndarray:
@@ -32,18 +33,32 @@ def spread_markers(ax: Axes, points: np.ndarray) -> np.ndarray:
     return ax.transData.inverted().transform(taken)
 
 
-def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: np.ndarray) -> None:
-    """Give each (text, x, y) the nearest free place. `markers` (n, 2) are the data points to keep clear of."""
+def label_points(
+    ax: Axes,
+    labels: Sequence[tuple[str, float, float]],
+    markers: np.ndarray,
+    keep_clear: np.ndarray = NONE,
+    fontsize: int = 9,
+) -> None:
+    """Give each (text, x, y) the nearest free place. `markers` and `keep_clear` are (n, 2) points not to cover."""
     figure = ax.get_figure(root=True)
     assert figure is not None
     figure.draw_without_rendering()  # the layout must be settled before anything is measured
     point, frame = figure.dpi / 72, ax.get_window_extent()
     dots = ax.transData.transform(markers)
-    taken = np.hstack([dots - 5 * point, dots + 5 * point])
+    ends = ax.transData.transform(keep_clear)
+    taken = np.vstack(
+        [np.hstack([dots - 5 * point, dots + 5 * point]), np.hstack([ends - 2 * point, ends + 2 * point])]
+    )
     angles = np.radians([135, 45, -45, -135, 0, 180, 90, -90, 20, 160, -20, -160, 70, 110, -70, -110])
     radii = np.repeat(np.array([7, *range(NEAR_POINTS + 1, 400, 5)]), len(angles))
     directions = np.tile(np.column_stack([np.cos(angles), np.sin(angles)]), (len(radii) // len(angles), 1))
-    style: dict[str, Any] = {"fontsize": 9 if len(labels) <= 15 else 7, "color": INK, "ha": "center", "va": "center"}
+    style: dict[str, Any] = {
+        "fontsize": fontsize if len(labels) <= 15 else 7,
+        "color": INK,
+        "ha": "center",
+        "va": "center",
+    }
     for text, x, y in labels:
         probe = ax.text(x, y, text, **style)
         half = np.array(probe.get_window_extent().size) / 2 + 1.5 * point
@@ -66,6 +81,13 @@ def label_points(ax: Axes, labels: Sequence[tuple[str, float, float]], markers: 
         ax.annotate(
             text, (x, y), tuple(offset), textcoords="offset points", bbox=backing, zorder=5, **style
         ).set_in_layout(False)
+
+
+def label_boxes(ax: Axes, labels: Sequence[tuple[str, Sequence[float]]]) -> None:
+    """On a photo: each (text, box) beside the box's top left corner. Call it once all else is drawn."""
+    (_, width), (height, _) = ax.get_xlim(), ax.get_ylim()
+    corners = np.clip(np.reshape([box[:2] for _, box in labels], (-1, 2)), 0, (width, height))
+    label_points(ax, [(text, x, y) for (text, _), (x, y) in zip(labels, corners, strict=True)], corners, fontsize=7)
 
 
 def _crossings(ax: Axes, start: tuple[float, float], reaches: np.ndarray, taken: np.ndarray) -> np.ndarray:

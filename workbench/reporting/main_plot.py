@@ -1,6 +1,7 @@
 """Latency against AP or, where there is no AP, against input size."""
 
 import contextlib
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from workbench.analysis.budget import fits, latency_columns, limits_of
-from workbench.analysis.frame import dataset_keys, record_of
-from workbench.analysis.options import Limits
-from workbench.analysis.recommendation import recommend
-from workbench.analysis.wording import counted
+from workbench.analysis.frame import columns_of, frame_of, limits_for, record_of, rows_of
+from workbench.analysis.options import Limits, limits_of, meets
+from workbench.analysis.verdict import Verdict, judge
+from workbench.analysis.wording import counted, detail
+from workbench.device.schema.notice import Kind
 from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import IDENTITY, UNKNOWN, VARIANT, Row
 from workbench.device.system.errors import InputError
 from workbench.device.system.validation import documented_by, validated
 from workbench.reporting.drawable import drawable
@@ -22,6 +24,7 @@ from workbench.reporting.style import FAINT, INK, add_legend, label_log_axis, ne
 from workbench.scoring import bootstrap
 
 AP = ("ap", "ap_low", "ap_high")
+PLACE = ["latency_ms", "end_to_end_ms", "ap"]  # by which a highlight is found in a table without records
 PALE = 0.35
 _OVERLAY: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "zorder": 5}
 RING: dict[str, Any] = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3, "color": INK}
@@ -38,34 +41,64 @@ def plot(
     title: str | None = None,
     **limits: Any,
 ) -> Axes:
-    """Latency against AP, with the Pareto front. Rows that miss a limit are pale, and crossed.
+    """Latency against AP, with the Pareto front. Rows that do not fit are pale, and crossed.
+
+    The limits are those of the rows' folder, if they have one. An argument replaces one, and None lifts it.
 
     runs: Any table with `latency_ms` and `ap`. Names and 95% intervals are drawn where it has their columns.
     ax: Where to draw. The default is a new figure.
     highlight: A row to ring, such as `wb.recommend(runs).best`. Bars on AP are paired against it.
     """
-    chosen = validated(Limits, limits)
+    chosen, table = validated(Limits, limits), drawable(runs)
+    rows, reference = [], None
+    with contextlib.suppress(InputError, OSError):  # Any other table has no records, or has outlived them.
+        rows = rows_of(table)
+    if rows:
+        chosen = options = limits_for(table, limits)
+        with contextlib.suppress(InputError):  # Rows that cannot be ranked have no winner to be paired against.
+            reference = judge(rows, options).subject if highlight is None else record_of(highlight)
+    datasets = {row.dataset_key for row in rows} if rows else set(table.data[table.ap.notna()])
+    if len(datasets - {None, ""}) > 1:
+        raise InputError("These rows were scored on different data, so they cannot share an axis. Pick one `data`.")
+    if highlight is not None:
+        same = ["record"] if "record" in highlight and table.record.all() else highlight.index.intersection(PLACE)
+        table["ringed"] = table[same].eq(highlight[same]).all(axis=1)
+    return _plot(_paired(table, rows, reference), ax, chosen, title, reference)
+
+
+def plot_verdict(verdict: Verdict, ax: Axes, title: str = "") -> Axes:
+    rows, subject = verdict.measured, verdict.subject
+    table = frame_of(rows).assign(ringed=[row is verdict.best for row in rows])
+    return _plot(_paired(table, rows, subject), ax, verdict.options, title, subject)
+
+
+def _paired(table: pd.DataFrame, rows: list[Row], reference: Row | None) -> pd.DataFrame:
+    """With bounds on AP from each row's difference to the reference. `rows` are those behind the table's lines."""
+    if not (reference and reference.scored and reference.accuracy):
+        return table
+    base = reference.accuracy.resamples
+    gaps = [
+        bootstrap.difference(row.accuracy.resamples, base) if row.scored and row.accuracy else UNKNOWN for row in rows
+    ]
+    difference, low, high = np.transpose(gaps)
+    return table.assign(ap_low=table.ap + low - difference, ap_high=table.ap + high - difference)
+
+
+def _plot(runs: pd.DataFrame, ax: Axes | None, chosen: Limits, title: str | None, reference: Row | None) -> Axes:
     end_to_end = chosen.end_to_end
-    latency = latency_columns(end_to_end)
+    latency = columns_of("end_to_end_ms" if end_to_end else "latency_ms")
     runs = drawable(runs, latency[0], intervals=(latency, AP))
     if missing := [limit.column for limit in limits_of(chosen) if limit.column not in runs]:
         raise InputError(f"This limit needs the column `{missing[0]}`.")
-    runs["misses"] = ~fits(runs, chosen)
+    runs["misses"] = [not meets(line, chosen) or Kind.OVER_BUDGET in line.warning_kinds for line in runs.itertuples()]
     scored = bool(runs.ap.notna().any())
     if not scored and runs[["height", "width"]].isna().all(axis=None):
         raise InputError("This plot needs values in the column `ap` or, without any, in `height` and `width`.")
     named = runs.data[runs.ap.notna() & (runs.data != "")]
-    try:
-        datasets = dataset_keys(runs) if (runs[["record", "measured_at"]] != "").all(axis=None) else named
-    except (InputError, OSError):  # The table has outlived its records.
-        datasets = named
-    if datasets.nunique() > 1:
-        raise InputError("These rows were scored on different data, so they cannot share an axis. Pick one `data`.")
     ax = new_axes(ax, plot_height(runs))
     latency_label = f"{'End-to-end' if end_to_end else 'Inference'} latency, median (ms, log scale)"
     if scored:
         left_out, runs = int(runs.ap.isna().sum()), runs[runs.ap.notna()]
-        runs, reference = _paired(runs, highlight, chosen)
         x, y = latency, AP
         ax.set(xscale="log", xlabel=latency_label, ylabel="AP (%, IoU 0.50 to 0.95)")
         subject = [f"AP on {data}" for data in named.head(1)]
@@ -82,30 +115,17 @@ def plot(
         front = pareto_front(runs[~runs.stale], latency[0])
         shape: dict[str, Any] = {"color": "#dddddd", "linewidth": 4, "zorder": 1, "solid_capstyle": "round"}
         handles += ax.step(front[x[0]], front.ap, where="post", label="Pareto front", **shape)
-    if scored and reference is not None:
-        handles.append(
-            ax.axhline(reference, label="bars are paired to this AP", color=FAINT, linestyle=":", linewidth=1)
-        )
+    if reference and reference.scored:
+        handles.append(ax.axhline(reference.ap, label="bars are paired to this AP", color=FAINT, ls=":", linewidth=1))
     handles += _draw_limits(ax, chosen, scored)
-    handles += _keys(runs, ringed=highlight is not None)
+    handles += _keys(runs)
     ax.margins(0.12, 0.12)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
     label_log_axis(ax.xaxis if scored else ax.yaxis)
     if handles := [handle for handle in handles if handle.get_label()]:
         add_legend(ax, handles)
-    _draw_markers(ax, runs, x[0], y[0], highlight)
+    _draw_markers(ax, runs, x, y)
     return ax
-
-
-def _paired(runs: pd.DataFrame, highlight: pd.Series | None, chosen: Limits) -> tuple[pd.DataFrame, float | None]:
-    """With bounds on AP from each row's difference to the winner, and the winner's AP. That needs the records."""
-    with contextlib.suppress(InputError, AttributeError):
-        advice = recommend(runs, **chosen.limits) if highlight is None else None
-        winner = highlight if advice is None else advice.nearest if advice.best is None else advice.best
-        own = [record_of(row).accuracy.resamples for row in (winner, *runs.itertuples())]  # type: ignore[union-attr]
-        difference, low, high = np.transpose([bootstrap.difference(each, own[0]) for each in own[1:]])
-        return runs.assign(ap_low=runs.ap + low - difference, ap_high=runs.ap + high - difference), own[0].ap
-    return runs, None
 
 
 def _draw_limits(ax: Axes, chosen: Limits, scored: bool) -> list[Any]:
@@ -122,18 +142,16 @@ def _draw_limits(ax: Axes, chosen: Limits, scored: bool) -> list[Any]:
     return handles
 
 
-def _keys(runs: pd.DataFrame, ringed: bool) -> list[Line2D]:
-    looks = [(RING, "the verdict's pick", ringed), (MISSES, "misses a limit", runs.misses.any())]
+def _keys(runs: pd.DataFrame) -> list[Line2D]:
+    looks = [(RING, "the verdict's pick", runs.ringed.any()), (MISSES, "does not fit", runs.misses.any())]
     looks.append((STALE, "out of date", runs.stale.any()))
     return [Line2D([], [], label=label, **look) for look, label, used in looks if used]
 
 
-def _draw_markers(ax: Axes, runs: pd.DataFrame, x: str, y: str, highlight: pd.Series | None) -> None:
+def _draw_markers(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str, ...]) -> None:
     """Last, once the axes stand still. Each can be seen, and has a label for what the legend cannot tell."""
-    same = ["record"] if highlight is not None and "record" in highlight and runs.record.all() else [x, y]
-    ringed = highlight is not None and runs[same].eq(highlight.reindex(same)).all(axis=1)
-    runs = runs.assign(ringed=ringed).sort_values("ringed", ascending=False, kind="stable")
-    points = runs[[x, y]].to_numpy(float)
+    runs = runs.sort_values("ringed", ascending=False, kind="stable")
+    points = runs[[x[0], y[0]]].to_numpy(float)
     places = spread_markers(ax, points)
     for row, point, place in zip(runs.itertuples(), points, places, strict=True):
         style = runtime_style(row.runtime, row.precision, markersize=7, linestyle="none", zorder=4)
@@ -148,7 +166,9 @@ def _draw_markers(ax: Axes, runs: pd.DataFrame, x: str, y: str, highlight: pd.Se
             if applies:
                 ax.plot(*place, **look)
     labels = [(text, across, up) for text, (across, up) in zip(_labels(runs), places, strict=True) if text]
-    label_points(ax, labels, places)
+    # A label over the end of a bar would make a tie look like a sure difference.
+    ends = [runs[pair].to_numpy(float) for pair in ([x[0], y[1]], [x[0], y[2]], [x[1], y[0]], [x[2], y[0]])]
+    label_points(ax, labels, places, keep_clear=np.vstack(ends))
 
 
 def _labels(runs: pd.DataFrame) -> list[str]:
@@ -157,14 +177,13 @@ def _labels(runs: pd.DataFrame) -> list[str]:
     short = runs.model.str.rpartition("@")[2] if stems.nunique() == 1 and stems.iloc[0] else runs.model
     short = short if runs.model.nunique() > 1 else short.str[:0]
     names = [runs.model.iloc[0], *short.iloc[1:]]
-    if runs.threads.nunique() > 1:
-        names = [f"{name}, {counted(threads, 'thread')}" for name, threads in zip(names, runs.threads, strict=True)]
-    if runs.host.nunique() > 1:
-        names = [f"{name}, {host}" for name, host in zip(names, runs.host, strict=True)]
+    for column in IDENTITY[len(VARIANT) :]:
+        if runs[column].nunique() > 1:
+            names = [f"{name}, {detail(column, value)}" for name, value in zip(names, runs[column], strict=True)]
     return [plain(name.removeprefix(", "), 36) for name in names]
 
 
-def plot_height(runs: pd.DataFrame) -> float:
+def plot_height(runs: Sized) -> float:
     return float(np.clip(3.8 + 0.08 * len(runs), 4.8, 12))
 
 

@@ -8,10 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.patheffects import withStroke
 
-from workbench.analysis.failures import Mark, gallery_of, marks_of, threshold_of
+from workbench.analysis.failures import Mark, gallery_of, marks_of, thresholds_of
+from workbench.analysis.options import Limits
+from workbench.analysis.wording import span
+from workbench.device.schema.row import Row
 from workbench.measure.gallery import Gallery
 from workbench.processing.photos import read_photo
-from workbench.reporting.style import WIDTH, plain
+from workbench.reporting.labels import label_boxes
+from workbench.reporting.style import WIDTH, plain, show_photo
 from workbench.scoring.agreement import box_overlaps
 
 # They differ in line as well as in colour.
@@ -21,24 +25,25 @@ LOOKS: dict[str, dict[str, Any]] = {
     "not found": {"edgecolor": "#ffe600", "linewidth": 1.8, "linestyle": (0, (3, 2))},
 }
 MOST_LABELS = 10
+NEAR_THRESHOLD = 0.9  # Two rows agree on what one finds, if the other does at this share of the threshold.
 
 
 class View(NamedTuple):
-    """One row's photos, at one threshold."""
+    """One row's photos, at a threshold for each class."""
 
     name: str
     gallery: Gallery
-    threshold: float
+    thresholds: np.ndarray
 
     @classmethod
-    def of(cls, row: Any, name: str) -> "View | None":
-        """None where its detections or its photos are not on this machine."""
+    def of(cls, row: Row, name: str, limits: Limits) -> "View | None":
+        """At the thresholds that ship. None where its detections or its photos are not on this machine."""
         gallery = gallery_of(row)
         here = gallery and all(photo.path.is_file() for photo in gallery.photos)
-        return cls(name, gallery, threshold_of(row)) if gallery and here else None
+        return cls(name, gallery, thresholds_of(row, gallery, limits)) if gallery and here else None
 
-    def marks(self, position: int) -> list[Mark]:
-        return marks_of(self.gallery, position, self.threshold)
+    def marks(self, position: int, share: float = 1) -> list[Mark]:
+        return marks_of(self.gallery, position, share * self.thresholds)
 
 
 def look_of(mark: Mark) -> str:
@@ -46,13 +51,18 @@ def look_of(mark: Mark) -> str:
 
 
 def marks_at(views: Sequence[View], position: int) -> list[list[Mark]]:
-    """For one view, all its marks. For two, those of each that the other lacks."""
+    """For one view, all its marks. For two, those of each that the other lacks by more than a hair."""
     marks = [view.marks(position) for view in views]
     if len(views) == 1:
         return marks
-    return [
-        [mark for mark in own if not any(_alike(mark, each) for each in other)] for own, other in (marks, marks[::-1])
-    ]
+    lenient = [view.marks(position, NEAR_THRESHOLD) for view in views]
+
+    def differs(mark: Mark, own: int) -> bool:
+        agreed = any(_alike(mark, each) for each in (marks if mark.score is None else lenient)[1 - own])
+        nearly_found = mark.score is None and not any(_alike(mark, each) for each in lenient[own])
+        return not (agreed or nearly_found)
+
+    return [[mark for mark in marks[own] if differs(mark, own)] for own in (0, 1)]
 
 
 def _alike(one: Mark, other: Mark) -> bool:
@@ -80,37 +90,20 @@ def photo_figure(views: Sequence[View], position: int, width: float = WIDTH) -> 
     height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.3
     figure = Figure((width, height * down + 0.35), layout="constrained")
     outline = [withStroke(linewidth=3.4, foreground="black", alpha=0.55)]
-    for ax, view, marks in zip(
-        figure.subplots(down, across, squeeze=False).flat, views, marks_at(views, position), strict=True
-    ):
-        ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
-        ax.set_axis_off()
-        ax.set_title(f"{plain(view.name, 44)}, from {view.threshold:.3g}", fontsize=9)
-        for mark in marks:
-            ax.add_patch(
-                Rectangle(
-                    (mark.bbox[0], mark.bbox[1]),
-                    *mark.bbox[2:],
-                    fill=False,
-                    path_effects=outline,
-                    **LOOKS[look_of(mark)],
-                )
-            )
-        wrong = [mark for mark in marks if mark.kind not in ("hit", "unfound")]
-        for mark in sorted(wrong, key=lambda mark: -mark.bbox[2] * mark.bbox[3])[:MOST_LABELS]:
-            text = (
-                f"missed {mark.category}" if mark.score is None else f"{mark.kind}: {mark.predicted} {mark.score:.2f}"
-            )
-            backing = {"facecolor": "white", "edgecolor": LOOKS[look_of(mark)]["edgecolor"], "pad": 1, "alpha": 0.85}
-            ax.text(
-                max(mark.bbox[0], 0),
-                max(mark.bbox[1], 0),
-                plain(text),
-                fontsize=7,
-                va="top",
-                bbox=backing,
-                clip_on=True,
-            )
     keys = [Patch(label=name, fill=False, path_effects=outline, **look) for name, look in LOOKS.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
+    panes = list(zip(figure.subplots(down, across, squeeze=False).flat, views, marks_at(views, position), strict=True))
+    for ax, view, marks in panes:
+        show_photo(ax, pixels, f"{view.name}, from {span(view.thresholds, '.3g')}")
+        for mark in marks:
+            x, y, *size = mark.bbox
+            ax.add_patch(Rectangle((x, y), *size, fill=False, path_effects=outline, **LOOKS[look_of(mark)]))
+    for ax, _, marks in panes:  # only now does the layout stand still
+        wrong = [mark for mark in marks if mark.kind not in ("hit", "unfound")]
+        largest = sorted(wrong, key=lambda mark: -mark.bbox[2] * mark.bbox[3])[:MOST_LABELS]
+        label_boxes(ax, [(plain(_caption(mark)), mark.bbox) for mark in largest])
     return figure
+
+
+def _caption(mark: Mark) -> str:
+    return f"missed {mark.category}" if mark.score is None else f"{mark.kind}: {mark.predicted} {mark.score:.2f}"

@@ -9,7 +9,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from workbench.analysis.wording import row_label
 from workbench.reporting import tables
 from workbench.reporting.style import PHONE_WIDTH, WIDTH, PageFigure, image_bytes
 
@@ -39,14 +38,10 @@ def figure_html(figure_at: Callable[[float], Figure], caption: str, kind: str) -
     return f"<figure><picture>{source}{image}</picture>{tag('figcaption', caption)}</figure>"
 
 
-def table_html(cells: pd.DataFrame, caption: str = "") -> str:
-    """A name and at most six short cells to a line, which is what fits a phone."""
+def table_html(lines: list[dict[str, str]], caption: str = "") -> str:
+    """A name and at most six short cells to a line, which is what fits a phone. Nothing, without any line."""
+    if not lines:
+        return ""
     return (
-        f'<div class="table">{tables.styled(cells.reset_index(drop=True)).to_html()}</div>{tag("p", caption, "note")}'
+        f'<div class="table">{tables.styled(pd.DataFrame(lines).fillna("")).to_html()}</div>{tag("p", caption, "note")}'
     )
-
-
-def labelled(cells: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
-    """The cells, which share the index of `runs`, after each row's name."""
-    labels = pd.Series({row.Index: row_label(row, runs) for row in runs.itertuples()}, name="Row")
-    return pd.concat([labels[cells.index], cells], axis=1)

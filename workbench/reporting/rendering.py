@@ -1,28 +1,24 @@
-"""`wb.report`: a notebook, given stored records and limits, as one HTML file that needs no network."""
+"""`wb.report`: a verdict on stored records, and a notebook that shows it, as one HTML file that needs no network."""
 
+import ast
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 import nbformat
+from IPython.core.inputtransformer2 import TransformerManager
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
-from workbench.analysis import stored_verdict
 from workbench.analysis.class_thresholds import Target
-from workbench.analysis.frame import load, record_of
-from workbench.analysis.options import ReportOptions, stored_options
+from workbench.analysis.folder import NOTEBOOK, RECORDS, check_is_ours, options_of, write_output
+from workbench.analysis.options import ReportOptions
 from workbench.device.system.errors import InputError, stoppable
-from workbench.device.system.progress import say
-from workbench.device.system.storage import NOTEBOOKS, file_sha256, home_expanded, key_of, write_text
+from workbench.device.system.storage import NOTEBOOKS, home_expanded
 from workbench.device.system.validation import documented_by, validated
 from workbench.device.system.worker import Worker, WorkerError
-from workbench.reporting.parameter_cells import assignments
+from workbench.reporting.sections import Report
 from workbench.system.written import Written
-
-RELEASED_DEFAULT = "ap_tolerance = 0.1  # AP points to give up for a faster row\n"  # an unedited line, in older copies
-UNEDITED = "workbench_sources"  # in a notebook's metadata, the digest of its cells as a report wrote them
 
 
 @documented_by(ReportOptions)
@@ -32,72 +28,52 @@ def report(
 ) -> Path:
     """Render the records of one or more folders, measuring nothing, and return the path of report.html.
 
-    Options that are not given are as edited in `notebook`, or else as in the first folder's sweep.
+    Options that are not given are as edited in `notebook`, or else the first folder's. None lifts one.
+    The limits then hold for the folder that is written to.
 
     out: Where to write. The default is the folder itself or, for several, results/merged.
     notebook: One of your own, to render in place of the standard one. It finds the folders in `results`.
     """
-    paths = [home_expanded(folder).resolve() for folder in folders]
-    runs = load(paths)  # so that a bad folder gives its own message, and not a notebook's traceback
-    source = home_expanded(notebook) if notebook else NOTEBOOKS / "sweep.ipynb"
-    cells = _read(source)
-    chosen = validated(ReportOptions, stored_options(paths[0]).overridden(options))
-    if Target.of(chosen) and not any(
-        (accuracy := record_of(row).accuracy) and accuracy.class_curves for row in runs.itertuples()
-    ):
-        raise InputError(
-            "These records have no curves by class, which thresholds for each need. Sweep again, with data."
-        )
-    target = home_expanded(out) if out else home_expanded(folders[0]) if len(paths) == 1 else Path("results/merged")
-    target.mkdir(parents=True, exist_ok=True)
-    # A user's notebook runs in its own folder, as in Jupyter. Relative paths do not show where that is.
-    cwd = (source.parent if notebook else target).resolve()
-    values, edited = ReportOptions.model_validate({}).model_dump() | chosen.given, _edited(cells)
-    parameters = {name: value for name, value in values.items() if name in options or name not in edited}
-    parameters |= {
-        "results": [os.path.relpath(path, cwd) for path in paths],
-        "out": os.path.relpath(target.resolve(), cwd),
-    }
+    if not (paths := list(map(home_expanded, folders))):
+        raise InputError("Give at least one results folder.")
+    source = home_expanded(notebook) if notebook else None
+    edited = _edited_options(source, options) if source else {}
+    chosen = validated(ReportOptions, options_of(paths[0], **edited).overridden(options))
+    target = home_expanded(out) if out else paths[0] if len(paths) == 1 else Path("results/merged")
+    return write_report(Report(paths, chosen, target), source)
+
+
+def write_report(report: Report, source: Path | None = None) -> Path:
+    """The page, by the notebook `source` or the standard one, and the files beside it."""
+    out, options = report.out, report.options
+    check_is_ours(out)
+    if any(out.glob(RECORDS)) and out.resolve() not in report.places:
+        raise InputError(f"{out} holds other results, whose verdict this would replace. Give another `out`.")
+    if Target.of(options) and not any(row.accuracy and row.accuracy.class_curves for row in report.rows):
+        raise InputError("These records have no curves by class, which each class's threshold needs. Sweep with data.")
+    out.mkdir(parents=True, exist_ok=True)
+    cwd = source.parent if source else out  # A user's notebook runs in its own folder, as in Jupyter.
+    source = source or NOTEBOOKS / "sweep.ipynb"
+    # These are for whoever opens report.ipynb where it is saved. The kernel is told the real folders.
+    parameters = options.limits_in_full | {"photos": options.photos, "results": ["."], "out": "."}
     logging.getLogger("papermill").setLevel(logging.ERROR)  # a notebook needs no parameter cell to be a report
-    cells = parameterize_notebook(cells, parameters, kernel_name="python3", language="python")
+    cells = parameterize_notebook(_read(source), parameters, kernel_name="python3", language="python")
     try:
         with Worker() as worker:  # nbclient would take Ctrl-C for itself, and end in a page of errors
-            cells, page, verdict = worker.call(_rendered, cells, cwd, paths, target.resolve() / "report.html")
+            cells, page = worker.call(_rendered, cells, cwd.resolve(), report, out.resolve())
     except (InputError, WorkerError) as error:
         raise InputError(f"{source.name} stopped, so the report is as it was. {error}") from None
-    _save_notebook(cells, target / "report.ipynb", source)
-    write_text(target / "report.html", page)
-    write_text(target / stored_verdict.FILE, verdict)
-    return Written.at(target / "report.html", "Report")
+    report.save_verdict()
+    write_output(out, NOTEBOOK, nbformat.writes(cells))
+    write_output(out, "report.html", page)
+    report.save_side_files()
+    return Written.at(out / "report.html", "Report")
 
 
-def _rendered(*arguments: Any) -> tuple[Any, str, str]:
+def _rendered(*arguments: Any) -> tuple[Any, str]:
     from workbench.reporting.execution import render  # here, so that only the child loads nbclient and nbconvert
 
     return render(*arguments)
-
-
-def _save_notebook(notebook: Any, path: Path, source: Path) -> None:
-    """What a user wrote into the last report's notebook is moved aside, and never overwritten."""
-    notebook.metadata.pop(UNEDITED, None)
-    if not (path.exists() and path.samefile(source)):
-        notebook.metadata[UNEDITED] = _digest(notebook)
-        if path.exists() and not _is_unedited(path):
-            kept = path.replace(path.with_stem(f"report-{file_sha256(path)[:8]}"))
-            say(f"{path} may hold your edits, so it is kept as {kept.name}.")
-    write_text(path, nbformat.writes(notebook))
-
-
-def _is_unedited(path: Path) -> bool:
-    try:
-        notebook = _read(path)
-    except InputError:
-        return False
-    return notebook.metadata.get(UNEDITED) == _digest(notebook)
-
-
-def _digest(notebook: Any) -> str:
-    return key_of([cell.source for cell in notebook.cells])
 
 
 def _read(path: Path) -> Any:
@@ -116,11 +92,17 @@ def _read(path: Path) -> Any:
     return notebook
 
 
-def _edited(notebook: Any) -> set[str]:
-    """The options to which the parameter cell gives a value other than the default."""
-    edited = set()
-    for cell in (cell for cell in notebook.cells if "parameters" in cell.metadata.tags):
-        for name, value in assignments(cell.source.replace(RELEASED_DEFAULT, "")).items():
-            if name in ReportOptions.model_fields and value != repr(ReportOptions.model_fields[name].default):
-                edited.add(name)
-    return edited
+def _edited_options(path: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not `given`, and that the cell with the tag `parameters` sets to other than their default."""
+    fields, values = ReportOptions.model_fields, {}
+    source = "\n".join(cell.source for cell in _read(path).cells if "parameters" in cell.metadata.tags)
+    try:
+        for node in ast.parse(TransformerManager().transform_cell(source)).body:
+            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                names = set(map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target]))
+                values |= {name: ast.literal_eval(node.value) for name in (names & fields.keys()) - given.keys()}
+    except (SyntaxError, ValueError):
+        raise InputError(
+            f"The verdict is made before {path.name} runs, so the limits in its parameter cell must be plain numbers."
+        ) from None
+    return {name: value for name, value in values.items() if value != fields[name].default}

@@ -1,52 +1,45 @@
 """What stands in for measuring and writing, in the kernel that renders a report."""
 
+import functools
 import os
-import tempfile
+import pickle
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 import workbench
-from workbench.analysis.frame import load
-from workbench.analysis.options import ReportOptions
-from workbench.analysis.stored_verdict import StoredVerdict
+from workbench.analysis.frame import frame_of
 from workbench.device.system.errors import InputError
-from workbench.device.system.validation import validated
-from workbench.reporting.sections import Report
+
+REPORT = "_report"  # the variable in which a notebook finds the report that it is to show
 
 
 class ReportKernel:
     """The notebook's sweep gives the stored rows, its own report is this one, and it ships nothing."""
 
-    def __init__(self, folders: list[str], page: str) -> None:
-        self._folders, self._page = list(map(Path, folders)), Path(page)
+    def __init__(self, pickled: str, out: str) -> None:
+        self._report, self._out = pickle.loads(Path(pickled).read_bytes()), os.path.relpath(out)
         self._asked: set[str] = set()
-        self._exports = tempfile.TemporaryDirectory()
+        self._scratch = Path(pickled).parent
+        limits = self._report.options.limits_in_full  # The folder gets them only once the page has been made.
         vars(workbench).update(
             sweep=self._stored_sweep,
-            report=lambda *_, **__: Path(os.path.relpath(page)),
+            report=lambda *_, **__: Path(self._out, "report.html"),
             ship=lambda rows, out, **_: Path(out),
             export_model=self._export_aside,
+            recommend=functools.partial(workbench.recommend, **limits),
         )
 
-    def note_options(self, namespace: dict[str, Any]) -> None:
-        """Right after the parameters, before any other cell can use their names."""
-        self._options = validated(ReportOptions, {name: namespace.get(name) for name in ReportOptions.model_fields})
-
-    def verdict(self) -> str:
-        report = Report.latest or Report(load(self._folders), self._options)
-        return StoredVerdict.of(report.panels, report.options, self._folders, self._page.parent).model_dump_json(
-            indent=2
-        )
+    def parameters(self) -> dict[str, Any]:
+        return {"results": list(map(os.path.relpath, self._report.places)), "out": self._out, REPORT: self._report}
 
     def _export_aside(self, model: Any, runtime: str, out: object = None, **settings: Any) -> Path:
-        return workbench.__getattr__("export_model")(  # the real one
-            model, runtime, self._exports.name, **settings
-        )
+        real = workbench.__getattr__("export_model")
+        return real(model, runtime, self._scratch / "exports", **settings)
 
     def _stored_sweep(self, *models: Any, **settings: Any) -> pd.DataFrame:
         self._asked.add(repr((models, settings)))
         if len(self._asked) > 1:
             raise InputError("A report measures nothing, so it has rows for one sweep only. Read others with wb.load.")
-        return load(self._folders)
+        return frame_of(self._report.rows)

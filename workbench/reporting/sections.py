@@ -1,20 +1,25 @@
-"""The sections of the report, which notebooks/sweep.ipynb shows in turn. One without data shows nothing."""
+"""A report: its verdicts, and the sections that notebooks/sweep.ipynb shows. One without data shows nothing."""
 
-from collections.abc import Callable
+import json
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
-import pandas as pd
 from IPython.display import HTML, display
+from matplotlib.figure import Figure
 
+from workbench.analysis.folder import OPTIONS, VERDICT, StoredVerdict, note, options_of, state_of, write_output
+from workbench.analysis.frame import csv_of, load_rows, record_folders
 from workbench.analysis.options import ReportOptions
-from workbench.analysis.panels import Panel, panels_of
-from workbench.reporting.answers import caveats, choice, hosts, precisions, provenance, sizes, speed, weakness
+from workbench.analysis.verdict import Verdict, verdicts_of
+from workbench.device.system.sharing import seen_from
+from workbench.reporting import tables
+from workbench.reporting.answers import choice, precisions, provenance, sizes, speed, weakness
+from workbench.reporting.main_plot import plot_height, plot_verdict
 from workbench.reporting.markup import Parts, tag
-from workbench.reporting.side_files import save_files
-
-NO_LIMITS = ReportOptions.model_validate({})
+from workbench.reporting.style import WIDTH, image_bytes
+from workbench.system.markdown import markdown_text
 
 
 def _show(heading: str, body: str) -> None:
@@ -22,63 +27,88 @@ def _show(heading: str, body: str) -> None:
         display(HTML(f'<div class="section tex2jax_ignore mathjax_ignore">{tag("h2", heading)}{body}</div>'))
 
 
-def _for_each_panel(
-    heading: str, answer: Callable[[Panel, ReportOptions], Parts], *, desk: bool = False
-) -> Callable[["Report"], None]:
-    """With `desk`, also for the machine that prepared a device's rows."""
+def _section(heading: str, answer: Callable[[Verdict], Parts], *, desk: bool = False) -> Callable[["Report"], None]:
+    """An answer for each verdict. With `desk`, also for the machine that prepared a device's rows."""
 
     def section(report: "Report") -> None:
-        answers = [(panel.title, "".join(answer(panel, report.options))) for panel in report.panels]
-        answers += [(panel.title, "".join(answer(panel, NO_LIMITS))) for panel in report.desk_panels if desk]
+        verdicts = [*report.verdicts, *report.on_desk] if desk else report.verdicts
+        answers = [(verdict.title, "".join(answer(verdict))) for verdict in verdicts]
         _show(heading, "".join(tag("h3", title) + body for title, body in answers if body))
 
     return section
 
 
 class Report:
-    latest: ClassVar["Report | None"] = None  # whose verdict a rendered notebook stores
+    """On the records of some folders, for a page in the folder `out`."""
 
-    def __init__(self, runs: pd.DataFrame, options: ReportOptions) -> None:
-        self.runs, self.options = runs, options
-        self.panels = panels_of(runs, options)
-        desk = runs[~runs.on_device] if runs.on_device.any() else runs[:0]
-        self.desk_panels = [
-            replace(panel, title=f"For comparison, on {panel.runs.host.iloc[0]}")
-            for panel in (panels_of(desk, NO_LIMITS) if len(desk) else [])
+    def __init__(self, folders: Sequence[Path], options: ReportOptions, out: Path) -> None:
+        rows, self.damaged = load_rows(folders)
+        self.rows, self.options, self.out = [row.shareable() for row in rows], options, out
+        self.places = {folder: seen_from(out, folder) for folder in record_folders(folders)}
+        self.verdicts = verdicts_of(self.rows, options)
+        desk = [row for row in self.rows if not row.on_device] if any(row.on_device for row in rows) else []
+        self.on_desk = [
+            replace(verdict, title=f"For comparison, on {verdict.rows[0].host.name}")
+            for verdict in verdicts_of(desk, ReportOptions.model_validate({}))
         ]
-        Report.latest = self
 
-    verdict = _for_each_panel("What do I ship?", choice.verdict)
-    main_plot = _for_each_panel("", choice.main_plot)
-    _tables = _for_each_panel("", choice.main_table)
-    sizes = _for_each_panel("Which input size?", sizes.searches)
-    threshold = _for_each_panel("Which confidence threshold?", choice.threshold)
-    precision = _for_each_panel("What does lower precision cost and gain?", precisions.trade)
-    untried = _for_each_panel("What could be faster still?", precisions.worth_trying)
-    profile = _for_each_panel("Why is one runtime slower?", speed.gaps, desk=True)
-    published = _for_each_panel("Beside the published table", speed.published)
-    _mistakes = _for_each_panel("Which mistakes cost most?", weakness.mistakes)
-    _weak_spots = _for_each_panel("Where is it weak?", weakness.weak_spots)
-    photos = _for_each_panel("Which photos fail?", weakness.worst_photos)
-    costs = _for_each_panel("What else takes time?", speed.costs)
-    thread_scaling = _for_each_panel("Do more threads help?", speed.thread_scaling)
-    distributions = _for_each_panel("How steady is the latency?", speed.distributions)
+    verdict = _section("What do I ship?", choice.what_to_ship)
+    main_plot = _section("", choice.main_plot)
+    table = _section("", choice.main_table)
+    sizes = _section("Which input size?", sizes.searches)
+    threshold = _section("Which confidence threshold?", choice.threshold)
+    precision = _section("What does lower precision cost and gain?", precisions.trade)
+    untried = _section("What could be faster still?", precisions.worth_trying)
+    profile = _section("Why is one runtime slower?", speed.gaps, desk=True)
+    published = _section("Beside the published table", speed.published)
+    mistakes = _section("Which mistakes cost most?", weakness.mistakes)
+    weak_spots = _section("Where is it weak?", weakness.weak_spots)
+    photos = _section("Which photos fail?", weakness.worst_photos)
+    costs = _section("What else takes time?", speed.costs)
+    thread_scaling = _section("Do more threads help?", speed.thread_scaling)
+    distributions = _section("How steady is the latency?", speed.distributions)
 
-    # These two show several, so that a notebook of an earlier release gets the newer ones too.
-    def table(self) -> None:
-        self._tables()
-        self.sizes()
-        _show("How do the hosts compare?", "".join(hosts.between_hosts(self.runs, self.options)))
-
-    def accuracy(self) -> None:
-        self._mistakes()
-        self._weak_spots()
+    def hosts(self) -> None:
+        _show("How do the hosts compare?", "".join(choice.between_hosts(self.rows, self.options.end_to_end)))
 
     def provenance(self) -> None:
-        _show("How do I repeat this?", "".join(provenance.repeat(self.runs, self.options)))
+        _show("How do I repeat this?", "".join(provenance.repeat(self.rows, self.options, self.places)))
 
     def problems(self) -> None:
-        _show("Caveats", "".join(caveats.caveats(self.runs)))
+        _show("Caveats", "".join(provenance.caveats(self.rows, self.damaged)))
 
-    def save_beside(self, folder: Path) -> None:
-        save_files(self.runs, self.panels, self.options, folder)
+    def save_verdict(self) -> None:
+        """Its limits then hold for the folder. The wish for photos does not last, because those are the dataset's."""
+        write_output(self.out, OPTIONS, json.dumps(options_of(self.out, **self.options.limits_in_full).given))
+        note(self.out, sources=[os.path.relpath(folder, self.out.resolve()) for folder in self.places])
+        stored = StoredVerdict(
+            verdicts=[verdict.as_stored() for verdict in self.verdicts],
+            limits=self.options.given,
+            results=list(self.places.values()),
+            state=state_of(list(self.places)),
+        )
+        write_output(self.out, VERDICT, stored.model_dump_json(indent=2))
+
+    def save_side_files(self) -> None:
+        """The CSV, the table as Markdown, and the main plot as PNG and SVG."""
+        write_output(self.out, "results.csv", csv_of(self.rows))
+        blocks = []
+        for verdict in self.verdicts:
+            cells = tables.side_by_side(verdict.rows, self.options.end_to_end)
+            heading = f"{verdict.title or verdict.rows[0].host.name}. {verdict}"
+            blocks += [markdown_text(heading), tables.markdown(cells), markdown_text(tables.table_legend(cells))]
+        write_output(self.out, "table.md", "\n\n".join(blocks) + "\n")
+        figure = _main_figure([verdict for verdict in self.verdicts if verdict.measured])
+        for kind in ("png", "svg"):
+            write_output(self.out, f"plot.{kind}", image_bytes(figure, kind) if figure else None)
+
+
+def _main_figure(verdicts: list[Verdict]) -> Figure | None:
+    if not (heights := [plot_height(verdict.measured) for verdict in verdicts]):
+        return None
+    figure = Figure((WIDTH, sum(heights)), layout="constrained")
+    # Subfigures are laid out apart, so a later one cannot move the labels of an earlier one.
+    parts = figure.subfigures(len(verdicts), squeeze=False, height_ratios=heights).flat
+    for part, verdict in zip(parts, verdicts, strict=True):
+        plot_verdict(verdict, part.subplots(), verdict.title)
+    return figure

@@ -1,27 +1,25 @@
-"""Rows as tables, for a page and for a pull request."""
+"""Rows as tables, for a page, a pull request and a paper."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 from pandas.io.formats.style import Styler
 
-from workbench.analysis.budget import latency_columns
-from workbench.analysis.comparison import BASELINE, TOO_CLOSE, Contrast, contrast, plain_choices
-from workbench.analysis.frame import as_runs
+from workbench.analysis.comparison import BASELINE, TOO_CLOSE, Contrast, contrast, grouped, plain_choice
+from workbench.analysis.frame import rows_of
 from workbench.analysis.wording import folder_labels, rounded
 from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import IDENTITY, VARIANT, Row
 from workbench.device.system.errors import InputError
-from workbench.reporting.latex import TextTable
 from workbench.runtimes import RUNTIMES
 from workbench.system.markdown import markdown_text
 
-RATIO = f"Ratio to {BASELINE}"
-PLAIN_RATIO = f"{RATIO} in {FULL}"
 INTERVALS = "Ranges are 95% intervals."
 MARKS = {
     "★": "★ is the verdict's row.",
-    "✕": "✕ misses a limit.",
+    "✕": "✕ does not fit.",
     "≈": "≈ is too close to call.",
     "⚠": "⚠ has a warning.",
     "*\n": "* was not timed side by side.",
@@ -35,6 +33,33 @@ CELL_STYLES: list[Any] = [
     {"selector": "td.col0, th.col0", "props": "text-align: left"},
     {"selector": "caption", "props": "caption-side: bottom; text-align: left; font-size: 0.85em; padding-top: 0.5em"},
 ]
+LATEX = {each: f"\\{each}" for each in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a line's end, these two would be read as its options
+    "*": "{*}",
+    "–": "--",
+    "≈": r"$\approx$",
+    "⚠": r"$\dagger$",
+}
+
+
+class TextTable(Styler):
+    """Cells of text that are styled and escaped for HTML, and that also give LaTeX which needs no package."""
+
+    def to_latex(self, *arguments: Any, **options: Any) -> Any:
+        def latex(text: Any) -> str:
+            return _on_one_line(str(text)).translate(str.maketrans(LATEX))
+
+        shown = [position for position in range(self.data.shape[1]) if position not in self.hidden_columns]
+        plain = self.data.iloc[:, shown].style.hide().format(latex).format_index(latex, axis="columns")
+        if self.caption:
+            plain.set_caption(latex(self.caption))
+        return plain.to_latex(*arguments, **{"multicol_align": "c"} | options)
 
 
 def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
@@ -43,86 +68,68 @@ def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
     runs: Rows of `wb.sweep` or `wb.load`.
     end_to_end: Count pre- and post-processing in the latency.
     """
-    if (runs := as_runs(runs)).empty:
+    if not (rows := rows_of(runs)):
         raise InputError("There are no rows to put in a table.")
-    cells = side_by_side(runs, end_to_end)
-    shown = _without_own_precision(cells)
-    return styled(cells).hide(cells.columns.difference(shown.columns), axis="columns").set_caption(table_legend(shown))
+    cells = side_by_side(rows, end_to_end)
+    return styled(cells).set_caption(table_legend(cells))
 
 
-def _without_own_precision(cells: pd.DataFrame) -> pd.DataFrame:
-    """Released programs may read the ratio within each precision. A reader is shown one baseline for each model."""
-    return cells.drop(columns=RATIO, level=0, errors="ignore") if PLAIN_RATIO in cells else cells
-
-
-def side_by_side(runs: pd.DataFrame, end_to_end: bool = False) -> pd.DataFrame:
-    runs = runs.reset_index(drop=True)
-    runs = runs.assign(folder=runs.record.map(folder_labels(runs.record)))
-    keys = ["model"] if set(runs.precision) == {FULL} else ["model", "precision"]
-    keys += [name for name in ("threads", "host") if runs[name].nunique() > 1]
-    if runs.duplicated([*keys, "runtime"]).any():
-        keys.append("folder")
-    if runs.duplicated([*keys, "runtime"]).any():
+def side_by_side(rows: Sequence[Row], end_to_end: bool = False) -> pd.DataFrame:
+    if len({(row.id, row.folder) for row in rows}) < len(rows):
         raise InputError("This table holds the same row twice. Drop the duplicates first.")
-    heading = latency_heading(end_to_end)
-    datasets = [name for name in runs.data.unique() if name]
-    plain, lines = dict[Any, Any](), []
-    for _, own in runs.groupby("folder" if "folder" in keys else "host") if "precision" in keys else []:
-        plain |= plain_choices(own)
-    for values, group in runs.groupby(keys, sort=False):
-        line = {("", key.capitalize()): str(value) for key, value in zip(keys, values, strict=True)}
-        measured = {row.runtime: row for row in group.itertuples() if row.status == "ok"}
-        for row in group.itertuples():
-            if row.status != "ok":
-                line[heading, row.runtime] = row.status
-                continue
-            line[heading, row.runtime] = latency_cell(row, end_to_end)
-            if row.runtime != BASELINE and BASELINE in measured:
-                line[RATIO, row.runtime] = ratio_cell(row, measured[BASELINE], end_to_end)
-            if row.Index in plain:
-                line[PLAIN_RATIO, row.runtime] = ratio_cell(row, plain[row.Index], end_to_end)
-            line["AP", row.runtime] = ap_cell(row) + (f"\n{row.data}" if row.data and len(datasets) > 1 else "")
-        lines.append(line)
-    cells = pd.DataFrame(lines).fillna("")
-    named = [("", key.capitalize()) for key in keys]
-    runtimes = sorted(runs.runtime.unique(), key=[*RUNTIMES, *runs.runtime].index)
-    order = [(part, runtime) for part in (heading, RATIO, PLAIN_RATIO, "AP") for runtime in runtimes]
-    cells = cells.reindex(columns=named + [column for column in order if column in cells.columns])
-    if set(runs.weights[runs.status == "ok"]) == {"untrained"}:  # said once, and not for each runtime
-        cells = cells.drop(columns=[column for column in cells if column[0] == "AP"])
-        cells[("AP", "")] = "untrained"
-    ap_heading = f"AP on {datasets[0]}" if len(datasets) == 1 else "AP"
-    cells.columns = pd.MultiIndex.from_tuples([(ap_heading if part == "AP" else part, name) for part, name in cells])
-    return cells
+    folders = folder_labels(row.folder for row in rows) if len({row.id for row in rows}) < len(rows) else {}
+    only_full = all(row.precision == FULL for row in rows)
+    keys = ["model"] if only_full else ["model", "precision"]
+    keys += [name for name in IDENTITY if name not in VARIANT and len({getattr(row.id, name) for row in rows}) > 1]
+    datasets = list(dict.fromkeys(row.data for row in rows if row.data))
+    latency, ratio = latency_heading(end_to_end), f"Ratio to {BASELINE}{'' if only_full else f' in {FULL}'}"
+    ap = f"AP on {datasets[0]}" if len(datasets) == 1 else "AP"
+    all_untrained = {row.untrained for row in rows if row.ok} == {True}  # said once, and not for each runtime
+
+    def names(row: Row) -> dict[tuple[str, str], str]:
+        own = {("", key.capitalize()): str(getattr(row.id, key)) for key in keys}
+        return own | {("", "Folder"): folders[row.folder]} if folders else own
+
+    lines = []
+    for group in grouped(rows, lambda row: tuple(names(row).values())).values():
+        lines.append(line := names(group[0]))
+        neighbours = [row for row in rows if not folders or row.folder == group[0].folder]
+        for row in group:
+            line[latency, row.runtime] = latency_cell(row, end_to_end) if row.ok else row.status
+            if row.ok and (base := plain_choice(row, neighbours)):
+                line[ratio, row.runtime] = ratio_cell(contrast(row, base, end_to_end))
+            if row.ok:
+                data = f"\n{row.data}" if row.data and len(datasets) > 1 else ""
+                line[ap, "" if all_untrained else row.runtime] = ap_cell(row) + data
+    order = [*names(rows[0]), *((part, runtime) for part in (latency, ratio, ap) for runtime in [*RUNTIMES, ""])]
+    columns = [column for column in order if any(column in line for line in lines)]
+    cells = [[line.get(column, "") for column in columns] for line in lines]
+    return pd.DataFrame(cells, columns=pd.MultiIndex.from_tuples(columns))
 
 
 def latency_heading(end_to_end: bool) -> str:
     return "End to end, ms" if end_to_end else "Latency, ms"
 
 
-def latency_cell(row: Any, end_to_end: bool = False) -> str:
-    value, low, high = (rounded(getattr(row, column)) for column in latency_columns(end_to_end))
-    return f"{value}{' ⚠' if row.warnings else ''}\n{low}–{high}"
+def latency_cell(row: Row, end_to_end: bool) -> str:
+    value, low, high = map(rounded, row.time(end_to_end))
+    return f"{value}{' ⚠' if row.remarks else ''}\n{low}–{high}"
 
 
-def ap_cell(row: Any) -> str:
-    if pd.isna(row.ap):
-        return "untrained" if row.weights == "untrained" else "none"
-    return f"{row.ap:.1f}\n{row.ap_low:.1f}–{row.ap_high:.1f}"
+def ap_cell(row: Row) -> str:
+    if not row.scored:
+        return "untrained" if row.untrained else "none"
+    return f"{row.ap:.1f}\n{row.ap_interval.low:.1f}–{row.ap_interval.high:.1f}"
 
 
-def ratio_cell(row: Any, base: Any, end_to_end: bool = False) -> str:
-    return contrast_cell(contrast(row, base, end_to_end))
-
-
-def contrast_cell(against: Contrast) -> str:
+def ratio_cell(against: Contrast) -> str:
     before, after = "≈ " if against.latency_verdict == TOO_CLOSE else "", "" if against.paired else "*"
     return f"{before}{against.latency_ratio:.2f}{after}\n{against.ratio_low:.2f}–{against.ratio_high:.2f}"
 
 
-def table_legend(cells: pd.DataFrame) -> str:
+def table_legend(cells: pd.DataFrame | list[dict[str, str]]) -> str:
     """Explains the marks that these cells have."""
-    text = "\n".join(cells.to_numpy().ravel()) + "\n"
+    text = "\n".join(pd.DataFrame(cells).to_numpy().ravel()) + "\n"
     return " ".join([INTERVALS, *(meaning for mark, meaning in MARKS.items() if mark in text)])
 
 
@@ -134,7 +141,11 @@ def styled(cells: pd.DataFrame) -> Styler:
 
 
 def markdown(cells: pd.DataFrame) -> str:
-    cells = _without_own_precision(cells)
-    flat = cells.map(lambda cell: markdown_text(re.sub(r"\n(.+)", r" (\1)", cell)))
+    flat = cells.map(lambda cell: markdown_text(_on_one_line(cell)))
     flat.columns = [markdown_text(": ".join(filter(None, column))) for column in cells.columns]
     return flat.to_markdown(index=False, disable_numparse=True)
+
+
+def _on_one_line(cell: str) -> str:
+    """Its further lines go in brackets."""
+    return re.sub(r"\n(.+)", r" (\1)", cell)

@@ -3,21 +3,22 @@
 import functools
 import html
 import math
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from workbench.analysis.frame import as_runs, dataset_keys, deciding
-from workbench.analysis.options import Limits
-from workbench.analysis.panels import panels_of
-from workbench.analysis.recommendation import recommend
-from workbench.analysis.stored_verdict import options_for
+from workbench.analysis.frame import limits_for, rows_of
+from workbench.analysis.options import Limits, ReportOptions
+from workbench.analysis.verdict import deciding, judge
 from workbench.analysis.wording import row_label
+from workbench.device.schema.row import IDENTITY, Row
 from workbench.device.system.errors import InputError
 from workbench.device.system.validation import documented_by, validated
-from workbench.reporting.main_plot import plot, plot_height
+from workbench.reporting.main_plot import plot_height, plot_verdict
 from workbench.reporting.marked_photos import View, photo_figure, worst_first
 from workbench.reporting.style import WIDTH, image_bytes
 from workbench.scoring.mistakes import KINDS
@@ -28,17 +29,22 @@ ANY = "any"
 
 @documented_by(Limits)
 def explorer(runs: pd.DataFrame, **limits: Any) -> ipywidgets.Tab:
-    """Move the budget, filter the rows, and step through the scored photos. It opens on the limits of the report."""
-    runs = as_runs(runs).query("status == 'ok'").reset_index(drop=True)
-    if runs.empty:
+    """Move the budget, filter the rows, and step through the winner's photos. It opens on the folder's limits."""
+    if not (rows := [row for row in rows_of(runs) if row.ok]):
         raise InputError("No row was measured, so there is nothing to explore.")
-    chosen = validated(Limits, options_for(runs).limits | limits)
-    return ipywidgets.Tab([_budget_tab(runs, chosen), _photo_tab(runs, chosen)], titles=["Budget", "Photos"])
+    chosen = limits_for(runs, limits)
+    photos, show_photos_of = _photo_tab(rows, chosen)
+    return ipywidgets.Tab([_budget_tab(rows, chosen, show_photos_of), photos], titles=["Budget", "Photos"])
 
 
-def _budget_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.VBox:
+def _names(row: Row) -> dict[str, Any]:
+    return row.id._asdict() | {"data": row.data}
+
+
+def _budget_tab(rows: list[Row], chosen: ReportOptions, on_verdict: Callable[[Row], None]) -> ipywidgets.VBox:
     start = chosen.max_latency_ms
-    lowest, highest = min(runs.latency_ms.min(), start or math.inf), max(runs.end_to_end_ms.max(), start or 0)
+    lowest = min(start or math.inf, *(row.latency_ms for row in rows))
+    highest = max(start or 0, *(row.end_to_end_ms for row in rows))
     low, high = math.log10(lowest / 1.5), math.log10(highest * 1.5)
     budget = ipywidgets.FloatLogSlider(
         start or 10**high,
@@ -52,47 +58,50 @@ def _budget_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.VBox:
     untouched = budget.value
     rate = ipywidgets.BoundedFloatText(chosen.min_fps or 0, max=1e9, description="Min. fps")
     end_to_end = ipywidgets.Checkbox(chosen.end_to_end, description="End to end")
-    filters = {
-        name: ipywidgets.SelectMultiple(
-            options=values, value=deciding(runs)[name].unique().tolist(), description=name.capitalize(), rows=4
-        )
-        for name in ("model", "runtime", "precision", "threads", "host", "data")
-        if len(values := runs[name].unique().tolist()) > 1
-    }
-    verdict, picture = ipywidgets.HTML(), _picture()
+    filters = {}
+    for name in [*IDENTITY, "data"]:
+        values, ticked = (list(dict.fromkeys(_names(row)[name] for row in own)) for own in (rows, deciding(rows)))
+        if len(values) > 1:
+            filters[name] = ipywidgets.SelectMultiple(
+                options=values, value=ticked, description=name.capitalize(), rows=4
+            )
+    text, picture = ipywidgets.HTML(), _picture()
 
     def update(_: object = None) -> None:
-        kept = runs
-        for name, choice in filters.items():
-            kept = kept[kept[name].isin(choice.value)]
+        kept = [row for row in rows if all(_names(row)[name] in choice.value for name, choice in filters.items())]
         moved = None if math.isclose(budget.value, 10**high, rel_tol=0.012) else float(f"{budget.value:.3g}")
-        limits: dict[str, Any] = chosen.limits | {"max_latency_ms": start if budget.value == untouched else moved}
+        limits = chosen.limits | {"max_latency_ms": start if budget.value == untouched else moved}
         limits |= {"min_fps": rate.value or None, "end_to_end": end_to_end.value}
-        figure = Figure((WIDTH, plot_height(runs)), layout="constrained")
         try:
-            advice = recommend(kept, **limits)
-            plot(kept, figure.subplots(), highlight=advice.best, **limits)
-            verdict.value = advice._repr_html_()
+            if not kept:
+                raise InputError("No row passes these filters. Tick at least one value in each.")
+            verdict = judge(kept, validated(ReportOptions, limits))
         except InputError as error:
-            verdict.value = html.escape(str(error))
-        picture.value = image_bytes(figure, dpi=SCREEN_DPI)
+            text.value = html.escape(str(error))
+            _put(picture, None)
+            return
+        plot_verdict(verdict, (figure := Figure((WIDTH, plot_height(rows)), layout="constrained")).subplots())
+        text.value = verdict.as_html()
+        _put(picture, figure)
+        if verdict.subject:
+            on_verdict(verdict.subject)
 
     for control in (budget, end_to_end, rate, *filters.values()):
         control.observe(update, "value")
     update()
-    return ipywidgets.VBox([_line([budget, end_to_end, rate]), _line(list(filters.values())), picture, verdict])
+    return ipywidgets.VBox([_line([budget, end_to_end, rate]), _line(list(filters.values())), picture, text])
 
 
-def _photo_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.Widget:
-    views = {row.Index: view for row in runs.itertuples() if (view := View.of(row, row_label(row, runs)))}
+def _photo_tab(rows: list[Row], chosen: Limits) -> tuple[ipywidgets.Widget, Callable[[Row], None]]:
+    """The tab, and a function that turns it to a row."""
+    views = {index: view for index, row in enumerate(rows) if (view := View.of(row, row_label(row, rows), chosen))}
     if not views:
-        return ipywidgets.Label("These rows have no scored photos on this machine.")
-    winners = [panel.subject.name for panel in panels_of(runs, chosen) if panel.subject is not None]
-    datasets, first = dataset_keys(runs), next(index for index in [*winners, *views] if index in views)
+        return ipywidgets.Label("These rows have no scored photos on this machine."), lambda row: None
+    wide = {"width": "max-content"}  # or the end of a row's name, which has its precision, is cut off
     row = ipywidgets.Dropdown(
-        options=[(view.name, index) for index, view in views.items()], value=first, description="Row"
+        options=[(each.name, index) for index, each in views.items()], description="Row", layout=wide
     )
-    other = ipywidgets.Dropdown(description="Against")
+    other = ipywidgets.Dropdown(description="Against", layout=wide)
     position = ipywidgets.IntSlider(1, min=1, description="Photo", continuous_update=False)
     score = ipywidgets.FloatSlider(max=1, step=0.01, description="Min. score", continuous_update=False)
     kind = ipywidgets.Dropdown(options=[ANY, *KINDS], description="Kind")
@@ -106,17 +115,19 @@ def _photo_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.Widget:
         others = [
             (each.name, index)
             for index, each in views.items()
-            if index != row.value and datasets[index] == datasets[row.value]
+            if index != row.value and rows[index].dataset_key == rows[row.value].dataset_key
         ]
         other.options, other.value = [("no other row", -1), *others], -1
         category.options, category.value = [(ANY, ""), *((name, name) for name in view.gallery.classes)], ""
-        score.min, score.value = view.gallery.lowest_score, view.threshold
+        score.min, score.value = min(view.gallery.lowest_score, view.thresholds.min()), view.thresholds.min()
         busy.clear()
         update()
 
     @functools.lru_cache(maxsize=1)
     def chosen_photos(own: int, against: int, lowest: float, *filters: Any) -> tuple[list[View], list[int]]:
-        shown = [views[own]._replace(threshold=lowest), *([views[against]] if against >= 0 else [])]
+        shipped = views[own].thresholds  # They hold until the slider is moved, and for both rows.
+        thresholds = shipped if lowest == shipped.min() else np.full(len(shipped), lowest)
+        shown = [views[index]._replace(thresholds=thresholds) for index in (own, against) if index >= 0]
         worst = worst_first(shown, *filters)
         faultless = [] if any(filters) else sorted(set(range(len(shown[0].gallery.photos))) - set(worst))
         return shown, worst + faultless
@@ -128,17 +139,28 @@ def _photo_tab(runs: pd.DataFrame, chosen: Limits) -> ipywidgets.Widget:
         shown, positions = chosen_photos(row.value, other.value, score.value, *filters)
         position.max = max(len(positions), 1)
         if not positions:
-            caption.value, picture.value = "No photo has such a mistake.", b""
+            caption.value = "No photo has such a mistake."
+            _put(picture, None)
             return
         place = positions[position.value - 1]
         caption.value = f"{shown[0].gallery.file_names()[place]}: {position.value} of {len(positions)}, the worst first"
-        picture.value = image_bytes(photo_figure(shown, place), dpi=SCREEN_DPI)
+        _put(picture, photo_figure(shown, place))
+
+    def turn_to(winner: Row) -> None:
+        row.value = next((index for index in views if rows[index] is winner), row.value)
 
     row.observe(choose_row, "value")
     for control in (other, position, score, kind, category):
         control.observe(update, "value")
     choose_row()
-    return ipywidgets.VBox([_line([row, other]), _line([position, score]), _line([kind, category]), caption, picture])
+    controls = [_line([row, other]), _line([position, score]), _line([kind, category])]
+    return ipywidgets.VBox([*controls, caption, picture]), turn_to
+
+
+def _put(picture: ipywidgets.Image, figure: Figure | None) -> None:
+    """A browser shows an empty image as a broken one, so that is hidden."""
+    picture.value = image_bytes(figure, dpi=SCREEN_DPI) if figure else b""
+    picture.layout.display = None if figure else "none"
 
 
 def _picture() -> ipywidgets.Image:

@@ -1,91 +1,90 @@
-"""Which rows `workbench ship` takes: the report's own, unless it is given limits or filters."""
+"""Which rows `workbench ship` takes: the verdict's, under the folder's limits and any limits or filters of its own."""
 
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
-from workbench.analysis.budget import fits
-from workbench.analysis.frame import load, named, record_of
-from workbench.analysis.options import TARGETS, ReportOptions, stored_options
-from workbench.analysis.panels import panels_of
-from workbench.analysis.stored_verdict import Decision, StoredVerdict
-from workbench.device.schema.row import RowId
+from workbench.analysis.comparison import named
+from workbench.analysis.folder import VERDICT, StoredVerdict, options_of, sources_of
+from workbench.analysis.frame import load_rows
+from workbench.analysis.options import TARGETS, ReportOptions
+from workbench.analysis.verdict import verdicts_of
+from workbench.analysis.wording import row_label
+from workbench.device.schema.row import IDENTITY, Row, RowId
 from workbench.device.system.errors import InputError
 from workbench.device.system.progress import say
-from workbench.device.system.validation import validated
+from workbench.device.system.sharing import without_login
+from workbench.device.system.storage import read_checked
 from workbench.runtimes import RUNTIMES
 from workbench.shipping.copies import NO_FILE
 from workbench.shipping.writing import how_to_remake, measured_file
 
+ANYWAY = "To ship it all the same, give --anyway, or anyway=True."
+
 
 def rows_to_ship(
-    folders: Sequence[Path], limits: dict[str, Any], names: dict[str, Any], every: bool
-) -> tuple[pd.DataFrame, ReportOptions]:
+    folders: Sequence[Path], limits: dict[str, Any], names: dict[str, Any], every: bool, anyway: bool
+) -> tuple[list[Row], ReportOptions]:
     """The chosen row and, with `every`, all others that fit; and the limits in force. `names` are parts of a RowId."""
-    verdict = StoredVerdict.beside(folders[0]) if len(folders) == 1 and not (limits.keys() - TARGETS or names) else None
-    if verdict and verdict.decision:
-        runs, options = (
-            load(verdict.folders(folders[0])),
-            validated(ReportOptions, validated(ReportOptions, verdict.limits).overridden(limits)),
-        )
-        again = f"workbench report {shlex.quote(str(folders[0]))}"
-        best = _of_the_verdict(verdict.decision, runs, again)
-        if not verdict.is_current(folders[0]):
-            say(f"The results have changed since the report, whose row this is. For a new verdict: {again}")
-        sentence, says_ship = verdict.decision.text, verdict.decision.ship
-    else:
-        runs = named(load(folders), names)
-        options = validated(ReportOptions, stored_options(folders[0]).overridden(limits))
-        advice = _advice(runs, options)
-        best, sentence, says_ship = advice.best, str(advice), advice.says_ship
-    if not says_ship:
-        say(f"Take care. {sentence}")
-    chosen = runs[runs.record == best.record]
-    if not every:
-        return chosen, options
-    others = runs[(runs.status == "ok") & ~runs.stale & _has_file(runs) & (runs.record != best.record)]
-    others = others[(others.ap.notna() == pd.notna(best.ap)) & (others.host == best.host) & fits(others, options)]
-    return pd.concat([chosen, others.sort_values("latency_ms")]), options  # a file takes its first row's threads
+    options = options_of(folders[0], **limits)
+    rows = named(load_rows(sources_of(folders[0]) if len(folders) == 1 else folders)[0], names)
+    if len(folders) == 1 and not (limits.keys() - TARGETS or names):
+        _check_the_reports_row(folders[0], rows)
+    if len(rows) == 1:
+        measured_file(rows[0])  # says why it cannot be shipped, before any limit does
+    with_file = [row for row in rows if RUNTIMES[row.runtime].format.inspector]
+    if not with_file:
+        raise InputError(NO_FILE)
+    if len(with_file) < len(rows):
+        say(f"{NO_FILE} Its rows are left out.")
+    verdict, *others = verdicts_of(with_file, options)
+    if others:
+        titles = "; ".join(each.title for each in (verdict, *others))
+        raise InputError(f"These results have a verdict for each of: {titles}. Pick one, as with --host or --model.")
+    if not (verdict.contest and verdict.subject):
+        for row in verdict.measured:
+            measured_file(row)  # gives the command that brings a stale row up to date
+        raise InputError(str(verdict))
+    if not (verdict.passes or anyway):
+        raise InputError(f"{verdict} {ANYWAY}")
+    if verdict.passes and not verdict.says_ship:
+        say(f"Take care. {verdict}")
+    rest = [row for row, _ in verdict.contest.others] if every else []
+    if doubted := [verdict.label(row) for row in rest if row.ap_doubt and not anyway]:
+        say(f"Left out, because the AP is in doubt: {', '.join(doubted)}.")
+        rest = [row for row in rest if not row.ap_doubt]
+    rest.sort(key=lambda row: row.latency_ms)  # A file takes its first row's threads.
+    return [verdict.subject, *rest], options
 
 
-def _of_the_verdict(decision: Decision, runs: pd.DataFrame, again: str) -> pd.Series:
-    if (chosen := decision.best) is None:
-        for row in runs[runs.stale].itertuples():
-            measured_file(record_of(row))
-        raise InputError(decision.text)
-    name = f"The report names {chosen.model} on {chosen.runtime}"
-    if not (same := [row for _, row in runs.iterrows() if RowId.of(row) == RowId.of(chosen)]):
-        raise InputError(
-            f"{name}, whose record is gone. {how_to_remake(record_of(runs.iloc[0]))}\nOr decide without it: {again}"
-        )
+def _reports_row(folder: Path | None) -> tuple[RowId, str] | None:
+    """Its name and its file's hash, if the folder's report has one winner and the limits are still the report's."""
+    stored = read_checked(StoredVerdict, folder / VERDICT) if folder else None
+    if not (folder and stored and len(stored.verdicts) == 1 and (best := stored.verdicts[0].best)):
+        return None
+    if ReportOptions.model_validate(stored.limits).limits != options_of(folder).limits:
+        return None
+    chosen = RowId(**{name: best[name] for name in IDENTITY if name in best})
+    return chosen._replace(host=without_login(chosen.host)), best["artifact_sha256"]
+
+
+def _check_the_reports_row(folder: Path, rows: Sequence[Row]) -> None:
+    """If it can no longer be shipped, no other row takes its place unasked."""
+    if not (reported := _reports_row(folder)):
+        return
+    chosen, sha256 = reported
+    name, again = f"The report names {chosen.model} on {chosen.runtime}", f"workbench report {shlex.quote(str(folder))}"
+    same = [row for row in rows if row.id == chosen]
+    if not same:
+        raise InputError(f"{name}, whose record is gone. {how_to_remake(rows[0])}\nOr decide without it: {again}")
     if not RUNTIMES[chosen.runtime].format.inspector:
         raise InputError(f"{name}. {NO_FILE} Choose another with --runtime.")
-    measured_file(record_of(same[0]))
-    if same[0].artifact_sha256 != chosen.artifact_sha256 or same[0].stale:
+    if measured_file(same[0]).sha256 != sha256 or same[0].stale:
         raise InputError(f"{name}, and that model has been replaced since. This decides again:\n  {again}")
-    return same[0]
 
 
-def _advice(runs: pd.DataFrame, options: ReportOptions) -> Any:
-    if len(runs) == 1:
-        measured_file(record_of(runs.iloc[0]))  # says why it cannot be shipped, before any limit does
-    if not (has_file := _has_file(runs)).any():
-        raise InputError(NO_FILE)
-    if not has_file.all():
-        say(f"{NO_FILE} Its rows are left out.")
-    panels = panels_of(runs[has_file], options)
-    if len(panels) > 1:
-        titles = "; ".join(panel.title for panel in panels)
-        raise InputError(f"These results have a verdict for each of: {titles}. Pick one, as with --host or --model.")
-    if panels[0].advice.best is None:
-        for row in runs[runs.stale & has_file].itertuples():
-            measured_file(record_of(row))
-        raise InputError(str(panels[0].advice))
-    return panels[0].advice
-
-
-def _has_file(runs: pd.DataFrame) -> pd.Series:
-    return runs.runtime.map(lambda runtime: bool(RUNTIMES[runtime].format.inspector))
+def say_if_not_the_reports(row: Row, folder: Path | None) -> None:
+    if (reported := _reports_row(folder)) and reported[0] != row.id:
+        own, theirs = (row_label(each, [row.id, reported[0]]) for each in (row.id, reported[0]))
+        say(f"This is another row than the report's: {own}, where it names {theirs}.")

@@ -1,9 +1,11 @@
 """What a sweep asks for, validated once. Notebook parameters, YAML keys, flags and arguments all end up here."""
 
+import csv
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -12,6 +14,7 @@ from pydantic import BeforeValidator, FailFast, Field, model_validator
 from workbench.analysis.options import Count, Positive, ReportOptions
 from workbench.device.schema.precision import FULL, PRECISIONS
 from workbench.device.system.errors import InputError
+from workbench.device.system.sharing import seen_from, without_folders, without_login
 from workbench.device.system.storage import home_expanded, key_of
 from workbench.device.system.validation import one_of, validated
 from workbench.lowering.convolution_forms import CHOICES
@@ -33,7 +36,10 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, str) and not (value and os.path.lexists(home_expanded(value))):
         text = value.strip()
         text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
-        value = [item.strip("\"'") for item in map(str.strip, re.findall(r"""\s*(?:"[^"]*"|'[^']*'|[^,]+)""", text))]
+        quote = "'" if text.lstrip().startswith("'") else '"'
+        value = [
+            item for line in csv.reader(text.splitlines(), quotechar=quote, skipinitialspace=True) for item in line
+        ]
     items = value if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
     items = [os.fspath(item) if isinstance(item, Path) else item for item in items]
     items = [item.strip() if isinstance(item, str) else item for item in items]
@@ -115,24 +121,61 @@ class Settings(ReportOptions):
         quickstart = what == (QUICKSTART_MODELS, "sample", False)
         return Path("results") / ("quickstart" if quickstart else f"sweep-{key_of(what, length=6)}")
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For `wb.sweep`: those that were given, and no default."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
     def command(self) -> str:
-        """The shell command that asks for the same."""
-        words = ["workbench", "run"]
-        for name, field in sorted(
-            Settings.model_fields.items(), key=lambda item: item[0] in ReportOptions.model_fields
-        ):
-            value, flag = getattr(self, name), name.replace("_", "-")
-            if value == field.default:
-                continue
-            if isinstance(value, bool):
-                words.append(f"--{flag}" if value else f"--no-{flag}")
-                continue
-            if isinstance(value, dict):
-                value = "{" + ", ".join(f"{_quoted(key)}: {_quoted(name)}" for key, name in value.items()) + "}"
-            elif isinstance(value, list):
-                value = ",".join(f'"{item}"' if "," in str(item) else str(item) for item in value)
-            words += [f"--{flag}", f"{value:.15g}" if isinstance(value, float) else str(value)]
-        return shlex.join(words)
+        """The shell command that asks for the same, from inside the results folder. It can be shared."""
+        values = self._with_paths(lambda path: seen_from(self.folder, path))
+        values |= {name: without_login(values[name]) for name in values.keys() & {"device", "cluster"}}
+        values.pop("device_python", None)
+        return shlex.join(["workbench", "run", *flags_of(values), "--out", "."])
+
+    def whole_command(self) -> str:
+        """The same for this machine alone, from any folder, and without its `out`."""
+        values = self._with_paths(lambda path: os.fspath(home_expanded(path).absolute()))
+        return shlex.join(["workbench", "run", *flags_of(values)])
+
+    def _with_paths(self, rewrite: Callable[[str], str]) -> dict[str, Any]:
+        """What differs from the defaults, with each path rewritten."""
+        own = [name for name in Settings.model_fields if name not in ("out", *ReportOptions.model_fields)]
+        values = {
+            name: getattr(self, name) for name in own if getattr(self, name) != Settings.model_fields[name].default
+        }
+        for name in values.keys() & {"data", "calibration"}:
+            if values[name] not in NAMED_DATASETS:
+                values[name] = rewrite(values[name])
+        if "models" in values:
+            values["models"] = [_model_with_paths(model, rewrite) for model in self.models]
+        return values | self.given
+
+
+def _model_with_paths(model: str | Model, rewrite: Callable[[str], str]) -> str:
+    try:
+        spec = parse_spec(model) if isinstance(model, str) else None
+    except InputError:  # Its file has gone since the sweep began.
+        spec = None
+    if spec and spec.is_path:
+        return str(replace(spec, parts=tuple(map(rewrite, spec.parts))))
+    return without_folders(str(model))
+
+
+def flags_of(values: dict[str, Any]) -> list[str]:
+    """Settings as the words of a command."""
+    words = []
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+            continue
+        if isinstance(value, dict):
+            value = "{" + ", ".join(f"{_quoted(key)}: {_quoted(name)}" for key, name in value.items()) + "}"
+        elif isinstance(value, list):
+            value = ",".join(f'"{item}"' if "," in str(item) else str(item) for item in value)
+        words += [f"--{flag}", f"{value:.15g}" if isinstance(value, float) else str(value)]
+    return words
 
 
 def _quoted(text: str) -> str:
@@ -144,11 +187,11 @@ def check_row_count(rows: int) -> None:
         raise InputError(f"This sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it into several.")
 
 
-def read_preset(path: Path, ignore: Collection[str] = ()) -> dict[str, Any]:
+def read_preset(path: Path) -> dict[str, Any]:
     """The parameters in a YAML file, with its relative paths taken from its own folder."""
     fields = read_yaml(path)
     # A seed is checked later, because the `images` that it needs may come from the command line.
-    own = {name: value for name, value in fields.items() if name not in ("seed", *ignore)}
+    own = {name: value for name, value in fields.items() if name != "seed"}
     preset = validated(Settings, own, str(path))
     given = {name: getattr(preset, name) for name in preset.model_fields_set & own.keys()}
     for name in given.keys() & {"data", "calibration", "out"}:

@@ -52,7 +52,8 @@ class Timing(Noticed):
     method: int
     session: str
     processes: list[ProcessRun]
-    taken_at: str = ""  # from format 4 on
+    taken_at: str = ""  # from format 4 on, as is the next
+    photo_size: tuple[int, int] | None = None  # height and width of the photo on which processing was timed
 
     @functools.cached_property
     def latency(self) -> Estimate:

@@ -5,6 +5,7 @@ docs/results.md describes the format.
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from workbench.device.schema.latency import Estimate, Timing
 from workbench.device.schema.notice import Kind, Notice, Noticed
 from workbench.device.system.errors import InputError, status_of
 from workbench.device.system.host import Cpu, Host
+from workbench.device.system.sharing import without_folders, without_login
 from workbench.device.system.storage import key_of, write_text
 
 FORMAT = 4  # each format adds fields to the one before, with defaults
@@ -115,7 +117,31 @@ class Row(Noticed):
         return self.model_copy(update=fields)
 
     def failing(self, stage: str, error: Exception) -> Self:
-        return self.having(status=status_of(error), stage=stage, cause=str(error), error=error, accuracy=None)
+        cause = without_folders(str(error))
+        return self.having(status=status_of(error), stage=stage, cause=cause, error=error, accuracy=None)
+
+    def shareable(self) -> Self:
+        """Without the logins and folders that notices, and records before format 4, may hold."""
+
+        def cleaned(notices: list[Notice]) -> list[Notice]:
+            return [Notice(kind, without_folders(text)) for kind, text in notices]
+
+        command = re.sub(r"--(device|cluster) \S+", lambda flag: without_login(flag[0]), self.command)
+        cause = self.cause and re.sub(rf"[^\s/@]+@(?={re.escape(self.host.name)})", "", without_folders(self.cause))
+        parts: dict[str, Any] = {"artifact": self.artifact, "timing": self.timing, "accuracy": self.accuracy}
+        parts = {
+            name: part.model_copy(update={"notices": cleaned(part.notices)}) for name, part in parts.items() if part
+        }
+        if self.accuracy:
+            parts["accuracy"].notes = list(map(without_folders, self.accuracy.notes))
+        return self.having(
+            **parts,
+            command=without_folders(command),
+            cause=cause,
+            search=self.search and self.search.model_copy(update={"model": without_folders(self.search.model)}),
+            notices=cleaned(self.notices),
+            remarks=cleaned(self.remarks),
+        )
 
     @property
     def ok(self) -> bool:
@@ -126,9 +152,20 @@ class Row(Noticed):
         return RowId(*(self.host.name if name == "host" else getattr(self, name) for name in IDENTITY))
 
     @property
+    def variant(self) -> tuple[str, ...]:
+        return tuple(getattr(self, name) for name in VARIANT)
+
+    @property
+    def arena(self) -> tuple[Any, ...]:
+        """Equal for rows that may compete."""
+        return tuple(getattr(self.id, name) for name in APART)
+
+    @property
     def slot(self) -> str:
         """The record's file name: readable, safe on any file system, and different for every row."""
-        *row, host = self.id
+        # A part that has its default is left out, so that a new one does not rename the records that there are.
+        parts = {name: part for name, part in self.id._asdict().items() if part != RowId._field_defaults.get(name)}
+        host, row = parts.pop("host"), list(parts.values())
         words = "".join(c if c.isascii() and c.isalnum() else "-" for c in f"{self.model[:40]} {row[1:]}").split("-")
         return "-".join([*filter(None, words), key_of(host, row, length=8)])
 
@@ -140,6 +177,15 @@ class Row(Noticed):
 
     def remarks_on(self, *kinds: Kind) -> list[str]:
         return [notice.text for notice in self.remarks if notice.kind in kinds]
+
+    @property
+    def ap_doubt(self) -> str:
+        """Why its AP is in such doubt that it may not ship, if it is."""
+        return next((notice.text for notice in self.remarks if notice.bars_shipping), "")
+
+    @property
+    def timed_at(self) -> str:
+        return (self.timing.taken_at if self.timing else "") or self.measured_at
 
     # The figures, named as the DataFrame's columns are. One that the row lacks is NaN, as it is there.
 

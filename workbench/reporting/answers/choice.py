@@ -1,53 +1,49 @@
-"""What do I ship, and at which threshold?"""
+"""What do I ship, at which threshold, and how do the hosts compare?"""
 
-from pathlib import Path
-from typing import Any
+import shlex
+from collections.abc import Sequence
 
-import pandas as pd
 from matplotlib.axes import Axes
 
-from workbench.analysis.breakdown import on_smoke_set
-from workbench.analysis.budget import fits
+from workbench.analysis.breakdown import curve_lines
 from workbench.analysis.class_thresholds import Target, class_thresholds
-from workbench.analysis.comparison import Contrast, contrast, plain_choices
-from workbench.analysis.frame import folder_of, notices_of, record_of
-from workbench.analysis.options import ReportOptions
-from workbench.analysis.panels import Panel
-from workbench.analysis.wording import listing, rounded
+from workbench.analysis.comparison import Contrast, contrast, grouped, nearest_in_threads, plain_choice
+from workbench.analysis.rule import fits
+from workbench.analysis.verdict import Verdict
+from workbench.analysis.wording import counted, listing, rounded, row_label, span
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind
+from workbench.device.schema.row import Row, RowId
 from workbench.reporting import tables
-from workbench.reporting.commands import is_within_reach, ship_command
 from workbench.reporting.detail_plots import plot_threshold
-from workbench.reporting.main_plot import plot
-from workbench.reporting.markup import Parts, labelled, plot_html, table_html, tag
+from workbench.reporting.main_plot import plot_verdict
+from workbench.reporting.markup import Parts, plot_html, table_html, tag
 from workbench.reporting.style import INK
 from workbench.runtimes import RUNTIMES
+from workbench.sweeps.settings import flags_of
 
 
-def verdict(panel: Panel, options: ReportOptions) -> Parts:
-    yield panel.advice._repr_html_()
-    if (best := panel.advice.best) is None:
+def what_to_ship(verdict: Verdict) -> Parts:
+    yield verdict.as_html()
+    if not ((best := verdict.best) and best.artifact):
         return
-    record = record_of(best)
-    assert record.artifact is not None
-    yield tag("p", preparation(record.artifact.manifest), "note")
+    yield tag("p", preparation(best.artifact.manifest), "note")
     if not (form := RUNTIMES[best.runtime].format).inspector:
         yield tag("p", "Eager PyTorch runs no exported file, so there is none to take away.")
         return
-    name = (
-        Path(best.file).name
-        if best.file and Path(best.file).stem != best.artifact_sha256
-        else f"its {form.suffix} file"
-    )
-    where = f"Measured on {best.host}, from {name} ({rounded(best.size_mb)} MB, SHA-256 {best.artifact_sha256[:12]}…)."
-    if pd.isna(best.ap) or on_smoke_set(record.accuracy):
-        yield tag("p", f"{where} To time it on a device:")
+    sha256 = best.artifact.sha256
+    name = best.file.path.name if best.file and best.file.path.stem != sha256 else f"its {form.suffix} file"
+    where = f"Measured on {best.host.name}, from {name} ({rounded(best.size_mb)} MB, SHA-256 {sha256[:12]}…)."
+    if not verdict.passes:
+        yield tag("p", f"{where} While its AP is in doubt, this ships it only with --anyway.")
+    elif best.scored and best.accuracy and not best.accuracy.smoke_set:
+        yield tag("p", f"{where} This puts it in a folder that runs on the device.")
     else:
-        yield tag("p", f"{where} To put it in a folder that runs on the device:")
-    yield tag("pre", ship_command(best, panel.runs, options))
-    if not is_within_reach(best):
-        yield tag("p", f"Run it in the folder that holds {folder_of(best).name}.", "note")
+        yield tag("p", f"{where} This makes a folder that times it on a device.")
+    # It names the row and the limits, so that no later sweep can lead it to another.
+    flags = flags_of(best.id._asdict() | verdict.options.limits)
+    yield tag("pre", shlex.join(["workbench", "ship", ".", *flags, "--out", "deploy"]), "command")
+    yield tag("p", "Run this page's commands in the folder that holds it.", "note")
 
 
 def preparation(manifest: Manifest) -> str:
@@ -63,95 +59,107 @@ def preparation(manifest: Manifest) -> str:
     )
 
 
-def main_plot(panel: Panel, options: ReportOptions) -> Parts:
-    if panel.measured.empty:
+def main_plot(verdict: Verdict) -> Parts:
+    if not verdict.measured:
         return
     caption = "Lower is better. Bars are 95% intervals."
-    if panel.measured.ap.notna().any() and panel.subject is not None:
+    if verdict.subject and verdict.subject.scored:
         caption = (
             f"Up and to the left is better. Upright bars are 95% intervals of the difference from "
-            f"{panel.subject_label}, on the same photos: one that clears the dotted line is a sure difference."
+            f"{verdict.label(verdict.subject)}, on the same photos: "
+            "one that clears the dotted line is a sure difference."
         )
     caption += " A marker that would hide another is moved aside, and a dot marks its true place."
-    yield plot_html(lambda ax: plot(panel.measured, ax, highlight=panel.advice.best, **options.limits), caption)
+    yield plot_html(lambda ax: plot_verdict(verdict, ax), caption)
 
 
-def main_table(panel: Panel, options: ReportOptions) -> Parts:
-    if (runs := panel.measured).empty:
+def main_table(verdict: Verdict) -> Parts:
+    if not (rows := verdict.measured):
         return
-    runs = pd.concat(rows for _, rows in runs.groupby("model", sort=False))  # also where several sweeps share a folder
-    ratios, lines = _ratios(panel, options.end_to_end), {}
-    for row in runs.itertuples():
-        line = lines[row.Index] = {
-            tables.latency_heading(options.end_to_end): tables.latency_cell(row, options.end_to_end)
-        }
-        if options.max_p90_ms:
-            line["p90, ms"] = rounded(row.end_to_end_p90_ms if options.end_to_end else row.p90_ms)
+    end_to_end, ratios, lines = verdict.options.end_to_end, _ratios(verdict), []
+    for row in (row for own in grouped(rows, lambda row: row.model).values() for row in own):
+        mark = "★ " if row is verdict.best else "" if row.stale or fits(row, verdict.options) else "✕ "
+        name = f"{mark}{verdict.label(row)}{' · out of date' if row.stale else ''}"
+        line = {"Row": "\n".join([name, *row.remarks_on(Kind.SLOW)])}
+        line[tables.latency_heading(end_to_end)] = tables.latency_cell(row, end_to_end)
+        if verdict.options.max_p90_ms:
+            line["p90, ms"] = rounded(row.end_to_end_p90_ms if end_to_end else row.p90_ms)
         if ratios:
-            line["Ratio to ORT fp32"] = tables.contrast_cell(ratios[row.Index]) if row.Index in ratios else ""
-        if runs.ap.notna().any():
+            line["Ratio to ORT fp32"] = tables.ratio_cell(ratios[row.id]) if row.id in ratios else ""
+        if any(row.scored for row in rows):
             line["AP"] = tables.ap_cell(row)
-        line |= {"Memory, MB": rounded(row.peak_memory_mb), "File, MB": rounded(row.size_mb)}
-    cells = labelled(pd.DataFrame.from_dict(lines, orient="index"), runs)
-    stale = runs.stale.astype(bool)
-    cells.loc[stale, "Row"] += " · out of date"
-    cells.loc[~stale & ~fits(runs, options), "Row"] = "✕ " + cells.Row
-    if (best := panel.advice.best) is not None:
-        cells.loc[runs.record == best.record, "Row"] = "★ " + cells.Row
-    cells["Row"] += ["".join(f"\n{notice.text}" for notice in notices_of(row, Kind.SLOW)) for row in runs.itertuples()]
+        lines.append(line | {"Memory, MB": rounded(row.peak_memory_mb), "File, MB": rounded(row.size_mb)})
     ratio = " The ratio is to the same model in fp32 on ONNX Runtime (ORT), round by round, and so is the ranking."
-    yield table_html(cells, f"{tables.table_legend(cells)}{ratio if ratios else ''} results.csv has every column.")
-    if lacking := [f"{count} {status}" for status, count in panel.runs.status.value_counts().items() if status != "ok"]:
+    yield table_html(lines, f"{tables.table_legend(lines)}{ratio if ratios else ''} results.csv has every column.")
+    by_status = grouped(verdict.rows, lambda row: row.status)
+    if lacking := [f"{len(own)} {status}" for status, own in by_status.items() if status != "ok"]:
         yield tag("p", f"Rows that are not in the table: {listing(lacking)}. The caveats say why.", "problem")
 
 
-def _ratios(panel: Panel, end_to_end: bool) -> dict[Any, Contrast]:
+def _ratios(verdict: Verdict) -> dict[RowId, Contrast]:
     """Each row against its model's plain choice."""
-    runs, best = panel.measured, panel.advice.best
-    bases = plain_choices(runs)
-    ratios = {index: contrast(runs.loc[index], base, end_to_end) for index, base in bases.items()}
+    rows, best, end_to_end = verdict.measured, verdict.best, verdict.options.end_to_end
+    pairs = [(row, base) for row in rows if (base := plain_choice(row, rows))]
+    ratios = {row.id: contrast(row, base, end_to_end) for row, base in pairs}
     # Medians of ratios need not chain. Where they would put a loser ahead of the winner, go by way of the winner.
-    for winner in runs.index[runs.record == best.record].intersection(ratios) if best is not None else []:
-        for index in (index for index, base in bases.items() if base.record == bases[winner].record):
-            direct = contrast(runs.loc[index], best, end_to_end).latency_ratio
-            if ratios[index].latency_ratio < ratios[winner].latency_ratio and direct >= 1:
-                chained = direct * ratios[winner].latency_ratio
-                ratios[index] = ratios[index]._replace(
-                    latency_ratio=chained, ratio_high=max(chained, ratios[index].ratio_high)
-                )
+    for row, base in pairs:
+        if best and base is plain_choice(best, rows):
+            own, winners = ratios[row.id], ratios[best.id].latency_ratio
+            if own.latency_ratio < winners and (direct := contrast(row, best, end_to_end).latency_ratio) >= 1:
+                chained = direct * winners
+                ratios[row.id] = own._replace(latency_ratio=chained, ratio_high=max(chained, own.ratio_high))
     return ratios
 
 
-def threshold(panel: Panel, options: ReportOptions) -> Parts:
-    row = panel.subject
-    if row is None or not (accuracy := record_of(row).accuracy) or not (best := accuracy.threshold):
+def between_hosts(rows: Sequence[Row], end_to_end: bool) -> Parts:
+    """Each further host against the first, at the same thread count or, failing that, at the most of each."""
+    by_host = grouped((row for row in rows if row.ok and not row.stale), lambda row: row.host.name)
+    first = next(iter(by_host), "")
+    for host, own in list(by_host.items())[1:]:
+        lines, ratios = [], []
+        for row in own:
+            if base := nearest_in_threads(row, [each for each in by_host[first] if each.variant == row.variant]):
+                against = contrast(row, base, end_to_end)
+                ratios.append(against.latency_ratio)
+                line = {"Row": row_label(row, own)}
+                for each in (base, row):
+                    time = rounded(each.time(end_to_end).value)
+                    line[f"{each.host.name}, ms"] = f"{time}\n{counted(each.threads, 'thread')}"
+                lines.append(line | {"Ratio": f"{ratios[-1]:.2f}\n{against.ratio_low:.2f}–{against.ratio_high:.2f}"})
+        if lines:
+            yield tag("p", f"{host} takes {span(ratios)} times as long as {first}.")
+            yield table_html(lines, "Ranges are 95% intervals. Hosts cannot take turns, so the ratios are not paired.")
+
+
+def threshold(verdict: Verdict) -> Parts:
+    if not ((row := verdict.subject) and (accuracy := row.accuracy) and (best := accuracy.threshold)):
         return
-    if (target := Target.of(options)) and accuracy.class_curves:
-        yield tag("p", f"For {target} in each class, {panel.subject_label} runs at these thresholds.")
+    if (target := Target.of(verdict.options)) and accuracy.class_curves:
+        yield tag("p", f"For {target} in each class, {verdict.label(row)} runs at these thresholds.")
         lines = [
-            [
-                f"{line.category}\n{line.doubt}".strip(),
-                f"{line.objects:,}",
-                f"{line.threshold:.7g}",
-                *("–" if share is None else f"{share:.2f}" for share in (line.precision, line.recall)),
-            ]
+            {
+                "Class": f"{line.category}\n{line.doubt}".strip(),
+                "Objects": f"{line.objects:,}",
+                "Threshold": f"{line.threshold:.7g}",
+                "Precision": "–" if line.precision is None else f"{line.precision:.2f}",
+                "Recall": "–" if line.recall is None else f"{line.recall:.2f}",
+            }
             for line in class_thresholds(accuracy, target)
         ]
-        cells = pd.DataFrame(lines, columns=["Class", "Objects", "Threshold", "Precision", "Recall"])
         yield table_html(
-            cells, "At IoU 0.5, on the scored photos. Each clears the target by a standard error if it can."
+            lines, "At IoU 0.5, on the scored photos. Each clears the target by a standard error if it can."
         )
     yield tag(
         "p",
-        f"{panel.subject_label} has its best F1, {best.f1:.2f}, at one threshold of {best.value:.7g}. There "
+        f"{verdict.label(row)} has its best F1, {best.f1:.2f}, at one threshold of {best.value:.7g}. There "
         f"{best.precision:.0%} of its detections are right, and it finds {best.recall:.0%} of the objects.",
     )
     yield tag("p", best.doubt or "", "problem")
 
     def draw(ax: Axes) -> None:
-        plot_threshold(row, ax).axvline(best.value, color=INK, linewidth=1)
+        plot_threshold(curve_lines([row]), ax).axvline(best.value, color=INK, linewidth=1)
 
     if accuracy.curve and accuracy.curve.threshold:
         yield plot_html(
-            draw, "A higher threshold gives fewer false alarms, and misses more. The line marks the best F1."
+            draw, "A higher threshold gives fewer false alarms and more misses. The line marks the best F1."
         )

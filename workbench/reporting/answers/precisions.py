@@ -1,56 +1,73 @@
 """What does lower precision cost and gain, and what else is worth trying?"""
 
+import math
 import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import pandas as pd
-
-from workbench.analysis.breakdown import on_smoke_set
 from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
-from workbench.analysis.frame import notices_of, record_of
-from workbench.analysis.options import ReportOptions
-from workbench.analysis.panels import Panel
-from workbench.analysis.untried import untried
+from workbench.analysis.verdict import Verdict
 from workbench.analysis.wording import listing, rounded, span
+from workbench.device.schema.format import ONNX, PTE
 from workbench.device.schema.notice import Kind
 from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.schema.row import FROM_FILE, Row
+from workbench.device.system.host import Cpu
 from workbench.reporting import tables
-from workbench.reporting.markup import Parts, labelled, table_html, tag
+from workbench.reporting.markup import Parts, table_html, tag
+from workbench.runtimes import RUNTIMES
+
+BF16 = {"avx512bf16", "amxbf16"}
+VNNI = {"avx512vnni", "avxvnni", "amxint8"}
+ARM_DOT_PRODUCTS = {"asimddp", "i8mm"}
 
 
-def trade(panel: Panel, options: ReportOptions) -> Parts:
-    if not (pairs := pairs_along(panel.current, "precision", FULL)):
+class Option(NamedTuple):
+    runtime: str
+    precision: str
+
+
+def promising(cpu: Cpu) -> dict[Option, str]:
+    """Each with what this CPU has that speaks for it."""
+    features, options = set(cpu.features), dict[Option, str]()
+    if "avx2" in features:
+        options |= {Option(runtime, "int8"): "AVX2" for runtime in ("onnxruntime", "openvino")}
+    if features & BF16:
+        options[Option("openvino", "bf16")] = "bf16 instructions"
+    if features & VNNI:
+        # ExecuTorch's XNNPACK has kernels for AVX512-VNNI alone.
+        runtimes = (
+            ["onnxruntime", "executorch", "openvino"] if "avx512vnni" in features else ["onnxruntime", "openvino"]
+        )
+        options |= {Option(runtime, "int8"): "int8 instructions (VNNI)" for runtime in runtimes}
+    if features & ARM_DOT_PRODUCTS or cpu.name.startswith("Apple M"):
+        options |= {Option(runtime, "int8"): "int8 dot products" for runtime in ("onnxruntime", "executorch")}
+    return options
+
+
+def untried(rows: Sequence[Row]) -> tuple[dict[Option, str], bool]:
+    """For one model's rows on one host: what they leave out, and whether its files can be converted to that.
+
+    A row that failed or was unavailable has been tried, and says why.
+    """
+    tried = {Option(row.runtime, row.precision) for row in rows}
+    left = {option: why for option, why in promising(rows[0].host.cpu).items() if option not in tried}
+    measured = [row for row in rows if row.ok]
+    from_module = any(row.model_key and not row.model_key.startswith(FROM_FILE) for row in measured)
+    if not from_module and {RUNTIMES[row.runtime].format for row in measured} == {PTE}:
+        return left, False
+    if any(row.precision in (FULL, "bf16") or row.model_key for row in measured):
+        return left, True
+    # The user's own ONNX file is already quantised, and runs only as it is.
+    own = {Option(name, row.precision) for name, runtime in RUNTIMES.items() if runtime.format == ONNX for row in rows}
+    return {option: why for option, why in left.items() if option in own}, True
+
+
+def worth_trying(verdict: Verdict) -> Parts:
+    if not (row := verdict.subject):
         return
-    facts, cells = [], {}
-    for row, full in pairs:
-        against = contrast(row, full, options.end_to_end)
-        facts.append({"precision": row.precision, "runtime": row.runtime} | against._asdict())
-        line = cells[row.Index] = {"Time": tables.ratio_cell(row, full, options.end_to_end), "AP": "untested"}
-        if pd.notna(against.ap_difference):
-            interval = f"{against.ap_difference_low:+z.1f} to {against.ap_difference_high:+z.1f}"
-            line["AP"] = f"{'≈ ' if against.ap_verdict == TOO_CLOSE else ''}{against.ap_difference:+z.1f}\n{interval}"
-        if notices_of(row, Kind.OVER_BUDGET):
-            line["AP"] += "\nover budget"
-        for heading, column in {"File": "size_mb", "Memory": "peak_memory_mb"}.items():
-            own, theirs = getattr(row, column), getattr(full, column)
-            line[heading] = f"{own / theirs:.2f}\n{rounded(own)} MB"
-    for (precision, runtime), group in pd.DataFrame(facts).groupby(["precision", "runtime"], sort=False):
-        across = f", across {len(group)} rows" if len(group) > 1 else ""
-        speed = f"On {runtime}{across}, {precision} takes {span(group.latency_ratio)} times as long as {FULL}"
-        if (changes := group.ap_difference.dropna()).empty:
-            yield tag("p", f"{speed}. Its accuracy is untested.")
-            continue
-        sure = group.ap_verdict.isin(["worse", "better"]).any()
-        doubt = "" if sure else ", which these photos cannot tell from no change"
-        yield tag("p", f"{speed}, and changes AP by {span(changes, '+z.1f')}{doubt}.")
-    table = labelled(pd.DataFrame.from_dict(cells, orient="index"), panel.measured)
-    caption = f"Each row against the same model and runtime in {FULL}: the difference in AP, and ratios of the rest."
-    yield table_html(table, f"{caption} {tables.table_legend(table)}")
-
-
-def worth_trying(panel: Panel, options: ReportOptions) -> Parts:
-    if (row := panel.subject) is None:
-        return
-    left, convertible = untried(panel.runs[(panel.runs.model == row.model) & ~panel.runs.stale.astype(bool)])
+    left, convertible = untried([each for each in verdict.rows if each.model == row.model and not each.stale])
     if not left:
         return
     names = listing(f"{option.precision} on {option.runtime}" for option in left)
@@ -59,14 +76,40 @@ def worth_trying(panel: Panel, options: ReportOptions) -> Parts:
     if not convertible:
         yield tag("p", "A .pte cannot be converted. To try them, give the model as a checkpoint or a float ONNX file.")
         return
-    runtimes = dict.fromkeys([*panel.runs.runtime, *(option.runtime for option in left)])
-    precisions = dict.fromkeys([FULL, *panel.runs.precision, *(option.precision for option in left)])
-    precisions = {name: None for name in precisions if PRECISIONS[name].exported}  # others come only with a user's file
+    options = [*(Option(each.runtime, each.precision) for each in verdict.rows), *left]
+    runtimes = dict.fromkeys(option.runtime for option in options)
+    # A precision that is not exported comes only with a user's file.
+    precisions = dict.fromkeys([FULL, *(each.precision for each in options if PRECISIONS[each.precision].exported)])
     flags = ["--runtimes", ",".join(runtimes), "--precisions", ",".join(precisions)]
-    record = record_of(row)
-    on_real_photos = record.accuracy and not on_smoke_set(record.accuracy)
-    if "int8" in precisions and on_real_photos and "--calibration" not in record.command:
+    if "int8" in precisions and row.accuracy and not row.accuracy.smoke_set and "--calibration" not in row.command:
         flags += ["--calibration", "PHOTOS"]
     photos = ", where PHOTOS is a folder of photos like the scored ones" if "PHOTOS" in flags else ""
     yield tag("p", f"Add these flags to the sweep{photos}:")
-    yield tag("pre", shlex.join(flags))
+    yield tag("pre", shlex.join(flags), "command")
+
+
+def trade(verdict: Verdict) -> Parts:
+    contrasts, lines = defaultdict(list), []
+    for row, full in pairs_along(verdict.current, "precision", FULL):
+        against = contrast(row, full, verdict.options.end_to_end)
+        contrasts[row.precision, row.runtime].append(against)
+        line = {"Row": verdict.label(row), "Time": tables.ratio_cell(against), "AP": "untested"}
+        if not math.isnan(against.ap_difference):
+            interval = f"{against.ap_difference_low:+z.1f} to {against.ap_difference_high:+z.1f}"
+            line["AP"] = f"{'≈ ' if against.ap_verdict == TOO_CLOSE else ''}{against.ap_difference:+z.1f}\n{interval}"
+        if row.remarks_on(Kind.OVER_BUDGET):
+            line["AP"] += "\nover budget"
+        line["File"] = f"{row.size_mb / full.size_mb:.2f}\n{rounded(row.size_mb)} MB"
+        line["Memory"] = f"{row.peak_memory_mb / full.peak_memory_mb:.2f}\n{rounded(row.peak_memory_mb)} MB"
+        lines.append(line)
+    for (precision, runtime), own in contrasts.items():
+        across = f", across {len(own)} rows" if len(own) > 1 else ""
+        speed = f"On {runtime}{across}, {precision} takes {span(each.latency_ratio for each in own)} times as long"
+        if changes := [each.ap_difference for each in own if not math.isnan(each.ap_difference)]:
+            sure = any(each.ap_verdict in ("worse", "better") for each in own)
+            doubt = "" if sure else ", which these photos cannot tell from no change"
+            yield tag("p", f"{speed} as {FULL}, and changes AP by {span(changes, '+z.1f')}{doubt}.")
+        else:
+            yield tag("p", f"{speed} as {FULL}. Its accuracy is untested.")
+    caption = f"Each row against the same model and runtime in {FULL}: the difference in AP, and ratios of the rest."
+    yield table_html(lines, f"{caption} {tables.table_legend(lines)}")

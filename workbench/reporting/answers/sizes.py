@@ -6,61 +6,60 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 
-from workbench.analysis.budget import limits_of
-from workbench.analysis.frame import record_of
-from workbench.analysis.options import ReportOptions
-from workbench.analysis.panels import Panel
-from workbench.analysis.wording import counted
+from workbench.analysis.options import Limits, limits_of
+from workbench.analysis.verdict import Verdict
+from workbench.analysis.wording import counted, listing
 from workbench.device.schema.row import SizeSearch
 from workbench.models.spec import size_label
-from workbench.reporting.commands import shareable
 from workbench.reporting.labels import label_points
 from workbench.reporting.markup import Parts, plot_html, tag
 from workbench.reporting.style import INK, PALETTE, add_legend, label_log_axis, new_axes
 
 
-def searches(panel: Panel, options: ReportOptions) -> Parts:
-    records = sorted(map(record_of, panel.current.itertuples()), key=lambda record: record.measured_at)
-    latest = {record.search.model: record.search for record in records if record.search}
+def searches(verdict: Verdict) -> Parts:
+    rows, best = sorted(verdict.current, key=lambda row: row.measured_at), verdict.best
+    latest = {row.search.model: row.search for row in rows if row.search}
+    if latest and best and best.artifact:
+        yield tag("p", f"{size_label(best.artifact.manifest.size)} px wins, as {verdict.label(best)}.")
     for search in latest.values():
-        yield tag("p", f"{shareable(search.model)} scored {counted(len(search.tried), 'size')}. {search.stopped}")
+        scored = f"{search.model} scored {counted(len(search.tried), 'size')}"
+        yield tag("p", f"{scored}{_under(search, verdict.options)}. {search.stopped}")
         if search.tried:
             caption = "AP in fp32."
             if len({each.images for each in search.tried}) > 1:
                 caption += " A hollow size was clearly worse, and was dropped after fewer photos."
             yield plot_html(functools.partial(_plot_ap, search), caption)
-        if search.tried and not any(record.scored_on for record in records):  # It forecast no device's times.
+        if search.tried and not any(row.scored_on for row in rows):  # It forecast no device's times.
             caption = "On the fastest runtime and precision, as forecast from a few short timings."
-            yield plot_html(functools.partial(_plot_latency, search, options), caption)
-    record = None if panel.subject is None else record_of(panel.subject)
-    if record and record.accuracy and record.artifact and record.artifact.free_size and not record.search:
-        model = record.model.partition("@")[0]
+            yield plot_html(functools.partial(_plot_latency, search), caption)
+    if (row := verdict.subject) and row.accuracy and row.artifact and row.artifact.free_size and not row.search:
         yield tag(
             "p",
-            f"{model} takes other input sizes, which often matter more than the runtime. To search them, give it with "
-            "@auto in place of a size, and a budget such as --min-fps 30.",
+            f"{row.model.partition('@')[0]} takes other input sizes, which often matter more than the runtime. To "
+            "search them, give it with @auto in place of a size, and a budget such as --min-fps 30.",
         )
+
+
+def _under(search: SizeSearch, options: Limits) -> str:
+    """Why it stopped is true of the limits that it ran under, which need not be the report's."""
+    if search.limits is None:
+        return ", under the limits of its own sweep"
+    if (own := limits_of(Limits.model_validate(search.limits))) == limits_of(options):
+        return ""
+    return f", not under this report's limits but for {listing(map(str, own)) or 'the best AP at any speed'}"
 
 
 def _plot_ap(search: SizeSearch, ax: Axes) -> None:
     _plot(search, [each.ap for each in search.tried], new_axes(ax, 3.2), "AP in fp32", [])
 
 
-def _plot_latency(search: SizeSearch, options: ReportOptions, ax: Axes) -> None:
+def _plot_latency(search: SizeSearch, ax: Axes) -> None:
     new_axes(ax, 3.2).set_yscale("log")
-    budgets = [
-        1000 / limit.value if limit.per_second else limit.value
-        for limit in limits_of(options)
-        if limit.column in ("latency_ms", "end_to_end_ms")
-    ]
+    limits = Limits.model_validate(search.limits or {})
+    budgets = [limit.line for limit in limits_of(limits) if limit.column in ("latency_ms", "end_to_end_ms")]
     lines = [ax.axhline(min(budgets), color=INK, linestyle="-.", linewidth=1, label="budget")] if budgets else []
-    _plot(
-        search,
-        [each.ms for each in search.tried],
-        ax,
-        "End to end (ms)" if options.end_to_end else "Latency (ms)",
-        lines,
-    )
+    name = "Time" if search.limits is None else "End to end" if limits.end_to_end else "Latency"
+    _plot(search, [each.ms for each in search.tried], ax, f"{name} (ms)", lines)
 
 
 def _plot(search: SizeSearch, values: list[float], ax: Axes, name: str, handles: list) -> None:

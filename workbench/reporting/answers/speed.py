@@ -4,16 +4,14 @@ import functools
 
 import pandas as pd
 
-from workbench.analysis.comparison import BASELINE, pairs_along
-from workbench.analysis.frame import record_of
-from workbench.analysis.gaps import STOCK, TUNED, gap_sentences
-from workbench.analysis.operators import group_shares
-from workbench.analysis.options import ReportOptions
-from workbench.analysis.panels import Panel
-from workbench.analysis.wording import counted, rounded, span
+from workbench.analysis.comparison import BASELINE, contrast, pairs_along
+from workbench.analysis.frame import frame_of
+from workbench.analysis.profiles import STOCK, TUNED, at_most_threads, gap_sentences, group_shares
+from workbench.analysis.verdict import Verdict
+from workbench.analysis.wording import counted, rounded, row_label, span
 from workbench.device.schema.precision import FULL
 from workbench.reporting import detail_plots, tables
-from workbench.reporting.markup import Parts, labelled, plot_html, table_html, tag
+from workbench.reporting.markup import Parts, plot_html, table_html, tag
 
 ROWS_IN_FIGURE = 30  # so that one fits a printed page
 # The table that this project set out to reproduce. None of these numbers was measured by the workbench.
@@ -32,69 +30,72 @@ SOURCE = (
 )
 
 
-def gaps(panel: Panel, options: ReportOptions) -> Parts:
-    if not any(record_of(row).profile for row in panel.current.itertuples()):
+def gaps(verdict: Verdict) -> Parts:
+    if not any(row.profile for row in verdict.current):
         return  # the table has the ratios, and nothing tells why
-    yield from (tag("p", sentence) for sentence in gap_sentences(panel.current))
-    runs = panel.current[panel.current.precision == FULL]
-    if (runs := runs.loc[[row.Index for row in runs.itertuples() if record_of(row).profile]]).empty:
+    yield from (tag("p", sentence) for sentence in gap_sentences(verdict.current))
+    if not (rows := [row for row in verdict.current if row.precision == FULL and row.profile]):
         return
-    model = panel.subject.model if panel.subject is not None else None
-    model = model if model in set(runs.model) else runs.model.iloc[0]
-    runs = runs[runs.model == model]
-    runs = runs[runs.threads == runs.threads.max()]
-    groups = pd.DataFrame({row.runtime: group_shares(record_of(row)) * row.latency_ms for row in runs.itertuples()})
-    if len(runs) == 1:
-        yield tag("p", f"Only {runs.runtime.iloc[0]} was profiled on {model}. This is where its time goes.")
+    subject = verdict.subject
+    model = subject.model if subject and any(row.model == subject.model for row in rows) else rows[0].model
+    rows = at_most_threads([row for row in rows if row.model == model])
+    groups = pd.DataFrame({row.runtime: group_shares(row) * row.latency_ms for row in rows})
+    if len(rows) == 1:
+        yield tag("p", f"Only {rows[0].runtime} was profiled on {model}. This is where its time goes.")
     caption = f"{model} in {FULL}: its measured latency, divided as in a separate profiling run."
-    if runs.runtime.str.startswith("executorch").any():
+    if TUNED in groups or STOCK in groups:
         caption += " ExecuTorch runs 1×1 convolutions as matrix products, and a tuned layer norm as small operations."
     if "openvino" in groups:
         caption += " OpenVINO's fused attention counts as small operations."
     yield plot_html(functools.partial(detail_plots.plot_groups, groups), caption)
 
 
-def published(panel: Panel, options: ReportOptions) -> Parts:
-    runs = panel.current[panel.current.model.isin(list(PUBLISHED)) & (panel.current.precision == FULL)]
+def published(verdict: Verdict) -> Parts:
+    rows = at_most_threads([row for row in verdict.current if row.model in PUBLISHED and row.precision == FULL])
     lines: dict[str, dict[str, str]] = {}
-    for row, base in pairs_along(runs[runs.threads == runs.threads.max()], "runtime", BASELINE):
+    for row, base in pairs_along(rows, "runtime", BASELINE):
         if row.runtime in (TUNED, STOCK):
-            lines.setdefault(row.model, {"Model": row.model})[row.runtime] = tables.ratio_cell(row, base)
-    if lines:
-        cells = pd.DataFrame(lines.values()).fillna("").assign(Published=[f"{PUBLISHED[name]:.2f}" for name in lines])
-        yield table_html(cells, SOURCE)
+            lines.setdefault(row.model, {"Model": row.model})[row.runtime] = tables.ratio_cell(contrast(row, base))
+    yield table_html([line | {"Published": f"{PUBLISHED[model]:.2f}"} for model, line in lines.items()], SOURCE)
 
 
-def costs(panel: Panel, options: ReportOptions) -> Parts:
-    if (row := panel.subject) is None:
+def costs(verdict: Verdict) -> Parts:
+    if not ((row := verdict.subject) and row.timing):
         return
+    prepare, decode, load = (
+        rounded(row.timing.typical(f"{step}_ms")) for step in ("preprocess", "postprocess", "load")
+    )
     yield tag(
         "p",
-        f"For {panel.subject_label}, preparing a photo adds {rounded(row.preprocess_ms)} ms and decoding the outputs "
-        f"{rounded(row.postprocess_ms)} ms, which makes {rounded(row.end_to_end_ms)} ms end to end. Loading takes "
-        f"{rounded(row.load_ms)} ms, once.",
+        f"For {verdict.label(row)}, preparing a photo adds {prepare} ms and decoding the outputs {decode} ms, "
+        f"which makes {rounded(row.end_to_end_ms)} ms end to end. Loading takes {load} ms, once.",
     )
     headings = {"preprocess_ms": "Prepare", "latency_ms": "Inference", "postprocess_ms": "Decode"}
     headings |= {"load_ms": "Load", "first_call_ms": "First call"}
-    runs = panel.measured[panel.measured.model == row.model]
-    cells = labelled(runs[list(headings)].map(rounded).rename(columns=headings), runs)
-    yield table_html(cells, "In milliseconds. Preparing is resizing and normalising. Decoding includes any NMS.")
+    rows = [each for each in verdict.measured if each.model == row.model]
+    cells = frame_of(rows)[list(headings)].map(rounded).rename(columns=headings).to_dict("records")
+    lines = [{"Row": row_label(each, rows)} | own for each, own in zip(rows, cells, strict=True)]
+    yield table_html(lines, "In milliseconds. Preparing is resizing and normalising. Decoding includes any NMS.")
 
 
-def thread_scaling(panel: Panel, options: ReportOptions) -> Parts:
-    if (runs := panel.current).threads.nunique() < 2:
+def thread_scaling(verdict: Verdict) -> Parts:
+    rows = verdict.current
+    if len(counts := sorted({row.threads for row in rows})) < 2:
         return
-    fewest, most = runs.threads.min(), runs.threads.max()
-    latencies = runs.pivot(index=["model", "runtime", "precision"], columns="threads", values="latency_ms")
-    if len(gains := (latencies[fewest] / latencies[most]).dropna()):
-        yield tag("p", f"{most} threads run {span(gains, '.1f')} times as fast as {counted(fewest, 'thread')}.")
-    yield plot_html(functools.partial(detail_plots.plot_thread_scaling, runs), "Bars are 95% intervals.")
+    fewest = {row.variant: row.latency_ms for row in rows if row.threads == counts[0]}
+    if gains := [fewest[row.variant] / row.latency_ms for row in at_most_threads(rows) if row.variant in fewest]:
+        yield tag(
+            "p", f"{counts[-1]} threads run {span(gains, '.1f')} times as fast as {counted(counts[0], 'thread')}."
+        )
+    yield plot_html(functools.partial(detail_plots.plot_thread_scaling, frame_of(rows)), "Bars are 95% intervals.")
 
 
-def distributions(panel: Panel, options: ReportOptions) -> Parts:
-    if (runs := panel.measured).empty:
+def distributions(verdict: Verdict) -> Parts:
+    if not (rows := verdict.measured):
         return
-    yield tag("p", f"One call in ten takes over {span(runs.p90_ms / runs.latency_ms)} times its row's median.")
-    for start in range(0, len(runs), ROWS_IN_FIGURE):
-        draw = functools.partial(detail_plots.plot_distributions, runs.iloc[start : start + ROWS_IN_FIGURE])
+    yield tag(
+        "p", f"One call in ten takes over {span(row.p90_ms / row.latency_ms for row in rows)} times its row's median."
+    )
+    for start in range(0, len(rows), ROWS_IN_FIGURE):
+        draw = functools.partial(detail_plots.plot_calls, rows[start : start + ROWS_IN_FIGURE])
         yield plot_html(draw, "Each dot is one call, from all rounds and processes.")

@@ -1,20 +1,20 @@
 """Where is it weak?"""
 
 import functools
-from typing import Any
+import math
 
 import pandas as pd
 
+from workbench.analysis.breakdown import class_lines
 from workbench.analysis.comparison import AP_TIE, contrast
-from workbench.analysis.failures import costs_of
-from workbench.analysis.frame import record_of
-from workbench.analysis.options import ReportOptions
-from workbench.analysis.panels import Panel
-from workbench.analysis.wording import counted, listing, row_label
+from workbench.analysis.failures import cost_lines, costs_of
+from workbench.analysis.verdict import Verdict
+from workbench.analysis.wording import counted, listing
 from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import Row
 from workbench.reporting.detail_plots import plot_classes, plot_errors
 from workbench.reporting.marked_photos import View, photo_figure, worst_first
-from workbench.reporting.markup import Parts, figure_html, labelled, plot_html, table_html, tag
+from workbench.reporting.markup import Parts, figure_html, plot_html, table_html, tag
 
 WORST_CLASSES = 5
 MEANINGS = {
@@ -29,8 +29,8 @@ ZERO = 0.05  # what reads as 0.0
 SIZES = {"ap_small": "small", "ap_medium": "medium", "ap_large": "large"}
 
 
-def weak_spots(panel: Panel, options: ReportOptions) -> Parts:
-    if (row := panel.subject) is None or pd.isna(row.ap) or not (accuracy := record_of(row).accuracy):
+def weak_spots(verdict: Verdict) -> Parts:
+    if not ((row := verdict.subject) and row.scored and (accuracy := row.accuracy)):
         return
 
     def objects(name: str) -> list[str]:
@@ -40,64 +40,74 @@ def weak_spots(panel: Panel, options: ReportOptions) -> Parts:
     zero = [f"{name} ({objects(name)[0]})" if objects(name) else name for name in by_class.index[by_class < ZERO]]
     worst = by_class[by_class >= ZERO].head(WORST_CLASSES)
     low = listing(f"{name} ({', '.join([f'{ap:.1f} AP', *objects(name)])})" for name, ap in worst.items())
-    sentences = [f"{panel.subject_label} scores zero on {listing(zero, len(zero))}."] if zero else []
+    sentences = [f"{verdict.label(row)} scores zero on {listing(zero, len(zero))}."] if zero else []
     if low:
-        sentences.append(f"Next worst: {low}." if zero else f"{panel.subject_label} does worst on {low}.")
+        sentences.append(f"Next worst: {low}." if zero else f"{verdict.label(row)} does worst on {low}.")
     yield tag("p", " ".join(sentences))
-    by_size = listing(f"{row[column]:.1f} AP on {size}" for column, size in SIZES.items() if pd.notna(row[column]))
-    absent = " The photos have no small ones." if pd.isna(row.ap_small) else ""
+    sizes = {size: row.metric(column) for column, size in SIZES.items() if not math.isnan(row.metric(column))}
+    by_size = listing(f"{ap:.1f} AP on {size}" for size, ap in sizes.items())
+    absent = "" if "small" in sizes else " The photos have no small ones."
     yield tag("p", f"It scores {by_size} objects.{absent} Small is under 32 × 32 pixels, and large is over 96 × 96.")
     caption = "A class with few objects has a very uncertain AP."
     caption += "" if accuracy.objects else " These records do not say how many each has: a new sweep does."
-    yield plot_html(functools.partial(plot_classes, row), caption)
-    if len(runs := _distinct_in_accuracy(panel)) > 1:
+    yield plot_html(functools.partial(plot_classes, class_lines([row])), caption)
+    if len(rows := _distinct_in_accuracy(verdict)) > 1:
         headings = {"ap": "AP", "ap50": "AP50"} | {column: size.capitalize() for column, size in SIZES.items()}
-        cells = runs[list(headings)].map(lambda value: "–" if pd.isna(value) else f"{value:.1f}")
+        lines = [
+            {"Row": verdict.label(each)}
+            | {heading: f"{each.metric(column):.1f}".replace("nan", "–") for column, heading in headings.items()}
+            for each in rows
+        ]
         caption = "AP by object size. Of a model's rows with the same AP, one is shown. A dash: no such objects."
-        yield table_html(labelled(cells.rename(columns=headings), panel.measured), caption)
+        yield table_html(lines, caption)
 
 
-def mistakes(panel: Panel, options: ReportOptions) -> Parts:
-    if (row := panel.subject) is None or pd.isna(row.ap) or not (accuracy := record_of(row).accuracy):
+def mistakes(verdict: Verdict) -> Parts:
+    if not ((row := verdict.subject) and row.scored and (accuracy := row.accuracy)):
         return
     if not (errors := accuracy.errors):
         yield tag("p", "These records are from a release that did not sort mistakes. A new sweep does.", "note")
         return
     worst = max(errors.costs, key=errors.costs.__getitem__)
     if errors.costs[worst] < ZERO:
-        yield tag("p", f"At IoU 0.5, {panel.subject_label} makes no mistake that costs it anything.")
+        flawless = "makes no mistake that costs it anything"
+        hopeless = "finds so little that mending any one kind of mistake would gain nothing"
+        yield tag("p", f"At IoU 0.5, {verdict.label(row)} {flawless if row.metric('ap50') > 99 else hopeless}.")
         return
-    text = f"{MEANINGS[worst].capitalize()} cost {panel.subject_label} most: "
+    text = f"{MEANINGS[worst].capitalize()} cost {verdict.label(row)} most: "
     text += f"mending them would gain {errors.costs[worst]:.1f} AP50."
     confused = listing(
         f"{each.category} for {each.predicted} ({counted(each.count, 'time')})" for each in errors.confusions[:3]
     )
-    yield tag("p", f"{text} At its threshold it takes {confused or 'no class for another'}.")
+    yield tag("p", f"{text} At the threshold of its best F1 it takes {confused or 'no class for another'}.")
     shown = [row]
-    if (other := _counterpart(panel)) is not None and costs_of(other):
+    if (other := _counterpart(verdict)) and costs_of(other):
         shown.append(other)
         poorer, better = sorted(shown, key=lambda each: each.ap)
         if (against := contrast(poorer, better)).added_error:
-            names = [row_label(each, panel.measured) for each in (poorer, better)]
+            names = [verdict.label(each) for each in (poorer, better)]
             added = f"{MEANINGS[against.added_error]}, which cost it {against.added_error_ap50:.1f} AP50 more"
             yield tag("p", f"Against {names[1]}, {names[0]} chiefly adds {added}.")
     caption = "Both: a wrong class on a loose box. The gains do not add up."
-    yield plot_html(functools.partial(plot_errors, pd.DataFrame(shown)), caption)
+    yield plot_html(functools.partial(plot_errors, cost_lines(shown)), caption)
 
 
-def worst_photos(panel: Panel, options: ReportOptions) -> Parts:
-    if not options.photos or (row := panel.subject) is None:
+def worst_photos(verdict: Verdict) -> Parts:
+    if not ((count := verdict.options.photos) and (row := verdict.subject)):
         return
-    if (own := View.of(row, panel.subject_label)) is None:
+    if not (own := View.of(row, verdict.label(row), verdict.options)):
         yield tag("p", "This row has no scored photos on this machine.", "note")
         return
     if not (positions := worst_first([own])):
-        yield tag("p", f"At its threshold, {own.name} makes no mistake in any photo.")
-    yield from _photos([own], positions[: options.photos], "")
-    if (other := _counterpart(panel)) is not None and (theirs := View.of(other, row_label(other, panel.measured))):
-        positions = worst_first([own, theirs])
-        yield tag("p", f"It differs from {theirs.name} in {counted(len(positions), 'photo')}.")
-        yield from _photos([own, theirs], positions[: options.photos], ": only what differs is marked")
+        yield tag("p", f"At the thresholds that ship, {own.name} makes no mistake in any photo.")
+    if own.thresholds.min() < own.gallery.lowest_score:
+        yield tag("p", f"Detections under {own.gallery.lowest_score:.2g} ship too, but were not kept to draw.", "note")
+    yield from _photos([own], positions[:count], "")
+    if (other := _counterpart(verdict)) and (theirs := View.of(other, verdict.label(other), verdict.options)):
+        both = [own, theirs._replace(thresholds=own.thresholds)]
+        positions = worst_first(both)
+        yield tag("p", f"At the same thresholds, it differs from {theirs.name} in {counted(len(positions), 'photo')}.")
+        yield from _photos(both, positions[:count], ": only what differs is marked")
 
 
 def _photos(views: list[View], positions: list[int], remark: str) -> Parts:
@@ -106,24 +116,19 @@ def _photos(views: list[View], positions: list[int], remark: str) -> Parts:
         yield figure_html(functools.partial(photo_figure, views, position), f"{names[position]}{remark}", "jpeg")
 
 
-def _counterpart(panel: Panel) -> pd.Series | None:
+def _counterpart(verdict: Verdict) -> Row | None:
     """The row to set the winner against: its own fp32 if it is not that, or else the most accurate of the others."""
-    others = _distinct_in_accuracy(panel).iloc[1:]
-    assert panel.subject is not None
-    own = others[(others.model == panel.subject.model) & (others.precision == FULL)]
-    return None if others.empty else (others if own.empty else own).iloc[0]
+    rows = _distinct_in_accuracy(verdict)
+    own = [row for row in rows[1:] if (row.model, row.precision) == (rows[0].model, FULL)]
+    return next(iter(own or rows[1:]), None)
 
 
-def _distinct_in_accuracy(panel: Panel) -> pd.DataFrame:
+def _distinct_in_accuracy(verdict: Verdict) -> list[Row]:
     """The recommended row, then the others by AP, without those that repeat the AP of another row of their model."""
-    runs = panel.current.dropna(subset="ap").sort_values("ap", ascending=False, kind="stable")
-    if (subject := panel.subject) is not None:
-        runs = runs.sort_values("record", key=lambda paths: paths != subject.record, kind="stable")
-    kept: list[Any] = []
-    for row in runs.itertuples():
-        if not any(
-            (other.model, other.precision) == (row.model, row.precision) and abs(other.ap - row.ap) <= AP_TIE
-            for other in kept
-        ):
+    subject, scored = verdict.subject, [row for row in verdict.current if row.scored]
+    kept: list[Row] = []
+    for row in sorted(scored, key=lambda row: (row is not subject, -row.ap)):
+        twins = [other for other in kept if (other.model, other.precision) == (row.model, row.precision)]
+        if all(abs(other.ap - row.ap) > AP_TIE for other in twins):
             kept.append(row)
-    return runs.loc[[row.Index for row in kept]]
+    return kept

@@ -1,62 +1,98 @@
-"""Why one runtime is slower than another, from their profiles."""
+"""Where a row's time goes, in groups of operators that mean the same on every runtime, and why one is slower."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
 
 import pandas as pd
 
 from workbench.analysis.comparison import BASELINE, TOO_CLOSE, contrast, pairs_along
-from workbench.analysis.frame import record_of
-from workbench.analysis.operators import PLAIN, group_shares, operator_table
 from workbench.analysis.wording import listing, span
 from workbench.device.schema.precision import FULL
 from workbench.device.schema.row import Row
 from workbench.runtimes.protocol import OUTSIDE
 
+# The first pattern that matches an operator's name decides.
+GROUPS = {
+    "attention": r"softmax|attention|sdpa|batch matrix|bmm|\(batched\)|grid_?sampl",
+    "normalisation": r"norm|^mvn",
+    "copies": r"transpose|permute|reshape|reorder|copy|clone|concat|^cat\b|slice|split|view|expand|squeeze|gather"
+    r"|index|pad\b|tile|repeat|flatten|concatenate|select",
+    "convolution": r"conv(?!ert)|pool",
+    "matmul": r"fully ?connected|matmul|gemm|linear(?<!quantizelinear)$|linear\.|addmm|^mm\b",
+    "elementwise and other": "",
+}
+# For readers who do not know a runtime's insides.
+PLAIN = {
+    "copies": "moving data",
+    "convolution": "convolutions",
+    "matmul": "matrix products",
+    "elementwise and other": "small operations",
+    "convolution and matmul": "convolutions and matrix products",
+    "normalisation and elementwise work": "normalisation and small operations",
+}
 TUNED, STOCK = "executorch", "executorch-stock"
 INTRODUCTIONS = {STOCK: f"ExecuTorch's stock export ({STOCK})", TUNED: f"The tuned export ({TUNED})"}
 CONVOLUTIONAL = 0.25  # of the time; XNNPACK runs 1×1 convolutions as matmul
 NOTABLE = 0.05  # of the baseline's time
 MASK_GUARD = {"where", "eq", "logical_not", "any"}  # how torch spells that guard out
 
-Pairs = list[tuple[Any, Any]]
+Pairs = list[tuple[Row, Row]]
 
 
-def gap_sentences(runs: pd.DataFrame) -> list[str]:
+def group_of(operator: str) -> str:
+    return next(group for group, pattern in GROUPS.items() if re.search(pattern, operator.lower()))
+
+
+def operator_table(record: Row) -> pd.DataFrame:
+    """The profile, slowest operator first, with each one's group and its share of the total."""
+    operators = pd.DataFrame(
+        [dict(entry) for entry in record.profile or []], columns=["operator", "provider", "calls", "ms"]
+    )
+    operators.insert(1, "group", operators.operator.map(group_of))
+    operators["share"] = operators.ms / operators.ms.sum()
+    return operators.sort_values("ms", ascending=False, ignore_index=True)
+
+
+def group_shares(record: Row) -> pd.Series:
+    return operator_table(record).groupby("group").share.sum().reindex(list(GROUPS), fill_value=0)
+
+
+def at_most_threads(rows: Sequence[Row]) -> list[Row]:
+    most = max((row.threads for row in rows), default=0)
+    return [row for row in rows if row.threads == most]
+
+
+def gap_sentences(rows: Sequence[Row]) -> list[str]:
     """How each runtime stands to ONNX Runtime, and why; then what tuning won back from the stock export."""
-    if runs.empty:
-        return []
-    precision = FULL if FULL in set(runs.precision) else runs.precision.iloc[0]
-    runs = runs[runs.precision == precision]
-    runs = runs[runs.threads == runs.threads.max()]
-    baseline = BASELINE if BASELINE in set(runs.runtime) else runs.runtime.iloc[0]
+    rows = [row for row in rows if row.precision == FULL] or [row for row in rows if row.precision == rows[0].precision]
+    rows = at_most_threads(rows)
+    baseline = BASELINE if any(row.runtime == BASELINE for row in rows) else rows[0].runtime
     by_runtime: dict[str, Pairs] = {}
-    for row, base in pairs_along(runs, "runtime", baseline):
+    for row, base in pairs_along(rows, "runtime", baseline):
         if {row.runtime, base.runtime} != {TUNED, STOCK}:
             by_runtime.setdefault(row.runtime, []).append((row, base))
-    tuning = [pair for pair in pairs_along(runs, "runtime", STOCK) if pair[0].runtime == TUNED]
+    tuning = [pair for pair in pairs_along(rows, "runtime", STOCK) if pair[0].runtime == TUNED]
     groups = [by_runtime.pop(STOCK, []), tuning, *by_runtime.values()]
-    return [
-        gap_sentence(pairs, [(record_of(row), record_of(base)) for row, base in pairs]) for pairs in groups if pairs
-    ]
+    return [gap_sentence(pairs) for pairs in groups if pairs]
 
 
-def gap_sentence(pairs: Pairs, records: list[tuple[Row, Row]], *, operators: bool = False) -> str:
+def gap_sentence(pairs: Pairs, *, operators: bool = False) -> str:
     """With `operators`, it also names those that lose the most."""
     (row, base), contrasts = pairs[0], pd.DataFrame([contrast(row, base) for row, base in pairs])
     # A user's own .pte also runs on `executorch`, and nobody tuned that.
-    exported = row.runtime != TUNED or base.runtime == STOCK or all(own.model_key for own, _ in records)
+    exported = row.runtime != TUNED or base.runtime == STOCK or all(own.model_key for own, _ in pairs)
     name = INTRODUCTIONS.get(row.runtime, row.runtime) if exported else row.runtime
     opening = f"{name} takes {span(contrasts.latency_ratio)} times as long as {base.runtime} in {row.precision}"
     if (contrasts.latency_verdict == TOO_CLOSE).all():
         return f"{opening}, which is too close to call."
-    if not all(own.profile and theirs.profile for own, theirs in records):
+    if not all(own.profile and theirs.profile for own, theirs in pairs):
         return f"{opening}."
-    merged = _merged_groups(records)
+    merged = _merged_groups(pairs)
     # In units of the baseline's latency, so that every model weighs the same.
     excess: pd.Series = sum(
         group_shares(own) * ratio - group_shares(theirs)
-        for (own, theirs), ratio in zip(records, contrasts.latency_ratio, strict=True)
-    ) / len(records)
+        for (own, theirs), ratio in zip(pairs, contrasts.latency_ratio, strict=True)
+    ) / len(pairs)
     excess = excess.rename(merged).groupby(level=0).sum()
     slower = excess.sum() > 0
     largest = (excess if slower else -excess).nlargest(3)
@@ -66,17 +102,17 @@ def gap_sentence(pairs: Pairs, records: list[tuple[Row, Row]], *, operators: boo
     others = "".join(f", and {share} in {work}" for share, work in rest)
     sentences = [f"{opening}.", f"It {verb} {base.runtime}'s time in {work}{others}."]
     if slower and operators:
-        table = pd.concat(operator_table(own) for own, _ in records)
+        table = pd.concat(operator_table(own) for own, _ in pairs)
         sentences.append(f"The first is chiefly {_chief(table[table.group.replace(merged) == largest.index[0]])}.")
-    if (outside := sum(share_outside(own) for own, _ in records) / len(records)) >= NOTABLE and slower:
+    if (outside := sum(share_outside(own) for own, _ in pairs) / len(pairs)) >= NOTABLE and slower:
         sentences.append(f"{outside:.0%} of its own is spent outside XNNPACK, the library that has the fast kernels.")
     return " ".join(sentences)
 
 
-def _merged_groups(records: list[tuple[Row, Row]]) -> dict[str, str]:
+def _merged_groups(pairs: Pairs) -> dict[str, str]:
     """Where one kind of work shows up as another, only their sum can be compared."""
     merged: dict[str, str] = {}
-    everyone = [record for pair in records for record in pair]
+    everyone = [record for pair in pairs for record in pair]
     if max(group_shares(record)["convolution"] for record in everyone) > CONVOLUTIONAL:
         merged |= dict.fromkeys(["convolution", "matmul"], "convolution and matmul")
     notes = [record.artifact.manifest.export for record in everyone if record.artifact]

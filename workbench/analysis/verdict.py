@@ -1,0 +1,142 @@
+"""The verdict: one value, which the terminal, the page, verdict.json, `wb.recommend` and `ship` each format."""
+
+import html
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from workbench.analysis.comparison import grouped
+from workbench.analysis.folder import Decision
+from workbench.analysis.options import ReportOptions
+from workbench.analysis.rule import Contest
+from workbench.analysis.verdict_text import Wording, nothing_fits
+from workbench.analysis.wording import counted, detail, folder_labels, listing, row_label
+from workbench.device.schema.row import APART, Row
+from workbench.device.system.errors import InputError
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On rows that can be ranked together."""
+
+    rows: list[Row]  # failed and stale ones too
+    options: ReportOptions
+    sentences: list[str]
+    contest: Contest | None = None  # None if no row is measured and current
+    says_ship: bool = False  # whether the evidence bears shipping `best`
+    title: str = ""  # empty when there is only one verdict, of this machine
+
+    @property
+    def best(self) -> Row | None:
+        """None if nothing fits."""
+        return self.contest.best if self.contest else None
+
+    @property
+    def subject(self) -> Row | None:
+        """The row to look into: the best or, if nothing fits, the nearest."""
+        return self.best or (self.contest.nearest() if self.contest else None)
+
+    @property
+    def passes(self) -> bool:
+        """For `strict` and `ship`. Noisy timing, the smoke set and untrained weights pass, marked as such."""
+        return self.best is not None and not self.best.ap_doubt
+
+    @property
+    def ap_tolerance(self) -> float | None:
+        return self.contest.tolerance if self.contest and self.best else None
+
+    @property
+    def measured(self) -> list[Row]:
+        return [row for row in self.rows if row.ok]
+
+    @property
+    def current(self) -> list[Row]:
+        return [row for row in self.measured if not row.stale]
+
+    def label(self, row: Row) -> str:
+        return row_label(row, self.measured)
+
+    def __str__(self) -> str:
+        return " ".join(self.sentences)
+
+    def as_html(self) -> str:
+        first, *rest = map(html.escape, self.sentences)
+        paragraphs = f"<p><strong>{first}</strong></p>\n<p>{' '.join(rest)}</p>"
+        look = "verdict" if self.says_ship else "verdict doubted"
+        return f'<div class="{look} tex2jax_ignore mathjax_ignore">{paragraphs}</div>'
+
+    def as_stored(self) -> Decision:
+        best = None
+        if (row := self.best) and row.artifact:
+            best = row.id._asdict() | {"artifact_sha256": row.artifact.sha256, "measured_at": row.measured_at}
+            best |= {"latency_ms": row.latency_ms, "end_to_end_ms": row.end_to_end_ms, "fps": 1000 / row.end_to_end_ms}
+            best["ap"] = None if math.isnan(row.ap) else row.ap
+            best["threshold"] = row.accuracy.threshold.value if row.accuracy and row.accuracy.threshold else None
+        return Decision(
+            title=self.title, ship=self.says_ship, best=best, ap_tolerance=self.ap_tolerance, text=str(self)
+        )
+
+
+def judge(rows: Sequence[Row], options: ReportOptions) -> Verdict:
+    """Refuses rows that cannot be ranked together. `verdicts_of` divides them first."""
+    verdict = Verdict(deciding(rows), options, ["No row was measured, so there is nothing to recommend."])
+    if not verdict.measured:
+        return verdict
+    if not (current := verdict.current):
+        sentence = "Every row is out of date, because its model has changed since. Run the sweep again."
+        return replace(verdict, sentences=[sentence])
+    for column in APART:
+        if len(values := list(dict.fromkeys(getattr(row.id, column) for row in current))) > 1:
+            raise InputError(f"These rows come from several {column.removesuffix('s')}s. Pick one of {values} first.")
+    if len({row.dataset_key for row in current} - {None}) > 1:
+        raise InputError(
+            "These rows were scored on different data, or with different `max_detections`, "
+            "so their APs cannot be ranked. Pick one."
+        )
+    contest = Contest(current, options)
+    counts = {"out of date": len(verdict.measured) - len(current), "without an AP": len(current) - len(contest.rows)}
+    left_out = listing(f"{counted(count, 'row')} {kind}" for kind, count in counts.items() if count)
+    last = [f"Left out: {left_out}."] if left_out else []
+    if contest.best is None:
+        return Verdict(verdict.rows, options, nothing_fits(contest, contest.nearest()) + last, contest)
+    wording = Wording(contest, contest.best)
+    return Verdict(verdict.rows, options, wording.sentences() + last, contest, wording.says_ship)
+
+
+def deciding(rows: Sequence[Row]) -> list[Row]:
+    """Where a sweep's `device` has timed rows, only those count."""
+    return [row for row in rows if row.on_device] or list(rows)
+
+
+def verdicts_of(everything: Sequence[Row], options: ReportOptions) -> list[Verdict]:
+    """One for each host and dataset, and for each folder if two hold the same row."""
+    rows = deciding(everything)
+    labels = folder_labels(row.folder for row in rows) if len({row.id for row in rows}) < len(rows) else {}
+
+    def place(row: Row) -> tuple[str, ...]:
+        return (*map(detail, APART, row.arena), labels.get(row.folder, ""))
+
+    def dataset(row: Row) -> str | None:
+        """A failed row joins its nearest relatives."""
+        measured = [other for other in rows if other.ok and place(other) == place(row)] if not row.ok else [row]
+        relatives = [other for other in measured if other.model == row.model] or measured
+        return relatives[0].dataset_key if relatives else None
+
+    groups = grouped(rows, lambda row: (*place(row), dataset(row)))
+    varies = [len(set(values)) > 1 for values in zip(*groups, strict=True)]
+    verdicts = []
+    for (*where, _), group in groups.items():
+        data = next((row.data for row in group if row.data), "latency only")
+        title = ", ".join(part for part, shown in zip([*where, data], varies, strict=True) if shown)
+        verdict, host = judge(group, options), group[0].host.name
+        if group[0].on_device:
+            title = title or f"On {host}"
+            verdict = replace(verdict, sentences=verdict.sentences + _not_on_device(everything, host))
+        verdicts.append(replace(verdict, title=title))
+    return verdicts
+
+
+def _not_on_device(rows: Sequence[Row], device: str) -> list[str]:
+    timed_there = {row.variant for row in rows if row.host.name == device}
+    others = {row.variant for row in rows if row.ok and not row.stale} - timed_there
+    return [f"Left out: {counted(len(others), 'row')} not timed on {device}."] if others else []
