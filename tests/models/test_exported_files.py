@@ -127,15 +127,11 @@ def test_other_ultralytics_tasks_are_refused(tmp_path):
     assert opened(tmp_path / "a.onnx", trained=False).manifest.decoder == "none"
 
 
-class RtDetr(Blobs):
-    def __init__(self, picks):
-        super().__init__()
-        self.picks = picks
-
+class RtDetr(Yolo):
     def forward(self, image):
-        boxes, logits = super().forward(image)
+        boxes, logits = Blobs.forward(self, image)
         best = [logits.amax(2, keepdim=True).sigmoid(), torch.arange(3.0).view(1, 3, 1)]
-        return torch.cat([boxes, *(best if self.picks else [logits.sigmoid()])], 2)
+        return torch.cat([boxes, *(best if self.end_to_end else [logits.sigmoid()])], 2)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def manifest_of(
     elif "decoder" in written and written["decoder"] != recognised.get("decoder"):
         recognised.pop("columns", None)
     defaults, facts = _from_inputs(path, signature)
-    fields = recognised | defaults | written | facts | {"trained": trained} | ({"size": size} if size else {})
+    fields = recognised | defaults | written | facts | ({"size": size} if size else {})
+    fields["trained"] = trained
     if not needs_decoder:
         fields.setdefault("decoder", NO_DECODER)
     elif fields.get("decoder") == NO_DECODER:
