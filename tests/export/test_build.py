@@ -68,5 +68,5 @@ def test_the_cpu_engine_is_exported_and_never_swapped_for_another_backend(tmp_pa
     assert set(artifact.delegates) == {"CpuBackend"}
     if not artifact.warnings:
         pytest.skip("this build has the CPU engine, and the export has passed its check against eager")
-    with pytest.raises(UnavailableError, match=r"does not register CpuBackend.*EXECUTORCH_BUILD_NATIVE_CPU"):
+    with pytest.raises(UnavailableError, match=r"does not register CpuBackend.*EXECUTORCH_BUILD_CPU"):
         session_of(artifact, "executorch-cpu")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.lowering.test_program import Call, Detector, check, run
-from workbench.device.system.errors import InputError
+from workbench.lowering import RefusedError
 from workbench.lowering.program import Int8Lowering, lower
 
 
@@ -129,5 +129,5 @@ def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results(
     assert {"stem.3", "head"} <= set(lowered.notes["float_layers"])
     for found, wanted in zip(model.runner({"head", "stem.3"})(x), run(lowered.buffer, [x]), strict=True):
         assert error(found, wanted) < 1e-6
-    with pytest.raises(InputError, match="Did you mean 'head'"):
+    with pytest.raises(RefusedError, match="Did you mean 'head'"):
         model.lower(["haed"])

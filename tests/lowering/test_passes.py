@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from workbench.lowering import passes, program
+from workbench.lowering import contract, passes
 from workbench.lowering.passes import attention
 from workbench.lowering.passes.graph import Graph
 
@@ -28,7 +28,7 @@ def rewrite(step, function, size, *layers):
     torch.manual_seed(0)
     module = Call(function, *layers).eval()
     with torch.no_grad():
-        graph = Graph(program.capture(module, (torch.randn(size),)).functional)
+        graph = Graph(contract.capture(module, (torch.randn(size),)))
         if step is not passes.fold_constants:
             passes.fold_constants(graph)
         fired, x = step(graph), torch.randn(size)
@@ -208,11 +208,15 @@ def test_other_gathers_stay(function):
 
 
 def winograd(graph):
-    return passes.winograd(graph, list(graph.find()))
+    for node in graph.find():
+        node.meta["form"] = "winograd"
+    return passes.winograd(graph)
 
 
 def multiply_patches(graph):
-    return passes.multiply_patches(graph, list(graph.find()))
+    for node in graph.find():
+        node.meta["form"] = "matmul"
+    return passes.multiply_patches(graph)
 
 
 @pytest.mark.parametrize("size", [(1, 3, 16, 16), (2, 3, 13, 18), (1, 3, 67, 70)])

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from workbench.device.system.errors import InputError, UnavailableError
-from workbench.lowering.program import lower
+from workbench.export.pte import lower
 from workbench.lowering.xnnpack.subgraph import Subgraph
 
 

@@ -1,19 +1,27 @@
-"""Whether a file, on its runtime, computes what its source does."""
+"""Whether a file, on its runtime, computes what its source does. The raw outputs tell, whatever was detected."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
-from workbench.device.detector import Detector, Prepared
+from workbench.device.detector import Arrays, Detector
 from workbench.device.schema.artifact import ArtifactFile
-from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.precision import PRECISIONS
 from workbench.device.system.errors import UnavailableError
 from workbench.processing.boxes import Detections
+from workbench.processing.decoders import postprocess
 from workbench.processing.photos import PhotoFile
 from workbench.scoring.agreement import count_pairs, overlaps, share_reproduced
 
+# Each limit is a relative error, and the share of rows that may exceed it.
+ON_ONE_PHOTO = (0.05, 0.1)  # A TopK may take the other of two near-equal rows, which through attention nudges them all.
+ON_EVERY_PHOTO = (0.005, 0.01)  # That is chance, whereas a fault moves the same rows each time.
+IN_LOW_PRECISION = (0.1, 0.5)
+NOISE = 1e-4  # the relative error of float arithmetic, over a whole model
 MIN_REPRODUCED = 0.9
 CHECKED_DETECTIONS = 10
 
@@ -22,47 +30,111 @@ class MismatchError(RuntimeError):
     """A float file does not compute what its source does."""
 
 
-def decoded(outputs: Sequence[np.ndarray], photo: Prepared, manifest: Manifest) -> Detections:
-    return Detector(manifest, lambda inputs: outputs)(photo)
+class Check:
+    """What `original`, which messages call `source`, gives on some photos. Raises if its manifest does not fit it."""
+
+    def __init__(self, source: str, original: Detector, photos: Arrays) -> None:
+        self._source, self.manifest = source, original.manifest
+        mirrored = [photos[0][:, ::-1].copy()] if len(photos) == 1 else []  # it takes two to tell chance from a fault
+        self._photos = [original.prepare(photo) for photo in photos + mirrored]
+        self._expected = [list(original.run(photo.inputs)) for photo in self._photos]
+        self._wanted = self._decoded(self._expected)
+
+    def notices(self, artifact: ArtifactFile, runtime: str) -> list[Notice]:
+        """Raises MismatchError if a float file differs. A reduced precision gets only a notice."""
+        try:
+            run = Detector.load(artifact, runtime, 1).run
+            outputs = [list(run(photo.inputs)) for photo in self._photos]
+        except UnavailableError:
+            return _unchecked(self._source, "its backend was missing")
+        if PRECISIONS[precision := artifact.manifest.precision].reduced:
+            text = f"In {precision} it misses most of what {self._source} gives on the photos of the check."
+            return [Notice(Kind.UNSURE_AP, text)] if self.manifest.trained and self._is_lost(outputs) else []
+        if difference := self._difference(outputs):
+            raise MismatchError(f"On {runtime} it differs from {self._source}: {difference}.")
+        compared = any(output.size for each in self._expected for output in each)
+        return [] if compared else _unchecked(self._source, "its outputs were empty on every photo")
+
+    def _decoded(self, outputs: list[Arrays]) -> list[Detections]:
+        pairs = zip(outputs, self._photos, strict=True)
+        return [postprocess(arrays, photo.photo_size, self.manifest) for arrays, photo in pairs]
+
+    def _difference(self, outputs: list[Arrays]) -> str | None:
+        photos = [_errors(*pair, floor=1e-3) for pair in zip(self._expected, outputs, strict=True)]
+        for table in zip(*photos, strict=False):
+            rows = min(map(len, table))
+            always = np.min([errors[:rows] for errors in table], axis=0)
+            if _exceeds(always, *ON_EVERY_PHOTO) or any(_exceeds(errors, *ON_ONE_PHOTO) for errors in table):
+                return "its raw outputs are not the same"
+        # The few rows that hold an object may be all that is wrong.
+        for errors, wanted, found in zip(photos, self._wanted, self._decoded(outputs), strict=True):
+            last = wanted.scores.min() if len(wanted) > CHECKED_DETECTIONS else 0
+            clear = wanted[wanted.scores > last + 0.005]  # of the cut, at which any of the tied rows may be taken
+            differs = len(clear) and np.any(np.concatenate(errors) > NOISE)
+            if differs and (share := share_reproduced(clear, found)) < MIN_REPRODUCED:
+                return f"it finds {share:.0%} of its detections on a photo"
+        return None
+
+    def _is_lost(self, outputs: list[Arrays]) -> bool:
+        """Rounding reorders faint rows at will, so the best detections are the better evidence where there are any."""
+        best = [wanted[:CHECKED_DETECTIONS] for wanted in self._wanted]
+        if count := sum(map(len, best)):
+            pairs = zip(best, self._decoded(outputs), strict=True)
+            return sum(count_pairs(overlaps(*pair) >= 0.5) for pair in pairs) < count / 2
+        photos = [_errors(*pair, floor=1) for pair in zip(self._expected, outputs, strict=True)]
+        return any(_exceeds(np.concatenate(table), *IN_LOW_PRECISION) for table in zip(*photos, strict=False))
 
 
-def check(
-    artifact: ArtifactFile, runtime: str, photo: Prepared, expected: Sequence[np.ndarray], source: str
-) -> list[Notice]:
-    """Raise if a float file differs from `source`, which gave `expected`. A reduced precision gets only a notice."""
-    manifest = artifact.manifest
-    try:
-        outputs = Detector.load(artifact, runtime, 1).run(photo.inputs)
-    except UnavailableError:
-        return [Notice(Kind.OTHER, f"The file was not checked against {source}, because its backend was missing.")]
-    wanted, found = (decoded(arrays, photo, manifest) for arrays in (expected, outputs))
-    if PRECISIONS[manifest.precision].reduced:
-        best = wanted[:CHECKED_DETECTIONS]
-        lost = manifest.trained and count_pairs(overlaps(best, found) >= 0.5) < len(best) / 2
-        text = f"In {manifest.precision} it misses most of the best detections that {source} gives on the check photo."
-        return [Notice(Kind.UNSURE_AP, text)] if lost else []
-    close = [output.shape for output in outputs] == [output.shape for output in expected] and all(
-        np.allclose(output, reference, rtol=1e-3, atol=1e-3)
-        for output, reference in zip(outputs, expected, strict=True)
-    )
-    if not close and (share := share_reproduced(wanted, found)) < MIN_REPRODUCED:
-        raise MismatchError(
-            f"On {runtime} it differs from {source}: it finds {share:.0%} of its detections on a photo."
-        )
-    return []
-
-
-def check_against_onnxruntime(
-    artifact: ArtifactFile, runtime: str, photos: Sequence[PhotoFile] | np.ndarray
-) -> list[Notice]:
+def check_against_onnxruntime(artifact: ArtifactFile, runtime: str, photos: Sequence[PhotoFile]) -> list[Notice]:
     """For another runtime that reads the same ONNX file."""
-    photo = photos if isinstance(photos, np.ndarray) else photos[0].pixels()
+    pixels = [photos] if isinstance(photos, np.ndarray) else [photo.pixels() for photo in photos]
     try:
-        reference = Detector.load(artifact, "onnxruntime", 1)
-        expected = reference.run((prepared := reference.prepare(photo)).inputs)
+        check = Check("ONNX Runtime", Detector.load(artifact, "onnxruntime", 1), pixels)
     except Exception:  # of the runtime's own kinds
-        return [Notice(Kind.OTHER, "The file was not checked against ONNX Runtime, which cannot run it.")]
+        return _unchecked("ONNX Runtime", "that cannot run it")
     try:
-        return check(artifact, runtime, prepared, expected, "ONNX Runtime")
+        return check.notices(artifact, runtime)
     except MismatchError as error:
         raise UnavailableError(f"{error} Use onnxruntime, or export the file with another opset.") from None
+
+
+def _unchecked(source: str, cause: str) -> list[Notice]:
+    return [Notice(Kind.OTHER, f"The file was not checked against {source}, because {cause}.")]
+
+
+def _exceeds(errors: np.ndarray, limit: float, share: float) -> bool:
+    """A NaN is a row that does not count."""
+    return bool(np.count_nonzero(errors > limit) > share * np.count_nonzero(~np.isnan(errors)))
+
+
+def _errors(expected: Arrays, found: Arrays, floor: float) -> list[np.ndarray]:
+    """For each table of outputs, each row's relative distance to its nearest twin. Under `floor`, a value is small."""
+    tables = defaultdict(list)  # Outputs with as many rows, such as boxes and scores, change places together.
+    for first, second in zip(expected, found, strict=True):
+        while first.ndim > 1 and len(first) == len(second) == 1:
+            first, second = first[0], second[0]
+        if len(expected) == 1 and first.ndim == 2 and 4 < len(first) < first.shape[1] / 2:  # YOLO's (4 + c, anchors)
+            first, second = first.T, second.T
+        first, second = _rows(first), _rows(second)
+        tables[len(first), len(second)].append((first, second))
+    return [_row_errors(*map(np.hstack, zip(*pairs, strict=True)), floor) for pairs in tables.values()]
+
+
+def _rows(output: np.ndarray) -> np.ndarray:
+    finite = np.nan_to_num(np.atleast_1d(output).astype(np.float32)).astype(float)
+    return finite.reshape(len(finite), math.prod(finite.shape[1:]))
+
+
+def _row_errors(first: np.ndarray, second: np.ndarray, floor: float) -> np.ndarray:
+    second, first = sorted([second, first], key=len)  # After NMS either may have more rows.
+    if not second.size or first.shape[1] != second.shape[1]:
+        return np.full(len(first), np.inf if first.size else 0)
+    # On this scale a difference is relative to the value or, near zero, to what is usual in its column.
+    usual = np.median(np.abs(first), axis=0) + floor
+    twins = KDTree(np.arcsinh(second / usual))
+    errors, _ = twins.query(np.arcsinh(first / usual), p=np.inf, distance_upper_bound=IN_LOW_PRECISION[0])
+    # A flat background ties many rows with the last of a falling column, and a TopK may take any of them.
+    for scores in first.T[(np.diff(first, axis=0) <= 0).all(axis=0)]:
+        tied = np.isclose(scores, scores[-1], rtol=NOISE, atol=0)
+        errors[tied & ~tied.all()] = np.nan
+    return errors

@@ -5,27 +5,23 @@ import queue
 import shutil
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
 import filelock
 
-from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.system.hardware import usable_cores, usable_memory
 from workbench.device.system.host import using_host
 from workbench.device.system.worker import StandingWorker, Worker
+from workbench.export.build import steps
 from workbench.export.recipe import Recipe
 from workbench.processing.photos import PhotoFile
 
 BYTES_PER_EXPORT = 4e9
 
-
 Event = tuple[Recipe, str | Exception | None]  # a recipe's progress or, as it ends, what went wrong
 
 
-def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile] | Path, time_limit: float) -> Generator[Event]:
-    """Put each recipe's file into the cache."""
-    photo: Any = photos if isinstance(photos, Path) else photos[0].source
+def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile], time_limit: float) -> Generator[Event]:
+    """Put each recipe's file into the cache, once it has passed its check on `photos`."""
     waiting: queue.SimpleQueue[Recipe] = queue.SimpleQueue()
     # The slow ones first.
     for recipe in sorted(recipes, key=lambda recipe: (not recipe.budget, recipe.suffix != ".pte")):
@@ -40,7 +36,7 @@ def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile] | Path, ti
                 try:
                     with filelock.FileLock(recipe.index_path.with_suffix(".lock")), using_host(alone=False):
                         if not stopped.is_set() and recipe.cached() is None:  # another sweep may have made it since
-                            for step in _export(recipe, photo, standing.get(time_limit), usable_cores() // count):
+                            for step in _export(recipe, photos, standing.get(time_limit), usable_cores() // count):
                                 events.put((recipe, step))
                     events.put((recipe, None))
                 except Exception as error:
@@ -65,26 +61,14 @@ def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile] | Path, ti
             standing.interrupt()
 
 
-def _export(recipe: Recipe, photo: Path, worker: Worker, threads: int) -> Iterator[str]:
+def _export(recipe: Recipe, photos: Sequence[PhotoFile], worker: Worker, threads: int) -> Iterator[str]:
     scratch = recipe.index_path.with_suffix(".partial")  # the same each time, so a killed export leaves no litter
     scratch.mkdir(exist_ok=True)
     try:
         with recipe.watching_weights():
-            for step in worker.stream(_steps, recipe, photo, scratch / f"model{recipe.suffix}", threads):
+            for step in worker.stream(steps, recipe, photos, scratch / f"model{recipe.suffix}", threads):
                 if isinstance(step, str):
                     yield step
         recipe.store(step)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _steps(recipe: Recipe, photo: Path, path: Path, threads: int) -> Iterator[str | list[ArtifactFile]]:
-    # Imported here, so that only the child loads torch and the quantisers.
-    if isinstance(recipe.source, ArtifactFile):
-        from workbench.export import convert
-
-        yield from convert.steps(recipe, recipe.source, photo, path, threads)
-    else:
-        from workbench.export import build
-
-        yield from build.steps(recipe, photo, path, threads)

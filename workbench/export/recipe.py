@@ -29,15 +29,9 @@ from workbench.models.source import Source, weights_key
 from workbench.models.spec import size_label
 from workbench.runtimes import RUNTIMES, Runtime
 
-LOADING_CODE = (
-    "export/build",
-    "export/checking",
-    "models/loading",
-    "models/catalogue",
-    "processing/inputs",
-    "processing/geometry",
-)
-QUANTIZING_CODE = ("export/int8/*", "lowering/rounding", "processing/*")
+# All that has a say in a file's bytes, or in its check.
+FOLDERS = ("export", "lowering", "models", "processing", "runtimes", "scoring", "datasets")
+CODE = ("device/detector", *(f"{folder}/**/*" for folder in FOLDERS))
 
 
 class _Index(BaseModel):
@@ -93,21 +87,18 @@ class Recipe:
 
     @property
     def key(self) -> str:
-        libraries, code = [*MODEL_LIBRARIES, *self.runtime.format.libraries], [*self.runtime.format.code]
+        libraries = [*MODEL_LIBRARIES, *self.runtime.format.libraries]
         if isinstance(self.source, Source):
-            model: object = (self.source.labels, self.sizes)
-            code += [*LOADING_CODE, f"models/{self.source.loader}"]
+            model: object = (self.source.loader, self.source.labels, self.sizes)
         else:
             model = (self.source.manifest.model_dump(mode="json"), self.source.notices)
-            code += ["export/convert", "export/onnx/*"]
             libraries += ONNX.libraries
         if PRECISIONS[self.precision].calibrated:
             libraries += [self.runtime.library, *self.runtime.quantizer_libraries]
-            code += QUANTIZING_CODE
         photos = [photo.sha256 for photo in self.calibration]
         tuning = (self.convolution, self.threads and (self.threads, this_cpu().kind))
         settings = (model, self.name, self.precision, tuning, photos, self.budget and self.budget.key)
-        return key_of(self.weights_key, settings, library_versions(*libraries), source_key(*code))
+        return key_of(self.weights_key, settings, library_versions(*libraries), source_key(*CODE))
 
     @property
     def index_path(self) -> Path:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from workbench.lowering.calibration import Statistics
 from workbench.lowering.passes.affine import weights
-from workbench.lowering.passes.graph import Graph, arguments, aten, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, reachable, shape
 
 Factors = dict[tuple[str, int, int], Tensor]
 COMMUTING = (aten.relu.default, aten.max_pool2d.default, aten.add.Tensor)
@@ -20,13 +20,14 @@ FLOOR = 0.01  # A channel that calibration saw idle may yet be used.
 def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Factors) -> None:
     """Rescale weights and statistics. Methods that are given the same `factors` keep equal weights."""
     fired, seen = 0, set[fx.Node]()
-    for node in graph.find(aten.conv2d.default):
+    convolutions = [node for node in graph.find(aten.conv2d.default) if weights(graph, node)]
+    for node in convolutions:
         if node in seen:
             continue
-        seen |= (tensors := _joined(node))
+        seen |= (tensors := reachable([node], _tied))
         writers = [each for each in tensors if each.target not in COMMUTING]
         readers = [user for each in tensors for user in each.users if user.target not in COMMUTING]
-        if not all(_is_convolution(graph, each) and each in statistics for each in (*writers, *readers)):
+        if not all(each in convolutions and each in statistics for each in (*writers, *readers)):
             continue
         if not all(each in statistics and _is_like(each, node) for each in tensors):
             continue
@@ -51,19 +52,10 @@ def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Facto
         fired += 1
 
 
-def _joined(node: fx.Node) -> set[fx.Node]:
-    """The tensors that must share `node`'s factors."""
-    found, pending = set[fx.Node](), [node]
-    while pending:
-        if (each := pending.pop()) not in found:
-            found.add(each)
-            pending += [user for user in each.users if user.target in COMMUTING]
-            pending += each.all_input_nodes if each.target in COMMUTING else []
-    return found
-
-
-def _is_convolution(graph: Graph, node: fx.Node) -> bool:
-    return node.target is aten.conv2d.default and weights(graph, node) is not None
+def _tied(node: fx.Node) -> list[fx.Node]:
+    """The neighbours that must share `node`'s factors."""
+    sources = node.all_input_nodes if node.target in COMMUTING else []
+    return sources + [user for user in node.users if user.target in COMMUTING]
 
 
 def _is_like(node: fx.Node, first: fx.Node) -> bool:

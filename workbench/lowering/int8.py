@@ -16,9 +16,10 @@ from workbench.lowering import calibration
 from workbench.lowering.convolution_forms import INTEGERS, WEIGHTS_ONLY
 from workbench.lowering.equalization import Factors, equalize
 from workbench.lowering.passes.affine import weights
-from workbench.lowering.passes.graph import Graph, arguments, aten, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, reachable, shape
+from workbench.lowering.rounding import Grid
 from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_supported
-from workbench.lowering.xnnpack.quantization import Grid, Step
+from workbench.lowering.xnnpack.subgraph import Step
 
 # These only move or pick values, so their result lies on their operand's grid.
 MOVES = (aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.max_pool2d.default, *CLAMPS)
@@ -66,7 +67,8 @@ class Quantizer:
         weights_only = {node for node in layers if self.forms[node] == WEIGHTS_ONLY}
         layers -= weights_only
         wanted = self._wanted(layers)
-        inner = _ancestors(layers - set(self.narrow))
+        feeding = [source for node in layers - set(self.narrow) for source in node.all_input_nodes]
+        inner = reachable(feeding, lambda node: node.all_input_nodes)
         steps = {node: Step(mean=self._mean(node), float_input=True) for node in weights_only - set(self.narrow)}
         grids: dict[fx.Node, Grid] = {}
         for node in self.nodes:
@@ -189,13 +191,3 @@ def _is_narrow(layer: fx.Node) -> bool:
     _, weight, _, *options = arguments(layer)
     outputs, *kernel = shape(weight)
     return min(outputs // (options[-1] if options else 1), math.prod(kernel)) < MIN_WORK
-
-
-def _ancestors(nodes: Collection[fx.Node]) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    pending = list(nodes)
-    while pending:
-        sources = set(pending.pop().all_input_nodes) - found
-        found |= sources
-        pending += sources
-    return found

@@ -9,23 +9,25 @@ import math
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from executorch.extension.pybindings import portable_lib
 from torch import fx
 
-from workbench.device.system.quiet import cores_to_myself
-from workbench.lowering.convolution_forms import DIRECT, INTEGERS, ON_PATCHES, WEIGHTS_ONLY, WINOGRAD, WINOGRAD_FROM
+from workbench.lowering import convolution_forms
+from workbench.lowering.convolution_forms import AUTO, DIRECT, INTEGERS, ON_PATCHES, WEIGHTS_ONLY, WINOGRAD
+from workbench.lowering.int8 import multiplications
 from workbench.lowering.passes.affine import weights
-from workbench.lowering.passes.copies import remove_copies
 from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
+from workbench.lowering.passes.needless import remove_copies
 from workbench.lowering.passes.patches import multiply_patches, suits_patches
 from workbench.lowering.passes.winograd import suits_winograd, winograd
+from workbench.lowering.rounding import Grid
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.operators import is_linear, is_supported
-from workbench.lowering.xnnpack.quantization import Grid, Step
+from workbench.lowering.xnnpack.subgraph import Step
 
 ROUNDS = 15
 MARGIN = 0.95  # A later form makes a larger file, so it has to win by more than noise.
@@ -35,6 +37,13 @@ BYTES_PER_WEIGHT = {INTEGERS: 1, WEIGHTS_ONLY: 1, DIRECT: 4, ON_PATCHES: 4, WINO
 MIN_SHARE = 0.004  # of the model's multiplications, in all layers of one shape. Less is not worth timing.
 MIN_MULTIPLICATIONS = 2**22  # in one layer. Smaller ones drown in the time of the call.
 ANY_GRID = Grid(0.1, 0)
+
+
+class Cores(NamedTuple):
+    """On which layers are timed."""
+
+    count: int
+    to_myself: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # keeps other work off
 
 
 class Layer(NamedTuple):
@@ -52,12 +61,6 @@ class Layer(NamedTuple):
         source, weight, _, *options = arguments(node)
         extents: list[Any] = [tuple(pair(extent)) for extent in options[:3]]
         return cls(tuple(shape(source)), tuple(shape(weight)), *extents, *options[3:])
-
-    def form_by_rule(self, rule: str) -> str:
-        graph, node = self.alone()
-        if suits_winograd(graph, node) and min(self.weight[:2]) >= WINOGRAD_FROM[rule]:
-            return WINOGRAD
-        return ON_PATCHES if rule == ON_PATCHES and suits_patches(graph, node) else DIRECT
 
     def alone(self) -> tuple[Graph, fx.Node]:
         """A graph that blows one pixel up to the layer's input, and keeps one of its output.
@@ -85,23 +88,46 @@ class Layer(NamedTuple):
 Trial = tuple[Layer, str]
 
 
-def layers_of(graph: Graph) -> list[fx.Node]:
-    return [node for node in graph.find() if weights(graph, node) and is_supported(graph, node)]
+class Forms:
+    """Chooses each layer's form. Later methods follow the first, so that they can share its weights."""
+
+    def __init__(self, convolution: str, int8: bool, cores: Cores | None) -> None:
+        self._convolution, self._int8, self._cores = convolution, int8, cores or Cores(torch.get_num_threads())
+        self._measured: dict[tuple[object, ...], str] = {}
+        self.work = Counter[str]()  # the multiplications in each form
+
+    def assign(self, graph: Graph) -> None:
+        layers = [node for node in graph.find() if weights(graph, node) and is_supported(graph, node)]
+        keys = {node: (node.meta["module"], Layer.of(node).weight) for node in layers}
+        if self._convolution == AUTO and not self._measured:
+            for node, form in _measured_forms(graph, layers, self._int8, self._cores).items():
+                node.meta["form"] = self._measured[keys[node]] = form
+                self.work[form] += multiplications(node)
+        else:
+            for node in layers:
+                node.meta["form"] = self._measured.get(keys[node]) or self._by_rule(graph, node)
+
+    def _by_rule(self, graph: Graph, node: fx.Node) -> str:
+        if self._int8:  # Winograd's transforms need more range than int8 has.
+            return INTEGERS
+        fewest_channels = convolution_forms.WINOGRAD_FROM.get(self._convolution, math.inf)
+        if suits_winograd(graph, node) and min(Layer.of(node).weight[:2]) >= fewest_channels:
+            return WINOGRAD
+        return ON_PATCHES if self._convolution == ON_PATCHES and suits_patches(graph, node) else DIRECT
 
 
-def measured_forms(graph: Graph, int8: bool, threads: int) -> dict[fx.Node, str]:
+def _measured_forms(graph: Graph, nodes: list[fx.Node], int8: bool, cores: Cores) -> dict[fx.Node, str]:
     """A form for each layer. One that is too small to time takes the form that is usual in this model."""
-    nodes, work = layers_of(graph), Counter[Layer]()
-    each_work = {node: math.prod(shape(node)) * math.prod(Layer.of(node).weight[1:]) for node in nodes}
+    work = Counter[Layer]()
     for node in nodes:
-        work[Layer.of(node)] += each_work[node]
+        work[Layer.of(node)] += multiplications(node)
     candidates = {
         Layer.of(node): forms
         for node in nodes
-        if each_work[node] >= MIN_MULTIPLICATIONS and work[Layer.of(node)] >= MIN_SHARE * work.total()
+        if multiplications(node) >= MIN_MULTIPLICATIONS and work[Layer.of(node)] >= MIN_SHARE * work.total()
         if len(forms := _candidates(graph, node, int8)) > 1
     }
-    seconds = time_forms([(layer, form) for layer, forms in candidates.items() for form in forms], threads)
+    seconds = time_forms([(layer, form) for layer, forms in candidates.items() for form in forms], cores)
     if int8:
         seconds = _with_price_of_size(seconds, Counter(map(Layer.of, nodes)))
     chosen = {layer: fastest({form: seconds[layer, form] for form in forms}) for layer, forms in candidates.items()}
@@ -111,7 +137,9 @@ def measured_forms(graph: Graph, int8: bool, threads: int) -> dict[fx.Node, str]
     def usual(node: fx.Node) -> str:
         return INTEGERS if mostly_integers else WEIGHTS_ONLY if int8 and is_linear(node) else DIRECT
 
-    return {node: chosen.get(Layer.of(node)) or usual(node) for node in nodes}
+    taken = {node: chosen.get(Layer.of(node)) or usual(node) for node in nodes}
+    all_float = {INTEGERS, WEIGHTS_ONLY}.isdisjoint(taken.values())
+    return dict.fromkeys(nodes, INTEGERS) if int8 and all_float else taken  # A file called int8 must not be float.
 
 
 def _with_price_of_size(seconds: Mapping[Trial, float], counts: Counter[Layer]) -> dict[Trial, float]:
@@ -139,12 +167,12 @@ def fastest(seconds: Mapping[str, float]) -> str:
     return best
 
 
-def time_forms(trials: Collection[Trial], threads: int) -> dict[Trial, float]:
+def time_forms(trials: Collection[Trial], cores: Cores) -> dict[Trial, float]:
     """Median seconds. All take turns, so that each finds its weights out of the cache, as it would in a model."""
     before, samples = portable_lib._threadpool_get_thread_count(), defaultdict(list)
-    portable_lib._unsafe_reset_threadpool(threads)
+    portable_lib._unsafe_reset_threadpool(cores.count)
     loaded = {trial: _loaded(*trial) for trial in trials}
-    with cores_to_myself() if loaded else contextlib.nullcontext():
+    with cores.to_myself() if loaded else contextlib.nullcontext():
         for _ in range(ROUNDS):
             for trial, region in loaded.items():
                 started = time.perf_counter()
@@ -157,18 +185,14 @@ def time_forms(trials: Collection[Trial], threads: int) -> dict[Trial, float]:
 
 def _loaded(layer: Layer, form: str) -> Any:
     graph, node = layer.alone()
-    steps = {}
-    if form == WINOGRAD:
-        winograd(graph, [node])
-    elif form == ON_PATCHES:
-        multiply_patches(graph, [node])
-    elif form == INTEGERS and len(layer.weight) == 4:
+    node.meta["form"], steps = form, {}
+    if form == INTEGERS and len(layer.weight) == 4:
         steps = {each: Step([ANY_GRID], ANY_GRID) for each in graph.find()}
-    elif form != DIRECT:
+    elif form in (INTEGERS, WEIGHTS_ONLY):
         steps = {node: Step(float_input=form == WEIGHTS_ONLY)}
-    remove_copies(graph)
+    for step in (winograd, multiply_patches, remove_copies):
+        step(graph)
     pixel = torch.zeros(shape(next(iter(graph.fx.nodes))))
-    delegates = regions.extract(graph, steps)
-    module = execution.as_module(graph, delegates)
+    module = execution.as_module(graph, regions.extract(graph, steps))
     module(pixel)  # which leaves the inputs in place
     return module.region_0

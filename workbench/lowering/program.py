@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,22 +12,17 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, fx
-from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from workbench.device.system.errors import InputError, UnavailableError, unknown
-from workbench.device.system.hardware import usable_cores
-from workbench.lowering import contract, int8, passes
+from workbench.lowering import RefusedError, UnsupportedError, check_names, contract, int8, passes
 from workbench.lowering.calibration import fitted
-from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS, WEIGHTS_ONLY
+from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS
 from workbench.lowering.equalization import Factors
-from workbench.lowering.layer_timing import Layer, layers_of, measured_forms
+from workbench.lowering.layer_timing import Cores, Forms
 from workbench.lowering.passes.graph import Graph
-from workbench.lowering.passes.strided import anchor_strided_views
 from workbench.lowering.xnnpack import execution, regions
-from workbench.lowering.xnnpack.quantization import Step
+from workbench.lowering.xnnpack.subgraph import Step
 
-Lowering = Literal["tuned", "stock", "portable", "cpu"]
+RECIPES = ("tuned", "stock", "portable", "cpu")
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
 PASSES = (*passes.NAMES, "delegate_regions")
 COPIES = {
@@ -42,36 +37,33 @@ class Lowered(NamedTuple):
 
 def lower(
     methods: Methods,
-    recipe: Lowering,
+    recipe: str,
     *,
     convolution: str = "direct",
     calibration: Sequence[Tensor] | None = None,
     float_layers: Collection[str] = (),
     skip: Collection[str] = (),
-    threads: int | None = None,
+    cores: Cores | None = None,
 ) -> Lowered:
     """Lower each (module, example inputs) to a method of one `.pte`, in which equal weights are stored once.
 
     `convolution`, `calibration` (sample inputs, which ask for int8), `float_layers` (names in `Int8Lowering.layers`)
     and `skip` (names in PASSES) belong to the tuned recipe. With `convolution="auto"`, each layer's forms are timed on
-    `threads`. Raises InputError, naming the tensor, for a graph that cannot be run again and again on fixed buffers.
+    `cores`. Raises RefusedError, naming the tensor, for a graph that cannot be run again and again on fixed buffers.
     """
-    if recipe not in get_args(Lowering):
-        raise unknown("recipe", recipe, get_args(Lowering))
-    if convolution not in (AUTO, *CHOICES):
-        raise unknown("convolution", convolution, (AUTO, *CHOICES))
-    for name in set(skip) - set(PASSES):
-        raise unknown("pass", name, PASSES)
+    check_names("recipe", [recipe], RECIPES)
+    check_names("convolution", [convolution], (AUTO, *CHOICES))
+    check_names("pass", skip, PASSES)
     if calibration is not None:
         if recipe != "tuned" or "delegate_regions" in skip:
-            raise InputError("int8 needs the tuned recipe, with its pass delegate_regions.")
-        return Int8Lowering(methods, calibration, skip, convolution, threads).lower(float_layers)
+            raise RefusedError("int8 needs the tuned recipe, with its pass delegate_regions.")
+        return Int8Lowering(methods, calibration, skip, convolution, cores).lower(float_layers)
     if float_layers:
-        raise InputError("float_layers belongs to int8. Pass calibration too.")
+        raise RefusedError("float_layers belongs to int8. Pass calibration too.")
     with torch.no_grad():
         if recipe != "tuned":
             return Lowered(_serialize(_untuned(methods, recipe)), {"passes": {}, "convolution": None})
-        graphs, fired = _tuned(methods, _Forms(convolution, False, threads), skip)
+        graphs, fired = _tuned(methods, Forms(convolution, False, cores), skip)
         delegates = {name: regions.extract(graphs[name], {}) for name in methods if "delegate_regions" not in skip}
         if delegates:
             fired["delegate_regions"] = sum(map(len, delegates.values()))
@@ -91,13 +83,12 @@ class Int8Lowering:
         calibration: Sequence[Tensor],
         skip: Collection[str] = (),
         convolution: str = DIRECT,
-        threads: int | None = None,
+        cores: Cores | None = None,
     ) -> None:
         self._methods = methods
-        graphs, self._fired = _tuned(methods, forms := _Forms(convolution, True, threads), skip)
-        in_float = 1 - forms.work[INTEGERS] / forms.work.total() if forms.work else 0
-        self._notes = {"convolution": AUTO if convolution == AUTO else DIRECT, "weights_only": in_float == 1}
-        self._notes |= {"share_faster_in_float": round(in_float, 2)}
+        graphs, self._fired = _tuned(methods, forms := Forms(convolution, True, cores), skip)
+        in_float = round(1 - forms.work[INTEGERS] / forms.work.total(), 2) if forms.work else 0
+        self._notes = {"convolution": AUTO if convolution == AUTO else DIRECT, "share_faster_in_float": in_float}
         self._quantizers, factors = {}, Factors()
         self.layers: dict[str, int] = {}
         """The multiplications of each layer that can be int8, in the graph's order, under its module's path."""
@@ -111,16 +102,18 @@ class Int8Lowering:
             for layer, count in self._quantizers[name].layers().items():
                 self.layers.setdefault(layer, count)
         if not self.layers:
-            raise InputError("This model has no convolution or linear layer to quantise. Use fp32.")
+            raise RefusedError("This model has no convolution or linear layer to quantise. Use fp32.")
 
     @torch.no_grad()
     def lower(self, float_layers: Collection[str] = ()) -> Lowered:
+        every_layer = dict.fromkeys(name for quantizer in self._quantizers.values() for name in quantizer.every_name)
+        check_names("layer", float_layers, every_layer)
         graphs, delegates, static = {}, {}, dict[str, bool]()
         for name, quantizer in self._quantizers.items():
-            steps = self._plan(quantizer, float_layers)
+            steps = quantizer.plan(float_layers)
             static |= {layer: bool(steps[node].result) for node, layer in quantizer.names.items() if node in steps}
             graphs[name], delegates[name] = _extracted(quantizer.graph, steps)
-        in_float = [layer for layer in self._every_layer() if layer not in static]
+        in_float = [layer for layer in every_layer if layer not in static]
         counts = {"int8_layers": len(static), "static_layers": sum(static.values()), "float_layers": len(in_float)}
         fired = {**self._fired, **counts, "delegate_regions": sum(map(len, delegates.values()))}
         notes = {"passes": fired, **self._notes, "float_layers": in_float}
@@ -130,15 +123,8 @@ class Int8Lowering:
     def runner(self, float_layers: Collection[str] = ()) -> Callable[..., list[np.ndarray]]:
         """What the first method of `lower(float_layers)` computes, on the same kernels, and quicker to make."""
         quantizer = next(iter(self._quantizers.values()))
-        return execution.load(*_extracted(quantizer.graph, self._plan(quantizer, float_layers)))
-
-    def _every_layer(self) -> list[str]:
-        return list(dict.fromkeys(name for quantizer in self._quantizers.values() for name in quantizer.every_name))
-
-    def _plan(self, quantizer: int8.Quantizer, float_layers: Collection[str]) -> dict[fx.Node, Step]:
-        for layer in set(float_layers) - set(self._every_layer()):
-            raise unknown("layer", layer, list(self.layers))
-        return quantizer.plan(float_layers)
+        module = execution.as_module(*_extracted(quantizer.graph, quantizer.plan(float_layers)))
+        return lambda *inputs: [np.asarray(output) for output in module(*inputs)]
 
 
 def _extracted(graph: Graph, steps: Mapping[fx.Node, Step]) -> tuple[Graph, list[Any]]:
@@ -146,27 +132,16 @@ def _extracted(graph: Graph, steps: Mapping[fx.Node, Step]) -> tuple[Graph, list
     return graph, regions.extract(graph, {twins[node]: step for node, step in steps.items()})
 
 
-class Captured(NamedTuple):
-    traced: ExportedProgram
-    functional: ExportedProgram  # the same without in-place operators
-
-
-def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Captured:
-    """The module's graph, once it is known to keep the contract."""
-    try:
-        program = torch.export.export(module, inputs, strict=False)
-    except GuardOnDataDependentSymNode:
-        raise InputError(contract.DEPENDS_ON_DATA) from None
-    anchor_strided_views(program)
-    functional = program.run_decompositions({})
-    contract.check(functional)
-    return Captured(program, functional)
-
-
-def _untuned(methods: Methods, recipe: Lowering) -> EdgeProgramManager:
-    partitioners = [XnnpackPartitioner()] if recipe == "stock" else [_cpu_partitioner()] if recipe == "cpu" else []
+def _untuned(methods: Methods, recipe: str) -> EdgeProgramManager:
+    partitioners = [XnnpackPartitioner()] if recipe == "stock" else []
+    if recipe == "cpu":
+        try:
+            from executorch.backends.cpu.partitioner import CPUPartitioner
+        except ImportError as error:
+            raise UnsupportedError("Exporting for ExecuTorch's CPU engine needs executorch 1.6 or later.") from error
+        partitioners = [CPUPartitioner()]
     return to_edge_transform_and_lower(
-        {name: capture(*method).traced for name, method in methods.items()},
+        {name: contract.capture(*method, functional=False) for name, method in methods.items()},
         transform_passes=None if recipe == "cpu" else [AddmmToLinearTransform()],
         partitioner=partitioners,
         # The check rejects the linear operator wherever no partitioner vouches for it.
@@ -174,42 +149,12 @@ def _untuned(methods: Methods, recipe: Lowering) -> EdgeProgramManager:
     )
 
 
-def _cpu_partitioner() -> Any:
-    try:
-        from executorch.backends.cpu.partitioner import CPUPartitioner
-    except ImportError as error:
-        raise UnavailableError("Exporting for ExecuTorch's CPU engine needs executorch 1.6 or later.") from error
-    return CPUPartitioner()
-
-
-class _Forms:
-    """Chooses each layer's form. Later methods follow the first, so that they can share its weights."""
-
-    def __init__(self, convolution: str, int8: bool, threads: int | None) -> None:
-        self._convolution, self._int8, self._threads = convolution, int8, threads or usable_cores()
-        self._measured: dict[tuple[object, ...], str] = {}
-        self.work = Counter[str]()  # the multiplications in each form
-
-    def __call__(self, graph: Graph) -> dict[fx.Node, str]:
-        layers, plain = layers_of(graph), INTEGERS if self._int8 else DIRECT
-        if self._convolution != AUTO:  # Winograd's transforms need more range than int8 has.
-            return {node: plain if self._int8 else Layer.of(node).form_by_rule(self._convolution) for node in layers}
-        keys = {node: (node.meta["module"], Layer.of(node).weight) for node in layers}
-        if self._measured:
-            return {node: self._measured.get(keys[node], plain) for node in layers}
-        forms = measured_forms(graph, self._int8, self._threads)
-        if self._int8 and not {INTEGERS, WEIGHTS_ONLY} & set(forms.values()):  # A file called int8 must not be float.
-            forms = dict.fromkeys(forms, INTEGERS)
-        for node, form in forms.items():
-            self._measured[keys[node]] = form
-            self.work[form] += int8.multiplications(node)
-        return forms
-
-
-def _tuned(methods: Methods, forms: _Forms, skip: Collection[str]) -> tuple[dict[str, Graph], Counter[str]]:
-    graphs, fired = {name: Graph(capture(*method).functional) for name, method in methods.items()}, Counter[str]()
+def _tuned(methods: Methods, forms: Forms, skip: Collection[str]) -> tuple[dict[str, Graph], Counter[str]]:
+    graphs, fired = {name: Graph(contract.capture(*method)) for name, method in methods.items()}, Counter[str]()
     for graph in graphs.values():
-        fired.update(passes.tune(graph, forms, skip))
+        fired.update(passes.run(graph, passes.BEFORE_FORMS, skip))
+        forms.assign(graph)
+        fired.update(passes.run(graph, passes.AFTER_FORMS, skip))
     return graphs, fired
 
 

@@ -1,6 +1,29 @@
-"""Rounding a convolution's weights, for any runtime."""
+"""Rounding to int8, for any runtime."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
+
+LARGEST_BIAS = 2**30  # in steps of a layer's sums, which leaves room for the products in an int32
+
+
+class Grid(NamedTuple):
+    """The 256 values of an int8 tensor: `scale * (code - zero_point)`."""
+
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def over(cls, low: float, high: float) -> "Grid":
+        scale = (max(high, 0) - min(low, 0)) / 255 or 1e-6
+        return cls(scale, round(-min(low, 0) / scale) - 128)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.scale * (-128 - self.zero_point), self.scale * (127 - self.zero_point)
+
+    def round(self, x: Any) -> Any:
+        return ((x / self.scale).round() * self.scale).clip(*self.limits)
 
 
 def round_kernels(exact: np.ndarray, largest: int) -> np.ndarray:

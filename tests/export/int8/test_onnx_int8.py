@@ -13,8 +13,8 @@ from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.device.system.errors import InputError
 from workbench.export.int8.for_onnxruntime import OnnxRuntimeInt8
+from workbench.export.onnx import load_float
 from workbench.export.onnx.from_torch import export
-from workbench.export.onnx.graph_tools import load_float
 
 
 class Detector(nn.Module):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 class Format(NamedTuple):
     suffix: str
     libraries: tuple[str, ...]  # whose versions decide the exported bytes
-    code: tuple[str, ...]  # likewise, the parts of this package
     exporter: str
     inspector: str | None = None  # None: users cannot bring or ship such a file
     has_methods: bool = False  # one file can hold several input sizes
@@ -17,7 +16,6 @@ class Format(NamedTuple):
 ONNX = Format(
     ".onnx",
     ("onnx", "onnxscript", "onnxruntime"),
-    ("export/onnx/*",),
     "export.onnx.from_torch:write",
     "models.onnx_signature:read",
     quantizer="export.int8.onnx_quantizer:OnnxQuantizer",
@@ -26,12 +24,11 @@ ONNX = Format(
 PTE = Format(
     ".pte",
     ("executorch", "torchao"),
-    ("export/pte", "lowering/**/*"),
     "export.pte:write",
     "models.pte_signature:read",
     has_methods=True,
     quantizer="export.pte:PteQuantizer",
 )
-MODULE = Format(".pt", (), ("export/eager",), "export.eager:write")
+MODULE = Format(".pt", (), "export.eager:write")
 FORMATS = {each.suffix: each for each in [ONNX, PTE, MODULE]}
 PROGRAM_SUFFIXES = tuple(suffix for suffix, each in FORMATS.items() if each.inspector)

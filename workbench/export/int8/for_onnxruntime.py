@@ -3,6 +3,7 @@
 `onnxruntime.quantization` takes seconds for each file, and the search for float layers asks for dozens.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -10,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from workbench.export.int8.onnx_ranges import grid_over, statistics
-from workbench.export.onnx.graph_tools import Feeds, find_layers, reads, shapes_of, with_nodes
-from workbench.lowering.rounding import mean_error, round_kernels
+from workbench.export.int8.onnx_quantizer import grid_over, statistics
+from workbench.lowering.onnx.graph_tools import Feeds, find_layers, reads, shapes_of, with_nodes
+from workbench.lowering.rounding import LARGEST_BIAS, mean_error, round_kernels
 
 # Operators between convolutions that the runtime has in integers. Those that only move values keep their range.
 MOVES = ("MaxPool", "Resize", "Slice", "Split")
@@ -68,8 +69,7 @@ class OnnxRuntimeInt8:
 
         for node in self._model.graph.node:
             if node.name in region:
-                results, twin = self._results(node), onnx.NodeProto()
-                twin.CopyFrom(node)
+                results, twin = self._results(node), copy.deepcopy(node)
                 if node.op_type == "Conv":
                     weights = [f"{node.name}/int8", f"{node.name}/steps", "int8/zero"]
                     twin.op_type, twin.output[0] = "QLinearConv", f"{results[0]}/uint8"
@@ -100,8 +100,7 @@ class OnnxRuntimeInt8:
                 emit("Mul", [f"{own}/float", steps], node.output[0])
             elif node.op_type == "Conv" and node.input[0] in written:
                 # Between two conversions the runtime would quantise this layer on loading. A copy keeps it apart.
-                twin = onnx.NodeProto()
-                twin.CopyFrom(node)
+                twin = copy.deepcopy(node)
                 twin.input[0] = emit("Sum", node.input[:1], f"{node.name}/in")
                 nodes.append(twin)
             elif written.isdisjoint(node.output):  # or it is a ReLU, which the rounding before it has done
@@ -150,8 +149,8 @@ class OnnxRuntimeInt8:
             assert mean_input is not None
             input_step = self._grids[node.input[0]][0]
             bias = numpy_helper.to_array(self._constants[node.input[2]]) if node.input[2:] else np.zeros(len(weight))
-            # The bias is counted in steps of the sums, and must fit in 32 bits even where the weights are all but zero.
-            steps = np.maximum(steps, np.abs(bias).reshape(steps.shape) / input_step / 2**30).astype(np.float32)
+            # The bias must fit even where the weights are all but zero.
+            steps = np.maximum(steps, np.abs(bias).reshape(steps.shape) / input_step / LARGEST_BIAS).astype(np.float32)
             codes = round_kernels(weight / steps, MAX_WEIGHT)
             bias = bias + mean_error(weight - codes * steps, mean_input)
             self._add(f"{node.name}/bias", np.rint(bias / steps.ravel() / input_step).astype(np.int32))

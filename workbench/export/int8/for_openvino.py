@@ -11,8 +11,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from workbench.export.int8.for_onnxruntime import MAX_WEIGHT
-from workbench.export.int8.onnx_ranges import grid_over, statistics
-from workbench.export.onnx.graph_tools import Feeds, find_layers, shapes_of, with_nodes
+from workbench.export.int8.onnx_quantizer import grid_over, statistics
+from workbench.lowering.onnx.graph_tools import Feeds, find_layers, shapes_of, with_nodes
 from workbench.lowering.rounding import mean_error, round_kernels
 
 # NNCF imports OpenVINO's model converter, which sends usage statistics. NNCF's own are off through workbench.system.

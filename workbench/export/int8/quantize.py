@@ -1,23 +1,19 @@
 """A recipe's int8 file, within its budget of AP. Whatever differs between runtimes is behind `Quantizer`."""
 
-import hashlib
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from workbench.datasets.dataset import Photo, spread
-from workbench.device.detector import Detector, prepare
+from workbench.datasets.dataset import spread
+from workbench.device.detector import Arrays, Detector, Prepared, prepare
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
-from workbench.device.system.errors import InputError
 from workbench.device.system.storage import function_named
 from workbench.export.int8.drift import reference_of
 from workbench.export.int8.float_layers import search
 from workbench.export.recipe import Budget, Recipe
 from workbench.processing.boxes import Detections
-from workbench.processing.photos import ExifPolicy, read_photo
+from workbench.processing.photos import PhotoFile
 
 RANGE_PHOTOS = 16
 # A trial gets as many photos as this much work allows. By work and not by the clock, so that a search repeats.
@@ -31,15 +27,13 @@ FASTER_IN_FLOAT = (
     "made this file. For another CPU, or a smaller file, set `convolution` to direct."
 )
 
-Inputs = list[np.ndarray]
-
 
 class Quantizer(Protocol):
     """A model that has been calibrated, and can be had with any of its layers left in float."""
 
     layers: Mapping[str, float]  # the multiplications of each, in the order in which they run
 
-    def runner(self, float_layers: Collection[str]) -> Callable[[Inputs], list[np.ndarray]]: ...
+    def runner(self, float_layers: Collection[str]) -> Callable[[Arrays], Arrays]: ...
 
     def write(self, float_layers: Collection[str]) -> dict[str, Any]:
         """Returns notes for the manifest."""
@@ -62,15 +56,18 @@ def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[Notice
     count = min(RANGE_PHOTOS, max(1, len(photos) // 2) if budget else len(photos))
     ranged = spread(range(len(photos)), count)
     judged = [index for index in range(len(photos)) if index not in ranged] or ranged
-    exif = budget.dataset.exif if budget else "apply"
+
+    def prepared(indices: Sequence[int]) -> list[Prepared]:
+        exif = budget.dataset.exif if budget else "apply"
+        return [prepare(PhotoFile(photos[i].path, photos[i].sha256, exif).pixels(), job.manifest) for i in indices]
 
     yield "calibrating"
-    samples = [prepare(_pixels(photos[index], exif), job.manifest).inputs for index in ranged]
+    samples = [photo.inputs for photo in prepared(ranged)]
     quantizer: Quantizer = function_named(job.recipe.runtime.format.quantizer)(job, samples)
     notes: dict[str, Any] = {"calibration_images": len(photos), "float_layers": []}
     notices: list[Notice] = []
     if budget:
-        found, notices = yield from _choose(quantizer, job.manifest, budget, judged)
+        found, notices = yield from _choose(quantizer, job.manifest, budget, judged, prepared(judged))
         notes |= found
     yield "writing"
     notes |= quantizer.write(notes["float_layers"])
@@ -80,10 +77,9 @@ def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[Notice
 
 
 def _choose(
-    quantizer: Quantizer, manifest: Manifest, budget: Budget, judged: Sequence[int]
+    quantizer: Quantizer, manifest: Manifest, budget: Budget, judged: Sequence[int], samples: list[Prepared]
 ) -> Generator[str, None, tuple[dict[str, Any], list[Notice]]]:
     dataset, layers = budget.dataset.part(judged), quantizer.layers
-    samples = [prepare(_pixels(photo, dataset.exif), manifest) for photo in dataset.photos]
 
     def detect(float_layers: Collection[str], photos: Sequence[int]) -> dict[int, Detections]:
         detector = Detector(manifest, quantizer.runner(float_layers))
@@ -117,9 +113,3 @@ def _choose(
         text = f"For the sake of `max_ap_loss`, {share:.0%} of the multiplications stay in float."
         notices.append(Notice(Kind.SLOW, text))
     return notes, notices
-
-
-def _pixels(photo: Photo, exif: ExifPolicy) -> np.ndarray:
-    if hashlib.sha256(content := photo.path.read_bytes()).hexdigest() != photo.sha256:
-        raise InputError(f"{photo.path} changed while the sweep was running. Run it again.")
-    return read_photo(content, exif)

@@ -1,1 +1,16 @@
-"""Float ONNX files: writing one from a PyTorch module, and working on its graph."""
+"""Float ONNX files: reading one, and writing one from a PyTorch module."""
+
+from pathlib import Path
+
+import onnx
+
+from workbench.device.detector import Arrays
+from workbench.lowering.onnx.graph_tools import plain_float
+from workbench.models.onnx_weights import embed_weights, tensors_of
+
+
+def load_float(path: Path, example: Arrays) -> onnx.ModelProto:
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    for tensor in tensors_of(model.graph):
+        embed_weights(tensor, path)
+    return plain_float(model, example)

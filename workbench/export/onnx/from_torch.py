@@ -9,8 +9,8 @@ import onnx
 import torch
 from onnx import numpy_helper
 
-from workbench.export.onnx.graph_tools import fold_constants, opset_of
 from workbench.export.recipe import Recipe
+from workbench.lowering.onnx.graph_tools import fold_constants, opset_of, with_nodes
 
 OPSET = 17  # The first with LayerNormalization. Later ones run no faster.
 DYNAMO_OPSET = 18  # The lowest that the dynamo exporter writes without converting.
@@ -27,7 +27,7 @@ def export(module: torch.nn.Module, example: torch.Tensor, path: Path) -> dict[s
     model = onnx.shape_inference.infer_shapes(fold_constants(traced))
     rewrites = {"empty_masks": _drop_empty_masks(model.graph), "residual_sums": _sum_residuals(model.graph)}
     # A second round clears away what the rewrites left unused.
-    model = fold_constants(model.SerializeToString())
+    model = fold_constants(with_nodes(model, model.graph.node, model.graph.initializer).SerializeToString())
     path.write_bytes(model.SerializeToString())
     return {"exporter": exporter, "opset": opset_of(model), "rewrites": rewrites}
 
@@ -80,10 +80,6 @@ def _drop_empty_masks(graph: onnx.GraphProto) -> int:
         guard.op_type = "Identity"
         del guard.input[:2]
         count += 1
-    unread = {name for node in graph.node for name in node.output} - {value.name for value in graph.output}
-    unread -= {name for node in graph.node for name in node.input}
-    for node in [node for node in graph.node if node.op_type in ("IsNaN", "Add") and node.output[0] in unread]:
-        graph.node.remove(node)
     return count
 
 

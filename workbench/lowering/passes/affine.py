@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, rewriting, shape
 
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor)
@@ -14,22 +14,19 @@ ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor
 
 def fold_affine(graph: Graph) -> int:
     """Batch norms, layer scales and constant factors vanish into the convolution or linear layer beside them."""
-    fired = 0
-    for node in graph.find(*ARITHMETIC, aten.batch_norm.default, operator.getitem):
-        found = _arithmetic(graph, node) if node.target in ARITHMETIC else _batch_norm(graph, node)
-        if found and (folded := rescaled(graph, *found)) and shape(folded) == shape(node):
-            graph.replace(node, folded)
-            fired += 1
-        elif found and node.target not in ARITHMETIC:  # ExecuTorch's partitioner fails on two batch norms in a row.
-            source, scale, shift = found
-            graph.replace(node, graph.call(aten.add.Tensor, graph.call(aten.mul.Tensor, source, scale), shift))
-            fired += 1
-    for _ in ("shift", "scale"):
-        for node in graph.find(aten.linear.default):
-            if folded := _absorbing_input(graph, node):
-                graph.replace(node, folded)
-                fired += 1
-    return fired
+    # A layer norm's shift and then its scale go into the layers that read it, one in each round.
+    return _fold_backwards(graph) + _fold_forwards(graph) + _fold_forwards(graph)
+
+
+@rewriting(*ARITHMETIC, aten.batch_norm.default, operator.getitem)
+def _fold_backwards(graph: Graph, node: fx.Node) -> fx.Node | None:
+    found = _arithmetic(graph, node) if node.target in ARITHMETIC else _batch_norm(graph, node)
+    if found and (folded := rescaled(graph, *found)) and shape(folded) == shape(node):
+        return folded
+    if found and node.target not in ARITHMETIC:  # ExecuTorch's partitioner fails on two batch norms in a row.
+        source, scale, shift = found
+        return graph.call(aten.add.Tensor, graph.call(aten.mul.Tensor, source, scale), shift)
+    return None
 
 
 def weights(graph: Graph, layer: fx.Node) -> tuple[Tensor, Tensor] | None:
@@ -68,7 +65,8 @@ def rescaled(graph: Graph, node: fx.Node, scale: Tensor, shift: Tensor) -> fx.No
     return layer
 
 
-def _absorbing_input(graph: Graph, layer: fx.Node) -> fx.Node | None:
+@rewriting(aten.linear.default)
+def _fold_forwards(graph: Graph, layer: fx.Node) -> fx.Node | None:
     """`layer` applied before the scale or shift of its input, if only such layers use that input."""
     step = arguments(layer)[0]
     if step.target not in ARITHMETIC or not (found := _arithmetic(graph, step)):

@@ -6,27 +6,24 @@ import torch
 from torch import Tensor, fx
 
 from workbench.lowering.passes.affine import rescaled
-from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, rewriting, shape
 
 CACHED_SCORES = 2**20  # Heads are taken in groups whose scores stay in the cache between the three steps.
 
 
-def plain_attention(graph: Graph) -> int:
+@rewriting(aten.scaled_dot_product_attention.default)
+def plain_attention(graph: Graph, node: fx.Node) -> fx.Node | None:
     """Attention becomes bmm, softmax, bmm, without the default guard against fully masked rows."""
-    fired = 0
-    for node in graph.find(aten.scaled_dot_product_attention.default):
-        query, key, value, mask, dropout, causal, scale, _ = arguments(node)
-        *batch, _, depth = shape(query)
-        if dropout or causal or not is_float(node) or not batch == shape(key)[:-2] == shape(value)[:-2]:
-            continue
-        bias = torch.zeros(()) if mask is None else _additive(graph.value(mask))
-        if bias is None:
-            continue
-        factor = torch.tensor(depth**-0.5 if scale is None else scale)
-        query = rescaled(graph, query, factor, torch.zeros(())) or graph.call(aten.mul.Tensor, query, factor)
-        graph.replace(node, graph.reshape(_attend(graph, query, key, value, bias), shape(node)))
-        fired += 1
-    return fired
+    query, key, value, mask, dropout, causal, scale, _ = arguments(node)
+    *batch, _, depth = shape(query)
+    if dropout or causal or not is_float(node) or not batch == shape(key)[:-2] == shape(value)[:-2]:
+        return None
+    bias = torch.zeros(()) if mask is None else _additive(graph.value(mask))
+    if bias is None:
+        return None
+    factor = torch.tensor(depth**-0.5 if scale is None else scale)
+    query = rescaled(graph, query, factor, torch.zeros(())) or graph.call(aten.mul.Tensor, query, factor)
+    return graph.reshape(_attend(graph, query, key, value, bias), shape(node))
 
 
 def _additive(mask: Tensor | None) -> Tensor | None:

@@ -1,8 +1,9 @@
 """An exported program in the form that the passes edit."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ RESHAPES = {
     aten.unsqueeze.default,
 }
 MOST_PARTS = 5  # that XNNPACK concatenates at once
-ASSERTIONS = {aten._assert_tensor_metadata.default}
 
 
 def shape(node: fx.Node) -> list[int]:
@@ -50,6 +50,14 @@ def arguments(node: fx.Node) -> list[Any]:
     return [*node.args, *(node.kwargs.get(a.name, a.default_value) for a in schema[len(node.args) :])]
 
 
+def reachable(nodes: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    found, pending = set[fx.Node](), set(nodes)
+    while pending:
+        found |= pending
+        pending = {other for node in pending for other in neighbours(node)} - found
+    return found
+
+
 class Graph:
     """A graph with no mutation, whose constants can be read and added to.
 
@@ -73,7 +81,7 @@ class Graph:
         for node in program.graph.nodes:
             if node.op == "placeholder" and (target := targets[node.name]):
                 copies[node] = self.constant(state[target])
-            elif node.target not in ASSERTIONS:
+            elif node.target is not aten._assert_tensor_metadata.default:
                 copies[node] = self.fx.node_copy(node, copies.__getitem__)
                 paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
                 copies[node].meta = {"val": node.meta.get("val"), "module": paths[-1] if paths else ""}
@@ -151,7 +159,7 @@ class Graph:
         return nodes[0] if len(nodes) == 1 else self.call(aten.cat.default, list(nodes), dim)
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
-        """Use `new` in place of `old`, and drop whatever only `old` needed. A pass does this last for each node."""
+        """Use `new` in place of `old`, and drop whatever only `old` needed."""
         old.replace_all_uses_with(new)
         self.discard(old)
 
@@ -186,3 +194,25 @@ class Graph:
                 copies[node].meta = {}
         graph.eliminate_dead_code()
         return fx.GraphModule(root, graph)
+
+
+Rule = Callable[[Graph, fx.Node], fx.Node | None]  # gives what is to stand for the node, or None to leave it
+Pass = Callable[[Graph], int]  # gives how many times it fired
+
+
+def rewriting(*targets: Any) -> Callable[[Rule], Pass]:
+    """Turns a rule into a pass, which tries it on each call of `targets` (or of anything)."""
+
+    def as_pass(rule: Rule) -> Pass:
+        @functools.wraps(rule)
+        def rewrite(graph: Graph) -> int:
+            fired = 0
+            for node in graph.find(*targets):
+                if replacement := rule(graph, node):
+                    graph.replace(node, replacement)
+                    fired += 1
+            return fired
+
+        return rewrite
+
+    return as_pass

@@ -5,18 +5,15 @@ from typing import Any
 
 from torch import fx
 
-from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, rewriting, shape
 
 MIN_SCORES = 2**20  # Attention with fewer stays in the cache as it is spelt.
 
 
-def recognise_idioms(graph: Graph) -> int:
-    fired = 0
-    for node in graph.find(aten.mul.Tensor, aten.matmul.default):
-        if is_float(node) and (whole := (_gelu if node.target is aten.mul.Tensor else _attention)(graph, node)):
-            graph.replace(node, whole)
-            fired += 1
-    return fired
+@rewriting(aten.mul.Tensor, aten.matmul.default)
+def recognise_idioms(graph: Graph, node: fx.Node) -> fx.Node | None:
+    recognise = _gelu if node.target is aten.mul.Tensor else _attention
+    return recognise(graph, node) if is_float(node) else None
 
 
 def _gelu(graph: Graph, node: fx.Node) -> fx.Node | None:

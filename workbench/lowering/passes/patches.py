@@ -1,14 +1,17 @@
 """Convolution as a linear layer on patches, for CPUs on which XNNPACK's own convolution is slow."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from torch import fx
 
+from workbench.lowering.convolution_forms import ON_PATCHES
 from workbench.lowering.passes.affine import weights
-from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, pair, rewriting, shape
 
 MIN_CHANNELS = 16  # With fewer, overlapping patches are copied in pieces too short to pay.
+
+Sides = Sequence[int]  # for height and width
 
 
 def suits_patches(graph: Graph, node: fx.Node) -> bool:
@@ -21,38 +24,28 @@ def suits_patches(graph: Graph, node: fx.Node) -> bool:
     return groups == 1 and pair(dilation) == [1, 1] and not (already_a_product or too_short)
 
 
-def multiply_patches(graph: Graph, layers: Collection[fx.Node]) -> int:
+@rewriting(aten.conv2d.default)
+def multiply_patches(graph: Graph, node: fx.Node) -> fx.Node | None:
     """The same multiplications in XNNPACK's matrix kernel, for a copy of each patch.
 
     Each block of the patch has a linear layer of its own. Adding up their results moves less than joining the blocks.
     """
-    fired = 0
-    for node in graph.find(aten.conv2d.default):
-        if node not in layers or not suits_patches(graph, node) or not (found := weights(graph, node)):
-            continue
-        (source, _, _, stride, padding, *_), (weight, bias) = arguments(node), found
-        (batch, _, *counts), stride = shape(node), pair(stride)
-        blocks, sums = _in_blocks(graph, source, weight.shape[2:], stride, pair(padding), counts), list[fx.Node]()
-        for row, weight_rows in enumerate(weight.split(stride[0], 2)):
-            for column, part in enumerate(weight_rows.split(stride[1], 3)):
-                x = _part(graph, blocks, 1, row, counts[0], part.shape[2])
-                x = _part(graph, x, 3, column, counts[1], part.shape[3])
-                x = graph.reshape(graph.permute(x, [0, 1, 3, 2, 4, 5]), [batch, *counts, -1])
-                x = graph.call(aten.linear.default, x, part.permute(0, 2, 3, 1).flatten(1), None if sums else bias)
-                sums.append(graph.call(aten.add.Tensor, sums[-1], x) if sums else x)
-        graph.replace(node, graph.permute(sums[-1], [0, 3, 1, 2]))
-        fired += 1
-    return fired
+    if node.meta.get("form") != ON_PATCHES or not suits_patches(graph, node) or not (found := weights(graph, node)):
+        return None
+    (source, _, _, stride, padding, *_), (weight, bias) = arguments(node), found
+    (batch, _, *counts), stride = shape(node), pair(stride)
+    blocks, sums = _in_blocks(graph, source, weight.shape[2:], stride, pair(padding), counts), list[fx.Node]()
+    for row, weight_rows in enumerate(weight.split(stride[0], 2)):
+        for column, part in enumerate(weight_rows.split(stride[1], 3)):
+            x = _part(graph, blocks, 1, row, counts[0], part.shape[2])
+            x = _part(graph, x, 3, column, counts[1], part.shape[3])
+            x = graph.reshape(graph.permute(x, [0, 1, 3, 2, 4, 5]), [batch, *counts, -1])
+            x = graph.call(aten.linear.default, x, part.permute(0, 2, 3, 1).flatten(1), None if sums else bias)
+            sums.append(graph.call(aten.add.Tensor, sums[-1], x) if sums else x)
+    return graph.permute(sums[-1], [0, 3, 1, 2])
 
 
-def windows(
-    graph: Graph,
-    image: fx.Node,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    counts: Sequence[int],
-) -> fx.Node:
+def windows(graph: Graph, image: fx.Node, kernel: Sides, stride: Sides, padding: Sides, counts: Sides) -> fx.Node:
     """The windows of an NCHW image, as (batch, row, row in the window, column, column in the window, channel)."""
     x = _in_blocks(graph, image, kernel, stride, padding, counts)
     for axis, count, size, step in zip((1, 3), counts, kernel, stride, strict=True):
@@ -61,14 +54,7 @@ def windows(
     return x
 
 
-def _in_blocks(
-    graph: Graph,
-    image: fx.Node,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    counts: Sequence[int],
-) -> fx.Node:
+def _in_blocks(graph: Graph, image: fx.Node, kernel: Sides, stride: Sides, padding: Sides, counts: Sides) -> fx.Node:
     """A padded NCHW image, as (batch, row of blocks, row in the block, column of blocks, column in the block, channel).
 
     XNNPACK slices only with a step of one. So each axis is cut into blocks of one stride, and a window spans a few.

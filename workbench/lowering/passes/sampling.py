@@ -5,20 +5,16 @@ import math
 import torch
 from torch import fx
 
-from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, rewriting, shape
 
 BILINEAR = ZERO_PADDING = 0
 EXACT_FLOAT_INTEGERS = 2**24
 
 
-def gather_rows(graph: Graph) -> int:
+@rewriting(aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.gather.default)
+def gather_rows(graph: Graph, node: fx.Node) -> fx.Node | None:
     """Bilinear `grid_sample`, and `gather` by a repeated index, become `index_select`."""
-    fired = 0
-    for node in graph.find(aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.gather.default):
-        if rows := _gather(graph, node) if node.target is aten.gather.default else _grid_sample(graph, node):
-            graph.replace(node, rows)
-            fired += 1
-    return fired
+    return _gather(graph, node) if node.target is aten.gather.default else _grid_sample(graph, node)
 
 
 def _gather(graph: Graph, node: fx.Node) -> fx.Node | None:

@@ -8,23 +8,32 @@ import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from torch import fx
 
-from workbench.lowering.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, pair, shape
+from workbench.lowering.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, pair, rewriting, shape
 
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default}
 
 
-def restate_operators(graph: Graph) -> int:
+@rewriting(aten.layer_norm.default)
+def expand_layer_norm(graph: Graph, node: fx.Node) -> fx.Node | None:
+    """ExecuTorch's own kernel uses one thread and splits the delegate. Spelt out, the gain and bias can also fold."""
+    source, features, gain, bias, epsilon, _ = arguments(node)
+    if not is_float(node):
+        return None
+    rows = graph.reshape(source, [*shape(node)[: -len(features)], math.prod(features)])
+    centred = graph.call(aten.sub.Tensor, rows, graph.call(aten.mean.dim, rows, [-1], True))
+    variance = graph.call(aten.mean.dim, graph.call(aten.square.default, centred), [-1], True)
+    scale = graph.call(aten.rsqrt.default, graph.call(aten.add.Tensor, variance, epsilon))
+    result = graph.reshape(graph.call(aten.mul.Tensor, centred, scale), shape(node))
+    scaled = result if gain is None else graph.call(aten.mul.Tensor, result, gain)
+    return scaled if bias is None else graph.call(aten.add.Tensor, scaled, bias)
+
+
+@rewriting()
+def restate_operators(graph: Graph, node: fx.Node) -> fx.Node | None:
     """Each operator left outside XNNPACK runs on one thread and splits the delegate in two."""
-    fired = 0
-    for node in graph.find():
-        if is_float(node) and 0 not in shape(node) and (restated := _synonym(graph, node)):
-            graph.replace(node, restated)
-            fired += 1
-    return fired
-
-
-def _synonym(graph: Graph, node: fx.Node) -> fx.Node | None:
+    if not is_float(node) or 0 in shape(node):
+        return None
     if node.target is operator.getitem:
         return _part(graph, node)
     if not isinstance(node.target, torch._ops.OpOverload) or not all(map(is_float, node.all_input_nodes)):

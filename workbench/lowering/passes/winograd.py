@@ -1,13 +1,13 @@
 """3x3 convolution by Winograd's minimal filtering F(4x4, 3x3) (Lavin and Gray, 2016), as matrix products."""
 
 import math
-from collections.abc import Collection
 
 import torch
 from torch import Tensor, fx
 
+from workbench.lowering.convolution_forms import WINOGRAD
 from workbench.lowering.passes.affine import weights
-from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, pair, rewriting, shape
 from workbench.lowering.passes.patches import windows
 
 TILE, SPAN = 4, 6  # Each 4x4 tile of the output comes from a 6x6 patch of the input.
@@ -40,24 +40,21 @@ def suits_winograd(graph: Graph, node: fx.Node) -> bool:
     return plain and batch * math.ceil(height / TILE) * math.ceil(width / TILE) >= MIN_TILES
 
 
-def winograd(graph: Graph, layers: Collection[fx.Node]) -> int:
+@rewriting(aten.conv2d.default)
+def winograd(graph: Graph, node: fx.Node) -> fx.Node | None:
     """A quarter of the multiplications, for more copies and four times the weights."""
-    fired = 0
-    for node in graph.find(aten.conv2d.default):
-        if node not in layers or not suits_winograd(graph, node) or not (found := weights(graph, node)):
-            continue
-        source, (weight, bias) = arguments(node)[0], found
-        batch, _, height, width = shape(node)
-        rows, columns = math.ceil(height / TILE), math.ceil(width / TILE)
-        patches = windows(graph, source, (SPAN, SPAN), (TILE, TILE), (1, 1), (rows, columns))
-        tiles = _convolve(graph, graph.reshape(graph.permute(patches, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1]), weight)
-        tiles = graph.permute(graph.reshape(tiles, [TILE, TILE, batch, rows, columns, -1]), [2, 3, 0, 4, 1, 5])
-        image = graph.reshape(tiles, [batch, rows * TILE, columns * TILE, -1])
-        image = graph.narrow(graph.narrow(image, 1, 0, height), 2, 0, width)
-        image = graph.call(aten.add.Tensor, image, bias) if bias.any() else image
-        graph.replace(node, graph.permute(image, [0, 3, 1, 2]))
-        fired += 1
-    return fired
+    if node.meta.get("form") != WINOGRAD or not suits_winograd(graph, node) or not (found := weights(graph, node)):
+        return None
+    source, (weight, bias) = arguments(node)[0], found
+    batch, _, height, width = shape(node)
+    rows, columns = math.ceil(height / TILE), math.ceil(width / TILE)
+    patches = windows(graph, source, (SPAN, SPAN), (TILE, TILE), (1, 1), (rows, columns))
+    tiles = _convolve(graph, graph.reshape(graph.permute(patches, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1]), weight)
+    tiles = graph.permute(graph.reshape(tiles, [TILE, TILE, batch, rows, columns, -1]), [2, 3, 0, 4, 1, 5])
+    image = graph.reshape(tiles, [batch, rows * TILE, columns * TILE, -1])
+    image = graph.narrow(graph.narrow(image, 1, 0, height), 2, 0, width)
+    image = graph.call(aten.add.Tensor, image, bias) if bias.any() else image
+    return graph.permute(image, [0, 3, 1, 2])
 
 
 def _convolve(graph: Graph, patches: fx.Node, weight: Tensor) -> fx.Node:

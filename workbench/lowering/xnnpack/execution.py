@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,8 @@ from workbench.lowering.xnnpack.regions import REGION
 ALIGNMENT = 64
 
 
-def load(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Callable[..., list[np.ndarray]]:
-    """A function in which ExecuTorch runs the extracted regions, and PyTorch what lies between them."""
-    module = as_module(graph, delegates)
-    return lambda *inputs: [np.asarray(output) for output in module(*inputs)]
-
-
 def as_module(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Any:
+    """A module in which ExecuTorch runs the extracted regions, and PyTorch what lies between them."""
     module = graph.module()
     for node, call in zip(
         *(g.find_nodes(op="call_function", target=REGION) for g in (graph.fx, module.graph)), strict=True

@@ -11,9 +11,9 @@ from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, is_static, pair, shape
-from workbench.lowering.xnnpack.quantization import Step, round_weights
-from workbench.lowering.xnnpack.subgraph import Subgraph, natural, size_in
+from workbench.lowering.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, is_static, pair, shape
+from workbench.lowering.rounding import LARGEST_BIAS, Grid, mean_error, round_kernels
+from workbench.lowering.xnnpack.subgraph import Step, Subgraph, natural, size_in
 
 NHWC = (0, 2, 3, 1)
 UNARY: dict[Any, Any] = {
@@ -46,7 +46,6 @@ PRODUCTS = (aten.matmul.default, aten.bmm.default)
 DEPTH = 8  # channels that the int8 kernels multiply at once
 WIDTH = 16  # and those that they write
 CACHED_WEIGHTS = 2**17  # bytes
-MAX_PARTS = 5  # of a concatenation
 MIN_RUN = 4  # values that a slice copies at a time. With fewer, a transposition is quicker.
 
 
@@ -84,7 +83,7 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
         case aten.constant_pad_nd.default:
             return min(rest[0], default=-1) >= 0 and math.isfinite(rest[1])
         case aten.cat.default:
-            return 2 <= len(source) <= MAX_PARTS
+            return 2 <= len(source) <= MOST_PARTS
     return True
 
 
@@ -144,14 +143,26 @@ def _parameters(subgraph: Subgraph, node: fx.Node, whole: bool = False) -> Itera
         yield weight, None, xnn.XNN_INVALID_VALUE_ID if bias is None else subgraph.packed(bias)
         return
     grid = step.operands[0] if step.operands else None
-    rounded = round_weights(weight, torch.zeros(len(weight)) if bias is None else bias, grid, step.mean)
-    count = min(math.ceil(weight.numel() / CACHED_WEIGHTS), MAX_PARTS) if grid and not whole else 1
+    rounded = _rounded(weight, torch.zeros(len(weight)) if bias is None else bias, grid, step.mean)
+    count = min(math.ceil(weight.numel() / CACHED_WEIGHTS), MOST_PARTS) if grid and not whole else 1
     channels = WIDTH * math.ceil(len(weight) / count / WIDTH)
     for weight, scales, bias in zip(*(each.split(channels) for each in rounded), strict=True):
         if grid:
             yield weight, scales, subgraph.packed((bias / (scales * grid.scale)).round().int(), scales * grid.scale)
         else:  # The kernels for float inputs start their sums from the bias, and scale the whole.
             yield weight, scales, subgraph.packed(bias / scales if step.float_input else bias)
+
+
+def _rounded(weight: Tensor, bias: Tensor, grid: Grid | None, mean: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """int8 weights, a scale for each output channel, and a bias that cancels the mean error of that rounding."""
+    scales = (weight.flatten(1).abs().amax(1) / 127).clamp(min=2**-24)
+    if grid:
+        scales = scales.maximum(bias.abs() / (grid.scale * LARGEST_BIAS))
+    exact = (weight.flatten(1) / scales[:, None]).reshape(weight.shape).numpy()
+    codes = round_kernels(exact, 127)
+    if mean is not None:
+        bias = bias + torch.from_numpy(mean_error(exact - codes, mean.numpy())) * scales
+    return torch.from_numpy(codes).to(torch.int8), scales, bias
 
 
 def _layer_input(subgraph: Subgraph, value: int, size: list[int], axes: int) -> int:
@@ -315,7 +326,7 @@ def _cat(subgraph: Subgraph, node: fx.Node, parts: list[fx.Node], dim: int) -> N
 def _joined(subgraph: Subgraph, parts: list[int], size: list[int], axis: int) -> int:
     if len(parts) == 1:
         return parts[0]
-    values = parts + [xnn.XNN_INVALID_VALUE_ID] * (MAX_PARTS - len(parts))
+    values = parts + [xnn.XNN_INVALID_VALUE_ID] * (MOST_PARTS - len(parts))
     fields = {f"input{position}_id": value for position, value in enumerate(values, 1)}
     return subgraph.emit(getattr(schema, f"XNNConcatenate{len(parts)}"), size, axis=axis, **fields)
 

@@ -19,8 +19,7 @@ from torch.export import ExportedProgram
 
 from workbench.lowering.passes.graph import Graph, aten, shape
 from workbench.lowering.xnnpack.operators import is_supported, write
-from workbench.lowering.xnnpack.quantization import Step
-from workbench.lowering.xnnpack.subgraph import Subgraph
+from workbench.lowering.xnnpack.subgraph import Step, Subgraph
 
 torch.library.define("workbench::region", "(Tensor[] inputs, int index, str shapes) -> Tensor[]")
 REGION = torch.ops.workbench.region.default

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
@@ -14,10 +14,19 @@ from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import Tensor, fx
 
 from workbench.lowering.passes.graph import Graph, shape
-from workbench.lowering.xnnpack.quantization import Grid, Step
+from workbench.lowering.rounding import Grid
 
 Order = tuple[int, ...]
 """A tensor's axes as they lie in memory, outermost first."""
+
+
+class Step(NamedTuple):
+    """The grids of one operator. A layer with none is dynamic: float in and out, and XNNPACK finds the ranges."""
+
+    operands: Sequence[Grid] = ()  # in the order of the node's inputs
+    result: Grid | None = None
+    mean: Tensor | None = None  # of each input channel of a layer
+    float_input: bool = False  # only the layer's weights are int8
 
 
 def natural(node: fx.Node) -> Order:

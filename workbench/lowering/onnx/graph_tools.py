@@ -1,4 +1,4 @@
-"""ONNX graphs: folding, the one form that both quantisers take, and the layers in it."""
+"""ONNX graphs: folding, the one form that the converter and the quantisers take, and the layers in it."""
 
 import math
 import tempfile
@@ -12,19 +12,15 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from workbench.device.system.errors import UnavailableError
-from workbench.models.onnx_weights import embed_weights, tensors_of
+from workbench.lowering import UnsupportedError
 
 MIN_OPSET = 13  # The first with a scale for each channel.
 
 Feeds = dict[str, np.ndarray]
 
 
-def load_float(path: Path, example: Sequence[np.ndarray]) -> onnx.ModelProto:
-    """The model fixed to inputs shaped like `example`, with constants folded and a name of its own for each node."""
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    for tensor in tensors_of(model.graph):
-        embed_weights(tensor, path)
+def plain_float(model: onnx.ModelProto, example: Sequence[Any]) -> onnx.ModelProto:
+    """The model, which is used up, for inputs shaped like `example`: in fp32, folded, and with a name for each node."""
     constants = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in constants]  # old exporters list weights too
     for value, array in zip(inputs, example, strict=True):
@@ -37,7 +33,7 @@ def load_float(path: Path, example: Sequence[np.ndarray]) -> onnx.ModelProto:
         try:
             model = onnx.version_converter.convert_version(model, MIN_OPSET)
         except RuntimeError as error:
-            raise UnavailableError(
+            raise UnsupportedError(
                 f"Opset {MIN_OPSET} is needed, and this file's opset {opset} cannot be converted ({error})."
             ) from None
     model = fold_constants(model.SerializeToString())
@@ -60,6 +56,13 @@ def feeds_of(model: onnx.ModelProto, inputs: Sequence[np.ndarray]) -> Feeds:
     }
 
 
+def session_of(model: bytes | Path, options: Any = None, **more: Any) -> onnxruntime.InferenceSession:
+    """A quiet one on one thread, since other exports run beside this one."""
+    options = options or onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], **more)
+
+
 def fold_constants(serialized: bytes) -> onnx.ModelProto:
     """The model with shape arithmetic, constants and batch norms folded.
 
@@ -67,19 +70,14 @@ def fold_constants(serialized: bytes) -> onnx.ModelProto:
     """
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder) / "folded.onnx")
         # The runtime makes Gemm of MatMul and Add when it loads the file. Done here, it would hinder quantisation.
-        onnxruntime.InferenceSession(
-            serialized, options, providers=["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
-        )
+        session_of(serialized, options, disabled_optimizers=["MatMulAddFusion"])
         model = onnx.load(options.optimized_model_filepath)
     # The runtime declares every domain that it knows, and writes tensors in the order of a hash table.
     domains = {""} | {node.domain for node in model.graph.node}
-    for entry in [entry for entry in model.opset_import if entry.domain not in domains]:
-        model.opset_import.remove(entry)
+    _replace(model.opset_import, [entry for entry in model.opset_import if entry.domain in domains])
     model.opset_import.sort(key=lambda entry: entry.domain)
     model.graph.initializer.sort(key=lambda tensor: tensor.name)
     model.graph.ClearField("value_info")
@@ -141,11 +139,8 @@ def with_nodes(
         opset_import=model.opset_import,
         metadata_props=model.metadata_props,
         functions=model.functions,
+        graph=helper.make_graph(kept[::-1], model.graph.name, model.graph.input, model.graph.output),
     )
-    result.graph.name = model.graph.name
-    result.graph.input.extend(model.graph.input)
-    result.graph.output.extend(model.graph.output)
-    result.graph.node.extend(reversed(kept))
     for tensor in used.values():
         result.graph.initializer.add().CopyFrom(tensor)
     return result

@@ -1,6 +1,7 @@
 """ONNX operators in PyTorch. Each takes its inputs in order, and its attributes by ONNX's names, from opset 13 on.
 
-An input that fixes a shape arrives as plain Python values, and STATIC_FROM says which those are.
+An input that fixes a shape arrives as plain Python values, and STATIC_FROM says which those are. A function names
+every attribute that it implements or that changes nothing, with ONNX's default. Only those of PLACING may take any.
 """
 
 import functools
@@ -14,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-
-class UnsupportedError(Exception):
-    """A form of an operator that has no counterpart here."""
+# Where these take each value from has too many variants to list, and PyTorch's differ from ONNX's in odd corners.
+# So each such node is tried against ONNX Runtime.
+PLACING = ("AveragePool", "ConvTranspose", "GridSample", "MaxPool", "Pad", "Resize", "Slice")
 
 
 def _dtype(to: int) -> torch.dtype:
@@ -51,26 +52,31 @@ def _evenly_padded(x: Tensor, margins: list[int], filling: float) -> tuple[Tenso
     return (x, before) if before == after else (_pad(x, margins, filling, range(2, x.ndim)), [0] * len(before))
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any) -> Tensor:
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int = 1,
+    strides: Any = None,
+    dilations: Any = None,
+    pads: Any = None,
+    auto_pad: str = "NOTSET",
+    kernel_shape: Any = None,
+) -> Tensor:
     ones = [1] * (x.ndim - 2)
-    strides, dilations = window.get("strides", ones), window.get("dilations", ones)
-    spans = [(side - 1) * dilation + 1 for side, dilation in zip(weight.shape[2:], dilations, strict=True)]
-    x, padding = _evenly_padded(x, _margins(x, spans, strides, window.get("pads"), window.get("auto_pad", "")), 0)
-    return getattr(F, f"conv{len(ones)}d")(x, weight, bias, strides, padding, dilations, group)
+    spans = [(side - 1) * dilation + 1 for side, dilation in zip(weight.shape[2:], dilations or ones, strict=True)]
+    x, padding = _evenly_padded(x, _margins(x, spans, strides or ones, pads, auto_pad), 0)
+    return getattr(F, f"conv{len(ones)}d")(x, weight, bias, strides or ones, padding, dilations or ones, group)
 
 
 def _conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any) -> Tensor:
-    pads = window.get("pads", [0] * 4)
-    if x.ndim != 4 or pads[:2] != pads[2:] or "output_shape" in window or window.get("auto_pad", "").startswith("SAME"):
-        raise UnsupportedError("uneven padding")
-    options = [window.get("strides", 1), pads[:2], window.get("output_padding", 0), group, window.get("dilations", 1)]
-    return F.conv_transpose2d(x, weight, bias, *options)
+    margins = window.get("pads", [0, 0])[:2], window.get("output_padding", 0)
+    return F.conv_transpose2d(x, weight, bias, window.get("strides", 1), *margins, group, window.get("dilations", 1))
 
 
 def _pool(kind: str, x: Tensor, *, kernel_shape: list[int], ceil_mode: int = 0, **window: Any) -> Tensor:
     strides, counts_pads = window.get("strides", [1] * len(kernel_shape)), bool(window.get("count_include_pad"))
-    if set(window.get("dilations", [1])) != {1}:
-        raise UnsupportedError("dilations")
     margins = _margins(x, kernel_shape, strides, window.get("pads"), window.get("auto_pad", ""))
     padded, padding = _evenly_padded(x, margins, torch.finfo(x.dtype).min if kind == "max" else 0)
     pool = functools.partial(getattr(F, f"{kind}_pool{len(kernel_shape)}d"), ceil_mode=bool(ceil_mode))
@@ -86,24 +92,22 @@ def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *
     mode, frame = how.get("mode", "nearest"), how.get("coordinate_transformation_mode", "half_pixel")
     given = dict(zip((axis % x.ndim for axis in how.get("axes", range(x.ndim))), sizes or scales, strict=True))
     whole = [given.get(axis, x.shape[axis] if sizes else 1) for axis in range(x.ndim)]
-    if x.ndim != 4 or whole[:2] != (list(x.shape[:2]) if sizes else [1, 1]) or how.get("antialias"):
-        raise UnsupportedError("antialiasing, or other axes than height and width")
     target: dict[str, Any] = {"size": whole[2:]} if sizes else {"scale_factor": whole[2:]}
-    if mode == "nearest":
-        factors = [new / old for new, old in zip(whole[2:], x.shape[2:], strict=True)] if sizes else whole[2:]
-        floors = (frame, how.get("nearest_mode")) == ("asymmetric", "floor")
-        centred = "half_pixel" in frame and how.get("nearest_mode", "round").startswith("round")
-        if floors or (centred and all(factor % 1 == 0 for factor in factors)):
-            return F.interpolate(x, **target)
-    elif frame in ("half_pixel", "pytorch_half_pixel", "align_corners"):
+    if mode != "nearest":
         name = {"linear": "bilinear", "cubic": "bicubic"}[mode]
         return F.interpolate(x, **target, mode=name, align_corners=frame == "align_corners")
-    raise UnsupportedError(f"{mode} and {frame}")
+    factors = np.float32(np.divide(whole, x.shape) if sizes else whole)
+    if frame != "asymmetric" or not np.any(factors % 1):
+        return F.interpolate(x, **target)
+    for axis in (2, 3):  # PyTorch multiplies by the inverse of the factor, which now and then rounds to a neighbour.
+        length = whole[axis] if sizes else int(factors[axis] * x.shape[axis])
+        x = x.index_select(axis, torch.tensor(np.arange(length, dtype=np.float32) / factors[axis]).long())
+    return x
 
 
 def _slice(x: Tensor, starts: list[int], ends: list[int], axes: Any = None, steps: Any = None) -> Tensor:
     for start, end, axis, step in zip(starts, ends, axes or range(x.ndim), steps or [1] * x.ndim, strict=False):
-        kept = range(x.shape[axis])[start:end:step]
+        kept = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if step > 0:
             x = torch.ops.aten.slice(x, axis % x.ndim, kept.start, kept.stop, step)
         else:
@@ -115,29 +119,13 @@ def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int) -> 
     return x.split(split or math.ceil(x.shape[axis] / num_outputs), axis)
 
 
-def _from_the_start(indices: Tensor, length: int) -> Tensor:
-    """ONNX lets an index count from the end."""
-    return torch.where(indices < 0, indices + length, indices).long()
-
-
 def _gather(x: Tensor, indices: Tensor | int, *, axis: int = 0) -> Tensor:
     if isinstance(indices, int):
         return x.select(axis, indices)
     axis %= x.ndim
-    rows = x.index_select(axis, _from_the_start(indices.flatten(), x.shape[axis]))
+    flat = indices.flatten()
+    rows = x.index_select(axis, torch.where(flat < 0, flat + x.shape[axis], flat).long())  # some count from the end
     return rows.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-
-
-def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    if batch_dims:
-        raise UnsupportedError("batch_dims")
-    return x[indices.unbind(-1)]
-
-
-def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    if reduction != "none":
-        raise UnsupportedError("a reduction")
-    return x.index_put(indices.unbind(-1), updates)
 
 
 def _unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
@@ -153,16 +141,18 @@ def _reduction(reduce: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., T
     """`reduce` keeps the axes. They are an attribute up to opset 17, and an input from then on."""
 
     def operator(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        if not axes and noop_with_empty_axes:
+        if not axes and noop_with_empty_axes == 1:
             return x
         result = reduce(x, axes := axes or list(range(x.ndim)))
-        return result if keepdims else result.squeeze(axes)
+        return result if keepdims == 1 else result.squeeze(axes)
 
     return operator
 
 
-def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, **turned: int) -> Tensor:
-    product = alpha * ((a.T if turned.get("transA") else a) @ (b.T if turned.get("transB") else b))
+def _gemm(
+    a: Tensor, b: Tensor, c: Any = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Tensor:
+    product = alpha * ((a.T if transA else a) @ (b.T if transB else b))
     return product if c is None else product + beta * c
 
 
@@ -171,32 +161,29 @@ def _grid_sample(x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode:
     return F.grid_sample(x, grid, name, padding_mode, bool(how.get("align_corners")))
 
 
-def _layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, *, axis: int = -1, **how: Any) -> Tensor:
-    return F.layer_norm(x, x.shape[axis:], gain, bias, how.get("epsilon", 1e-5))
+def _layer_norm(x: Tensor, gain: Tensor, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
+    return F.layer_norm(x, x.shape[axis:], gain, bias, epsilon)
 
 
 def _clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    return (
-        x
-        if low is high is None
-        else x.clamp(*(each if each is None else np.ravel(each)[0].item() for each in (low, high)))
-    )
+    limits = [each if each is None else np.ravel(each)[0].item() for each in (low, high)]
+    return x if limits == [None, None] else x.clamp(*limits)
 
 
 def _joining(operator: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     return lambda *operands: functools.reduce(operator, operands)
 
 
-_SAME_NAME = "Abs Add Ceil Cos Erf Exp Floor Greater IsNaN Less Log MatMul Mul Neg Pow Reciprocal Relu Round Sigmoid"
+_SAME_NAME = "Abs Add Ceil Cos Erf Exp Floor Greater IsNaN Less Log MatMul Mul Neg Reciprocal Relu Round Sigmoid"
 _SAME_NAME += " Sign Sin Sqrt Sub Tanh Where"
 OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) for name in _SAME_NAME.split()} | {
     "And": torch.logical_and,
-    "ArgMax": lambda x, axis=0, keepdims=1, select_last_index=0: x.argmax(axis, bool(keepdims)),
+    "ArgMax": lambda x, axis=0, keepdims=1: x.argmax(axis, keepdims == 1),
     "AveragePool": functools.partial(_pool, "avg"),
-    "BatchNormalization": lambda x, gain, bias, mean, variance, epsilon=1e-5, **_: F.batch_norm(
+    "BatchNormalization": lambda x, gain, bias, mean, variance, epsilon=1e-5, momentum=0.9: F.batch_norm(
         x, mean, variance, gain, bias, eps=epsilon
     ),
-    "Cast": lambda x, to, **_: x.to(_dtype(to)),
+    "Cast": lambda x, to: x.to(_dtype(to)),
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": lambda shape, value=None: (torch.zeros(1) if value is None else value)[0].expand(shape),
@@ -210,7 +197,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) f
     "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": _gather,
     "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices.long()),
-    "GatherND": _gather_nd,
+    "GatherND": lambda x, indices: x[indices.unbind(-1)],
     "Gelu": lambda x, approximate="none": F.gelu(x, approximate=approximate),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.flatten(2).mean(2).reshape(*x.shape[:2], *[1] * (x.ndim - 2)),
@@ -231,6 +218,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) f
     "Or": torch.logical_or,
     "PRelu": lambda x, slope: x.relu() + slope * x.clamp(max=0),
     "Pad": _pad,
+    "Pow": lambda x, exponent: torch.pow(x, exponent).to(x.dtype),
     "Range": torch.arange,
     "ReduceMax": _reduction(lambda x, axes: x.amax(axes, True)),
     "ReduceMean": _reduction(lambda x, axes: x.mean(axes, True)),
@@ -239,18 +227,19 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) f
     "ReduceSum": _reduction(lambda x, axes: x.sum(axes, True)),
     "Reshape": _reshape,
     "Resize": _resize,
-    "ScatterND": _scatter_nd,
+    "ScatterND": lambda x, indices, updates: x.index_put(indices.unbind(-1), updates),
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Slice": _slice,
     "Softmax": lambda x, axis=-1: x.softmax(axis),
     "Softplus": F.softplus,
     "Split": _split,
-    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes),
+    "Squeeze": lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(),
     "Sum": _joining(torch.add),
     "Tile": lambda x, repeats: x.repeat(repeats),
-    "TopK": lambda x, k, axis=-1, largest=1, **_: tuple(x.topk(int(np.ravel(k)[0]), axis, bool(largest))),
+    "TopK": lambda x, k, axis=-1, largest=1, sorted=1: tuple(x.topk(int(np.ravel(k)[0]), axis, largest == 1)),
     "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "Unsqueeze": _unsqueeze,
+    "Xor": torch.logical_xor,
 }
 # The first input that must be a constant. All later ones must be too.
 _AFTER_THE_FIRST = "Clip Expand Pad Reshape Resize Slice Split Squeeze Tile TopK Unsqueeze"

@@ -1,6 +1,8 @@
 """A float ONNX graph as a PyTorch module, for the tuned lowering.
 
 The module looks each node up in a table of operators. No source is generated, so nothing in the file runs as code.
+Nothing in a node is passed over either: each attribute that is not at ONNX's default goes to the operator's function,
+and the node is refused if that does not take it.
 """
 
 import re
@@ -13,24 +15,33 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from workbench.device.system.errors import UnavailableError
-from workbench.export.onnx.torch_operators import NUMBER_SECOND, OPERATORS, STATIC_FROM, UnsupportedError
+from workbench.lowering import UnsupportedError
+from workbench.lowering.onnx.graph_tools import session_of
+from workbench.lowering.onnx.torch_operators import NUMBER_SECOND, OPERATORS, PLACING, STATIC_FROM
 
 
 class OnnxModule(torch.nn.Module):
     """For inputs shaped like `example`. Whatever depends only on their shapes is computed here, once."""
 
-    def __init__(self, graph: onnx.GraphProto, example: Sequence[Tensor]) -> None:
+    def __init__(self, model: onnx.ModelProto, example: Sequence[Tensor]) -> None:
         super().__init__()
+        graph = model.graph
         if unknown := sorted({_kind(node) for node in graph.node} - OPERATORS.keys()):
-            raise UnavailableError(f"the operator {' or '.join(unknown[:5])} is not known to the converter")
+            raise UnsupportedError(f"the operator {' or '.join(unknown[:5])} is not known to the converter")
         self._inputs, self._outputs = ([value.name for value in values] for values in (graph.input, graph.output))
         constants = {tensor.name: _tensor(tensor) for tensor in graph.initializer}
         values = dict(zip(self._inputs, example, strict=True))
         self.nodes = torch.nn.ModuleDict()
         for number, node in enumerate(graph.node):
             step = _Node(node, constants)
-            results = step.tried_on(values)
+            try:
+                results = step(values)
+                if node.op_type in PLACING:
+                    _compare(step, node, model, constants, values)
+            except Exception as error:  # of PyTorch's many kinds
+                form = ", ".join(f"{name}={value}" for name, value in step.attributes.items()) or "these inputs"
+                cause = f"{node.op_type} with {form} ({str(error).strip().splitlines()[0]})"
+                raise UnsupportedError(f"the converter does not know its form of {cause}") from None
             if node.op_type == "Shape" or not step.variables:
                 constants |= results
             else:
@@ -55,7 +66,8 @@ class _Node(torch.nn.Module):
     def __init__(self, node: onnx.NodeProto, constants: dict[str, Tensor]) -> None:
         super().__init__()
         self.kind, self.results = node.op_type, list(node.output)
-        self.attributes = {each.name: _attribute(helper.get_attribute_value(each)) for each in node.attribute}
+        usual = {name: _value(each.default_value) for name, each in onnx.defs.get_schema(self.kind).attributes.items()}
+        self.attributes = {each.name: _value(each) for each in node.attribute if _value(each) != usual.get(each.name)}
         if self.kind == "Split":
             self.attributes["num_outputs"] = len(node.output)
         self.plain: list[Any] = [None] * len(node.input)  # the arguments that are no tensors
@@ -68,7 +80,7 @@ class _Node(torch.nn.Module):
                 else:
                     self.register_buffer(f"input{position}", constants[name])
             elif name and static:
-                raise UnavailableError(f"the size of what its {self.kind} gives depends on the data")
+                raise UnsupportedError(f"the size of what its {self.kind} gives depends on the data")
             elif name:
                 self.variables[position] = name
 
@@ -83,12 +95,22 @@ class _Node(torch.nn.Module):
             raise UnsupportedError("further outputs")
         return dict(zip(self.results, results, strict=False))
 
-    def tried_on(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        try:
-            return self(values)
-        except Exception as error:
-            cause = f"with {error}" if isinstance(error, UnsupportedError) else f"({str(error).splitlines()[0]})"
-            raise UnavailableError(f"the converter does not know its form of {self.kind} {cause}") from None
+
+def _compare(
+    step: _Node, node: onnx.NodeProto, model: onnx.ModelProto, constants: dict[str, Tensor], values: dict[str, Tensor]
+) -> None:
+    """Raise unless the step gives what ONNX Runtime gives for the node alone, on noise, where no two places agree."""
+    random, noise, feeds, inputs = torch.Generator().manual_seed(0), {}, {}, []
+    for name in dict.fromkeys(filter(None, node.input)):
+        if name in values:
+            noise[name] = torch.randn(values[name].shape, generator=random).to(values[name].dtype)
+        feeds[name] = (noise if name in noise else constants)[name].numpy()
+        inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(feeds[name].dtype), None))
+    graph = helper.make_graph([node], "alone", inputs, [onnx.ValueInfoProto(name=node.output[0])])
+    alone = onnx.ModelProto(graph=graph, ir_version=model.ir_version, opset_import=model.opset_import)
+    [expected], found = session_of(alone.SerializeToString()).run(None, feeds), step(noise)[node.output[0]]
+    if found.shape != expected.shape or not np.allclose(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True):
+        raise UnsupportedError("PyTorch computes it otherwise")
 
 
 def _kind(node: onnx.NodeProto) -> str:
@@ -99,7 +121,8 @@ def _tensor(tensor: onnx.TensorProto) -> Tensor:
     return torch.from_numpy(np.array(numpy_helper.to_array(tensor)))
 
 
-def _attribute(value: Any) -> Any:
+def _value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
         return _tensor(value)
     return value.decode() if isinstance(value, bytes) else value

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from workbench.device.system.worker import Worker
-from workbench.lowering import convolution_choice, layer_timing
-from workbench.lowering.layer_timing import Layer, fastest
+from workbench.lowering import layer_timing
+from workbench.lowering.layer_timing import Cores, Layer, fastest
 
 
 @pytest.mark.parametrize(
@@ -21,12 +21,11 @@ def test_a_larger_form_has_to_win_by_more_than_noise(seconds, form):
     assert fastest(seconds) == form
 
 
-def test_every_form_is_timed_on_the_real_kernels_and_a_named_rule_comes_of_it():
+def test_every_form_is_timed_on_the_real_kernels():
     wide, linear = Layer((1, 32, 16, 16), (32, 32, 3, 3), padding=(1, 1)), Layer((1, 50, 64), (32, 64))
     trials = [(wide, form) for form in ("direct", "winograd", "matmul", "integers")]
     trials += [(linear, form) for form in ("direct", "integers", "weights only")]
     with Worker() as worker:
-        seconds = worker.call(layer_timing.time_forms, trials, 1)
-        assert worker.call(convolution_choice.measure, 1) in convolution_choice.CHOICES
+        seconds = worker.call(layer_timing.time_forms, trials, Cores(1))
     assert (list(seconds), len(set(seconds.values()))) == (trials, len(trials))
     assert all(0 < each < math.inf for each in seconds.values())

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,72 +15,19 @@ import workbench as wb
 from tests.models.test_transformers import save_tiny
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, build, detections_of, manifest, opened, to_onnx
-from workbench.device.system.errors import UnavailableError
-from workbench.export import convert
-from workbench.export.checking import check_against_onnxruntime
-from workbench.export.onnx.graph_tools import load_float
-from workbench.export.onnx.to_torch import OnnxModule
+from workbench.export.pte import lower
 from workbench.export.recipe import Recipe
-from workbench.lowering.program import lower
 from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
 from workbench.processing.photos import read_photo
-from workbench.runtimes.openvino import OpenVinoSession
 from workbench.scoring.agreement import share_reproduced
-
-FILTER = np.random.default_rng(0).normal(size=(4, 3, 2, 3)).astype("f4")
-# An operator, its constant inputs after the image, and its attributes.
-NODES = [
-    ("Conv", [FILTER], {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
-    ("Conv", [FILTER], {"auto_pad": "SAME_LOWER"}),
-    ("Conv", [FILTER], {"pads": [0, 1, 2, 0], "dilations": [2, 1]}),
-    ("ConvTranspose", [FILTER.transpose(1, 0, 2, 3)], {"strides": [2, 2]}),
-    ("MaxPool", [], {"kernel_shape": [2, 2], "pads": [0, 0, 1, 1]}),
-    ("MaxPool", [], {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}),
-    ("AveragePool", [], {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
-    ("AveragePool", [], {"kernel_shape": [2, 2], "pads": [0, 0, 1, 1]}),
-    ("Resize", [None, np.float32([1, 1, 2, 2])], {}),
-    ("Resize", [None, None, np.int64([1, 3, 11, 5])], {"mode": "linear"}),
-    ("Pad", [np.int64([0, 0, 1, 2, 0, 0, 0, 1]), np.float32(3)], {}),
-    ("Pad", [np.int64([0, 0, 1, 2, 0, 0, 0, 1])], {"mode": "edge"}),
-    ("Slice", [np.int64([-1]), np.int64([-99]), np.int64([1]), np.int64([-1])], {}),
-    ("Slice", [np.int64([1, 0]), np.int64([2**62, -1]), np.int64([2, -1]), np.int64([2, 1])], {}),
-    ("Gather", [np.int64([[0, -1]])], {"axis": 2}),
-    ("Gather", [np.int64(-2)], {"axis": -1}),
-    ("Unsqueeze", [np.int64([-1, 1])], {}),
-    ("Reshape", [np.int64([0, 0, -1])], {}),
-    ("ReduceMean", [], {"axes": [2, 3], "keepdims": 0}),
-    ("ReduceSum", [np.int64([1])], {}),
-    ("Clip", [None, np.float32(0.5)], {}),
-    ("HardSigmoid", [], {}),
-    ("PRelu", [np.float32([[[0.1]], [[0.2]], [[0.3]]])], {}),
-    ("GlobalAveragePool", [], {}),
-    ("Flatten", [], {"axis": 2}),
-]
-
-
-def one_node(kind, constants, attributes):
-    names = ["" if each is None else f"c{position}" for position, each in enumerate(constants)]
-    tensors = [
-        numpy_helper.from_array(np.array(each), name) for each, name in zip(constants, names, strict=True) if name
-    ]
-    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy"]
-    graph = helper.make_graph([helper.make_node(kind, ["x", *names], ["y"], **attributes)], "g", *ends, tensors)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-
-
-@pytest.mark.parametrize("node", NODES, ids=[node[0] for node in NODES])
-def test_an_operator_gives_onnx_runtimes_result(node):
-    model, x = one_node(*node), torch.randn(1, 3, 8, 7, generator=torch.Generator().manual_seed(0))
-    [expected] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x.numpy()})
-    np.testing.assert_allclose(OnnxModule(model.graph, [x])(x)[0], expected, atol=1e-5)
 
 
 def converted(path, photo_path, size=None):
     """Which includes the check against the ONNX file."""
     given = opened(path, size=size)
     recipe = Recipe(given, path, "", "tuned", "fp32", "direct", ())
-    *_, [artifact] = convert.steps(recipe, given, photo_path, path.with_suffix(".pte"), 1)
+    [artifact] = build(recipe, photo_path, path.with_suffix(".pte"))
     expected, found = (detections_of(each, read_photo(photo_path)) for each in (given, artifact))
     assert len(expected) and share_reproduced(expected, found) >= 0.9
     assert artifact.manifest.processing() == given.manifest.processing()
@@ -135,9 +81,7 @@ def test_a_file_in_halves_is_widened(tmp_path, photo_path):
     path = to_onnx(Halves().half(), tmp_path / "a.onnx", torch.rand(1, 3, 64, 64).half())
     wb.Manifest(**manifest(decoder="yolo-raw")).save(tmp_path / "a.onnx.yaml")
     given = opened(path)
-    *_, [artifact] = convert.steps(
-        Recipe(given, path, "", "tuned", "fp32", "direct", ()), given, photo_path, tmp_path / "a.pte", 1
-    )
+    [artifact] = build(Recipe(given, path, "", "tuned", "fp32", "direct", ()), photo_path, tmp_path / "a.pte")
     assert (given.manifest.precision, artifact.manifest.precision) == ("fp16", "fp32")
 
 
@@ -159,22 +103,6 @@ def test_what_cannot_be_converted_is_unavailable_and_every_runtime_is_accounted_
     listed = invoke("run", "--models", f"{path},{blobs_pte}", *words).stdout
     for said in ("NMS inside", "a.onnx gets no row on torch", "blobs.pte gets no row on onnxruntime"):
         assert said in listed
-
-
-def test_a_form_that_is_not_known_is_named(tmp_path):
-    model = one_node("Resize", [None, np.float32([1, 1, 1.5, 1.5])], {"nearest_mode": "ceil"})
-    onnx.save(model, tmp_path / "a.onnx")
-    x = torch.rand(1, 3, 4, 4)
-    with pytest.raises(UnavailableError, match="form of Resize with nearest and half_pixel"):
-        OnnxModule(load_float(tmp_path / "a.onnx", [x.numpy()]).graph, [x])
-
-
-def test_openvinos_float_row_is_checked_against_onnx_runtime(blobs_onnx, blobs_data, monkeypatch):
-    artifact, photo, outputs = opened(blobs_onnx), read_photo(Path(blobs_data, "0.png")), OpenVinoSession.outputs
-    assert check_against_onnxruntime(artifact, "openvino", photo) == []
-    monkeypatch.setattr(OpenVinoSession, "outputs", lambda self: [each * 1.1 for each in outputs(self)])
-    with pytest.raises(UnavailableError, match="differs from ONNX Runtime"):
-        check_against_onnxruntime(artifact, "openvino", photo)
 
 
 def test_a_checkpoint_of_ultralytics_gets_its_command(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""An ONNX graph as a module to lower: `OnnxModule(plain_float(model, example), example)`."""
