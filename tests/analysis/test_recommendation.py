@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import workbench as wb
@@ -171,3 +172,26 @@ def test_min_fps_is_a_limit_on_the_whole_time(tmp_path):
     runs = wb.load(saved(tmp_path, record("a", 20, 30), record("b", 30, 40, clock={"processing": 5})))
     assert [wb.recommend(runs, min_fps=fps).best.model for fps in (24, 30)] == ["b", "a"]
     assert "end to end" in str(wb.recommend(runs, min_fps=24, end_to_end=False))
+
+
+def test_a_much_better_row_that_narrowly_misses_is_named(tmp_path):
+    runs = wb.load(saved(tmp_path, scored("a", 5, 30), scored("b", 9.07, 38.6)))
+    text = str(wb.recommend(runs, max_size_mb=9))
+    assert "b on onnxruntime is 8.6 AP more accurate" in text and "a file size of 9.07 MB" in text
+    assert "precision 0.80, recall 0.60" in text
+
+
+def test_noise_in_ap_is_not_called_a_gain(tmp_path):
+    faster = record("a", 50, 40.4, "openvino", accuracy=accuracy(40.4, "another"))
+    text = str(wb.recommend(wb.load(saved(tmp_path, record("a", 100, 40), faster))))
+    assert "as accurate as far as these photos tell" in text and "more accurate" not in text
+
+
+def test_a_table_may_be_filtered_sorted_joined_and_renamed(tmp_path):
+    one, other = (wb.load(saved(tmp_path / name, record("m", ms, 30))) for name, ms in (("x", 20), ("y", 10)))
+    runs = pd.concat([one.assign(model="old"), other.assign(model="new", price=3)]).sort_values("latency_ms")
+    advice = wb.recommend(runs)
+    assert (advice.best.model, advice.best.price, advice.runner_up.model) == ("new", 3, "old")
+    assert str(advice).startswith("Ship new on")
+    assert wb.compare(runs, baseline="old").model.tolist() == ["new"]
+    assert wb.table(runs).data["", "Model"].tolist() == wb.class_ap(runs).model.unique().tolist() == ["new", "old"]

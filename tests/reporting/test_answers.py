@@ -5,6 +5,7 @@ import re
 import shlex
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -14,8 +15,10 @@ from tests.invented import accuracy, host, record, saved
 from workbench import cli
 from workbench.analysis.options import ReportOptions
 from workbench.datasets.dataset import open_dataset
-from workbench.device.schema.accuracy import Curve
+from workbench.device.schema import latency
+from workbench.device.schema.accuracy import Curve, Errors
 from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.row import SizeSearch, TriedSize
 from workbench.reporting.sections import Report
 
 CURVE = Curve(threshold=[0.1, 0.35, 0.9], precision=[0.25, 0.8, 1], recall=[1, 0.6, 0.1])
@@ -185,3 +188,31 @@ def test_the_table_has_one_baseline_for_each_model_and_says_why_a_row_is_slow(sa
 def test_two_hosts_get_their_ratio(said):
     text = said("hosts", record("a", 10, 30), record("a", 40, 30, host=host("rig"), clock={"session": "two"}))
     assert re.search(r"rig takes (3\.9\d|4\.0\d) times as long as desk", text)
+
+
+def test_a_search_names_its_winner_and_keeps_to_the_limits_that_it_ran_under(said, monkeypatch):
+    tried = [TriedSize(size=(side, side), ap=side / 10, images=50, ms=side / 32, finalist=True) for side in (160, 320)]
+    search = SizeSearch(model="a@auto", tried=tried, stopped="No larger one fits.", flattery=0, limits={"min_fps": 30})
+    row, axes = record("a@320", 10, 32, precision="int8", search=search), []
+    monkeypatch.setattr("workbench.reporting.answers.sizes._plot", lambda *arguments: axes.append(arguments[3]))
+    text = said("sizes problems", row, max_latency_ms=99)
+    assert "320 px wins" in text and "but for a rate of at least 30 frames a second. No larger" in text
+    assert axes[-1] == "End to end (ms)" and "No fp32 row" not in text
+    assert "2 sizes. No larger" in said("sizes", row, min_fps=30)
+
+
+def test_a_machine_that_moved_is_one_caveat(said):
+    clock = {"drift": np.array([[1], [1], [1.3], [1.3]])}
+    rows = [record(name, 10, 30, clock=clock) for name in "abc"]
+    text = said("problems", *(row.having(notices=latency.doubts(row.timing.processes)) for row in rows))
+    assert re.search(r"speed moved by \d\d% during the run. The ratios hold", text) and "Latency" not in text
+
+
+def test_an_older_command_is_led_to_the_folder_where_it_ran(said):
+    row = record("a", 10, 30, command="workbench run --models a.onnx --out out")
+    assert "(cd .. && workbench run --models a.onnx --out out)" in said("provenance", row)
+
+
+def test_only_false_alarms_are_not_called_flawless(said):
+    row = scored("a", 10, 0, errors=Errors(costs={"background": 0, "missed": 0}, confusions=[]))
+    assert "finds so little" in said("mistakes", row)

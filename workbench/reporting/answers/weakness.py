@@ -100,7 +100,7 @@ def worst_photos(verdict: Verdict) -> Parts:
         return
     if not (positions := worst_first([own])):
         yield tag("p", f"At the thresholds that ship, {own.name} makes no mistake in any photo.")
-    if own.thresholds.min() < own.gallery.lowest_score:
+    if row.format < 4 and own.thresholds.min() < own.gallery.lowest_score:
         yield tag("p", f"Detections under {own.gallery.lowest_score:.2g} ship too, but were not kept to draw.", "note")
     yield from _photos([own], positions[:count], "")
     if (other := _counterpart(verdict)) and (theirs := View.of(other, verdict.label(other), verdict.options)):
