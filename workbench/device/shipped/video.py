@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TextIO
 
 import av
 import numpy as np
-from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
@@ -91,8 +90,7 @@ class _Reader:
         width = round(frame.width * (self._stream.sample_aspect_ratio or 1))
         colours = AS_PHOTOS_ARE if frame.color_trc in HDR else {}
         pixels = self._converter.reformat(frame, width, format="rgb24", **colours).to_ndarray()
-        # `frame.side_data` would tie the frame into a cycle, which keeps its pixels until the collector comes.
-        if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:  # type: ignore[call-arg]
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
             return pixels
         (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]
         across, down = x_to_x, y_to_y
