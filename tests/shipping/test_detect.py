@@ -186,7 +186,7 @@ def test_a_video_of_a_kind_that_is_not_written_is_drawn_as_mp4(tmp_path):
 @pytest.mark.parametrize("source", ["rtsp://me:secret@127.0.0.1/1", "me:secret@127.0.0.1/1", "/dev/video99", "0"])
 def test_a_stream_is_refused_without_its_password(deploy, source):
     result = detect(deploy, "--threads", 1, source, check=False)
-    assert (result.returncode, "Streams are not read" in result.stderr, "secret" in result.stderr) == (2, True, False)
+    assert (result.returncode, "streams are not read" in result.stderr, "secret" in result.stderr) == (2, True, False)
 
 
 def lines_of(deploy, video, drawn=None):

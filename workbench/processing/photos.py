@@ -84,7 +84,7 @@ def local_path(typed: str) -> Path:
     """The error never repeats an address, which may hold a password."""
     path = home_expanded(typed)
     if path.is_char_device() or (STREAM.match(typed) and not path.exists()):
-        raise InputError("Streams are not read, from an address or a camera. Record a file, or pass frames as arrays.")
+        raise InputError("Cameras and streams are not read. Record a file, or give a Detector the frames as arrays.")
     return path
 
 
