@@ -21,7 +21,7 @@ from tests.export.test_build import recipe_of
 from tests.invented import record, saved
 from tests.sweeps.test_faults import strike, wait_for
 from tests.test_commands import invoke
-from tests.tiny import QUICK, Blobs, blobs_file, write_dataset
+from tests.tiny import QUICK, Blobs, blobs_file, photo_file, write_dataset
 from workbench.device.system.worker import Worker
 from workbench.export.pool import export_all
 from workbench.processing.photos import check_photo, read_photo
@@ -53,7 +53,7 @@ def test_only_the_thread_that_uses_an_export_worker_closes_it(own_cache, photo_p
         close(self)
 
     monkeypatch.setattr(Worker, "close", noted)
-    assert list(export_all([recipe_of(Blobs())], photo_path, 600))[-1][1] is None
+    assert list(export_all([recipe_of(Blobs())], [photo_file(photo_path)], 600))[-1][1] is None
     assert closers == [True]
 
 

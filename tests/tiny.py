@@ -8,8 +8,11 @@ from PIL import Image
 
 from workbench.device.detector import Detector
 from workbench.device.schema.manifest import Manifest, manifest_path
+from workbench.device.system.storage import file_sha256
 from workbench.models.exported_files import open_file
+from workbench.processing.photos import PhotoFile
 from workbench.runtimes import RUNTIMES
+from workbench.sweeps.plan import orders_for, sized_models
 
 CLASSES = ["red", "green", "blue"]
 QUICK = {"time_budget": 0.001, "profile": False, "convolution": "direct"}
@@ -104,6 +107,10 @@ class InProcess:
         return function(*arguments)
 
 
+def orders_of(settings):
+    return orders_for(sized_models(settings), settings, InProcess())
+
+
 def opened(path, method=None, size=None, trained=True):
     [artifact] = open_file(path, method, size, trained, InProcess())
     return artifact
@@ -118,9 +125,13 @@ def detections_of(artifact, photo, runtime=None):
     return Detector(artifact.manifest, session_of(artifact, runtime).run)(photo)
 
 
+def photo_file(path):
+    return PhotoFile(path, file_sha256(path), "apply")
+
+
 def build(recipe, photo_path, path):
     """What an export process makes, made in this one."""
     from workbench.export.build import steps
 
-    *_, artifacts = steps(recipe, photo_path, path, threads=1)
+    *_, artifacts = steps(recipe, [photo_file(photo_path)], path, threads=1)
     return artifacts

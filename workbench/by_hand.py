@@ -1,11 +1,9 @@
 """A sweep's stages one at a time, for one model. notebooks/by_hand.ipynb shows them."""
 
-import contextlib
-import functools
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,29 +19,26 @@ from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.results_folder import ResultsFolder
 from workbench.device.schema.row import VARIANT, Row
 from workbench.device.system.errors import InputError, SweepError, stoppable
-from workbench.device.system.host import describe_host, using_host
+from workbench.device.system.host import using_host
 from workbench.device.system.progress import progress
-from workbench.device.system.storage import cache_in_use, home_expanded
+from workbench.device.system.storage import home_expanded
 from workbench.device.system.validation import validated
 from workbench.device.system.worker import Worker
-from workbench.device.timing.machines import Machines
+from workbench.device.timing.machines import STAGE_SECONDS
+from workbench.export.make import make
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.models.custom import Model
+from workbench.models.families import NO_DECODER_GIVEN
 from workbench.processing.boxes import BOX
-from workbench.processing.decoders import OwnDecoder, postprocess
+from workbench.processing.decoders import NO_DECODER, OwnDecoder, postprocess
 from workbench.processing.photos import AnyPhoto, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import Session
 from workbench.scoring.scores import METRICS
 from workbench.shipping.copies import NO_FILE, Copies
-from workbench.sweeps.machines_and_data import STAGE_SECONDS, connect, first_photo, open_data
-from workbench.sweeps.planned_variant import Failure, Ready
-from workbench.sweeps.row_in_progress import Pending, Rows, rows_of
+from workbench.sweeps.lab import Lab, connected, open_data
+from workbench.sweeps.plan import left_out, orders_for, sized_models
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.step1_plan import Plan, make_plan
-from workbench.sweeps.step2_recipes import find_weights
-from workbench.sweeps.step3_export import export_missing
-from workbench.sweeps.step4_timing import time_rows
 
 
 @stoppable()
@@ -59,11 +54,11 @@ def export_model(
 
     settings: Those of `wb.sweep` that bear on an export, such as `calibration` and `untrained`.
     """
-    plan, artifact = _prepared(model, runtime, precision, settings)
-    if not (variant := plan.variants[0]).runtime.format.inspector:
+    row, file, _ = _made(model, runtime, precision, settings)
+    if not RUNTIMES[row.runtime].format.inspector:
         raise InputError(NO_FILE)
     (folder := home_expanded(out)).mkdir(parents=True, exist_ok=True)
-    return Copies(folder).add(variant.model, artifact).path
+    return Copies(folder).add(row.model, file).path
 
 
 class Runner:
@@ -78,9 +73,9 @@ class Runner:
     def __init__(
         self, model: str | Path | Model, runtime: str | None = None, *, precision: str | None = None, **settings: Any
     ) -> None:
-        self._plan, self._artifact = _prepared(model, runtime, precision, settings)
-        self.model, self.runtime = self._plan.variants[0].model, self._plan.variants[0].runtime.name
-        self.manifest, self.threads = self._artifact.manifest, self._plan.threads(self._plan.hosts[0])[0]
+        self._row, self._file, self._settings = _made(model, runtime, precision, settings)
+        self.model, self.runtime, self.threads = self._row.model, self._row.runtime, self._row.threads
+        self.manifest = self._file.manifest
         self._worker = self._load()
 
     def __repr__(self) -> str:
@@ -109,12 +104,14 @@ class Runner:
         decoder: A function in place of the manifest's decoder. It takes the outputs as its arguments, and returns
             boxes (n, 4) as x1, y1, x2, y2 in the input's pixels, scores (n,) and class slots (n,).
         """
+        self._check_decoder(decoder)
         found = named(self._detector()(photo, threshold, decoder), self.manifest)
         lines = [(each["category"], each["score"], *each["bbox"]) for each in found]
         return pd.DataFrame(lines, columns=["category", "score", *BOX]).astype(dict.fromkeys(["score", *BOX], float))
 
     def decode(self, *outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The manifest's decoder in the form of one of your own, to start from: corners, scores and class slots."""
+        self._check_decoder(None)
         found = postprocess(outputs, self.manifest.size, self.manifest)
         return np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]]), found.scores, found.classes
 
@@ -122,14 +119,18 @@ class Runner:
         """Free its process. The next call starts another."""
         self._worker.close()
 
+    def _check_decoder(self, decoder: OwnDecoder | None) -> None:
+        if decoder is None and self.manifest.decoder == NO_DECODER:
+            raise InputError(NO_DECODER_GIVEN)
+
     def _detector(self) -> Detector:
-        return Detector(self.manifest, self.run, self._plan.settings.exif)
+        return Detector(self.manifest, self.run, self._settings.exif)
 
     def _load(self) -> Worker:
-        self._artifact.verify()
-        worker = Worker(self._plan.settings.time_limit or STAGE_SECONDS)
+        self._file.verify()
+        worker = Worker(self._settings.time_limit or STAGE_SECONDS)
         weakref.finalize(self, worker.close)
-        worker.hold(_session, self._artifact, self.runtime, self.threads)
+        worker.hold(_session, self._file, self.runtime, self.threads)
         return worker
 
 
@@ -141,11 +142,13 @@ def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
     """
     if not runners:
         raise InputError("Give at least one Runner to time.")
-    settings = validated(Settings, {"time_budget": time_budget, "profile": False})
-    with _stage(runners, settings) as (rows, machines, folder):
-        timed = time_rows(rows, settings, machines, first_photo(), folder)
-        runs = _frame([row if isinstance(row, Row) else folder.save(row.record) for row in timed], folder)
-        ratios = pd.DataFrame([contrast(row, runs.iloc[0]) for row in runs.itertuples()]).iloc[1:, :4]
+    settings = validated(Settings, {"time_budget": time_budget})
+    # Two runners of one file must still be two rows.
+    rows = [runner._row.having(model=f"{runner.model} #{place}") for place, runner in enumerate(runners, 1)]
+    with connected(settings) as (machine, helper), tempfile.TemporaryDirectory() as scratch:
+        rows = _saved(Lab(settings, machine, helper, []).time(rows), scratch)
+        runs = frame_of(rows)
+        ratios = pd.DataFrame([contrast(row, rows[0]) for row in rows]).iloc[1:, :4]
     names = [*VARIANT, "threads", "latency_ms", "latency_low", "latency_high", "p90_ms"]
     return runs[names].assign(model=[runner.model for runner in runners]).join(ratios).join(runs.warnings)
 
@@ -177,16 +180,17 @@ def evaluate(
     """
     if not runner.manifest.trained:
         raise InputError(f"{runner.model} has untrained weights, so it has no AP.")
-    chosen = validated(Settings, {"data": data, "images": images, "exif": runner._plan.settings.exif} | settings)
-    with _stage([runner], chosen) as ([row], machines, folder):
-        assert isinstance(row, Pending)  # or the runner would not have loaded
-        dataset = open_data(chosen)
-        job = AccuracyPass(row.artifact, runner.runtime, machines.hosts, dataset, chosen.class_map)
-        photos = progress(dataset.photos, f"{runner.model} on {runner.runtime}", unit="image")
-        found = [runner._detector()(read_photo(photo.path, dataset.exif), decoder=decoder) for photo in photos]
-        row.artifact.verify()
-        accuracy = job.score(found, folder.path)
-        runs = _frame([folder.save(row.having(accuracy=accuracy).record)], folder)
+    chosen = validated(Settings, {"data": data, "images": images, "exif": runner._settings.exif} | settings)
+    runner._check_decoder(decoder)
+    dataset = open_data(chosen)
+    job = AccuracyPass(runner._file, runner.runtime, [runner._row.host], dataset, chosen.class_map)
+    photos = progress(dataset.photos, f"{runner.model} on {runner.runtime}", unit="image")
+    # Not through `score`, whose cache cannot tell one function from another.
+    found = [runner._detector()(read_photo(photo.path, dataset.exif), decoder=decoder) for photo in photos]
+    runner._file.verify()
+    with tempfile.TemporaryDirectory() as scratch:
+        accuracy = job.score(found, Path(scratch))
+        runs = frame_of(_saved([runner._row.having(accuracy=accuracy)], scratch))
         return Evaluation(
             runs.loc[0, ["ap", "ap_low", "ap_high", *METRICS[1:], *CURVE]].astype(float),
             class_ap(runs)[["category", "ap", "objects"]],
@@ -199,44 +203,29 @@ def _session(artifact: ArtifactFile, runtime: str, threads: int) -> Session:
     return RUNTIMES[runtime].session_class()(artifact, threads)
 
 
-def _prepared(
+def _made(
     model: str | Path | Model, runtime: str | None, precision: str | None, more: dict[str, Any]
-) -> tuple[Plan, ArtifactFile]:
-    """A plan of one variant, with its file."""
+) -> tuple[Row, ArtifactFile, Settings]:
     settings = validated(Settings, {"models": [model], "runtimes": runtime, "precisions": precision} | more)
-    with cache_in_use():
-        plan = make_plan(settings, [describe_host()])
-        if len({variant.model for variant in plan.variants}) > 1 or len(settings.threads) > 1:
+    with connected(settings.model_copy(update={"cluster": None})) as (machine, helper):
+        orders = orders_for(sized_models(settings), settings, helper, needs_decoder=False)
+        if len({order.model for order in orders}) > 1 or len(settings.threads) > 1:
             raise InputError("This takes one model, at one size and thread count. `wb.sweep` takes several.")
-        if runtime and plan.left_out:
-            raise InputError(plan.left_out[0])
-        wanted = [each for each in plan.variants if not runtime or each.runtime.name == settings.runtimes[0]]
-        wanted = [each for each in wanted if not precision or each.precision == settings.precisions[0]]
+        if runtime and (reasons := left_out(orders, settings)):
+            raise InputError(reasons[0])
+        wanted = [order for order in orders if not precision or order.precision == settings.precisions[0]][:1]
         if not wanted:
-            raise InputError(f"{plan.variants[0].model} is {plan.variants[0].precision}, and not {precision}.")
-        plan = export_missing(find_weights(replace(plan, variants=wanted[:1]), None, download=True))
-    if isinstance(state := plan.variants[0].state, Failure):
-        raise state.error
-    assert isinstance(state, Ready)
-    return plan, state.artifact
+            raise InputError(f"{orders[0].model} is {orders[0].precision}, and not {precision}.")
+        lab = Lab(settings, machine, helper, wanted)
+        [row] = lab.on(machine.hosts[0], *make(wanted, lab.workshop))
+    if not (row.ok and row.file):
+        raise row.error
+    return row, row.file, settings
 
 
-@contextlib.contextmanager
-def _stage(runners: Sequence[Runner], settings: Settings) -> Iterator[tuple[Rows, Machines, ResultsFolder]]:
-    """The runners as rows of a sweep whose folder is thrown away."""
-    with cache_in_use(), tempfile.TemporaryDirectory() as scratch, contextlib.closing(connect(settings)) as machines:
-        folder, rows = ResultsFolder(Path(scratch)), Rows()
-        for number, runner in enumerate(runners):
-            twin = any(other.model == runner.model and other.runtime == runner.runtime for other in runners[:number])
-            name = f"{runner.model} #{number + 1}" if twin else runner.model  # each needs a record of its own
-            [row] = rows_of(runner._plan.after(functools.partial(replace, model=name)), folder)
-            rows.append(row if isinstance(row, Row) else row.having(position=number))
-        yield rows, machines, folder
-
-
-def _frame(records: list[Row], folder: ResultsFolder) -> pd.DataFrame:
-    for record in records:
-        if record.status != "ok":
-            raise SweepError(f"{record.model} on {record.runtime}: {record.cause}")
-    records = sorted(records, key=lambda record: record.position)
-    return frame_of(with_standing(records))
+def _saved(rows: Sequence[Row], scratch: str) -> list[Row]:
+    """As the rows of a sweep whose folder is thrown away."""
+    for row in rows:
+        if not row.ok:
+            raise SweepError(f"{row.model} on {row.runtime}: {row.cause}")
+    return with_standing(list(map(ResultsFolder(Path(scratch)).save, rows)))

@@ -22,7 +22,6 @@ from workbench.device.system.errors import (
     SweepError,
     UnavailableError,
     interruptible,
-    status_of,
     unknown,
 )
 from workbench.device.system.progress import say
@@ -240,10 +239,10 @@ def export(preset: Path | None, folder: Path, **flags: Any) -> None:
     """Export without measuring. On another machine, `workbench run --models FOLDER` runs the files."""
     from workbench.sweeps.export_only import export_to
 
-    exported = export_to(_settings(preset, flags), folder)
-    for variant, result in exported:
-        click.echo(f"{variant.model} on {variant.runtime.name}, {variant.precision}: {result}")
-    if any(isinstance(result, Exception) and status_of(result) == "failed" for _, result in exported):
+    rows = export_to(_settings(preset, flags), folder)
+    for row in rows:
+        click.echo(f"{row.model} on {row.runtime}, {row.precision}: {row.file.path if row.file else row.error}")
+    if any(row.status == "failed" for row in rows):
         sys.exit(1)
 
 

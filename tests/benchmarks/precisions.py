@@ -11,19 +11,16 @@ import tempfile
 from pathlib import Path
 
 import workbench as wb
-from workbench.analysis.frame import record_of
+from workbench.analysis.frame import record_of, rows_of
 from workbench.datasets.dataset import open_calibration
 from workbench.device.schema import latency
-from workbench.device.schema.artifact import locate
 from workbench.device.system.host import describe_host
 from workbench.device.system.storage import file_sha256
 from workbench.device.system.worker import Worker
 from workbench.device.timing import jobs
 from workbench.device.timing.machines import ThisMachine
-from workbench.device.timing.rounds import Configuration
-from workbench.device.timing.side_by_side import time_side_by_side
+from workbench.device.timing.side_by_side import Until
 from workbench.processing.photos import PhotoFile
-from workbench.sweeps.machines_and_data import first_photo
 
 THREADS = 2
 RUNTIMES = "onnxruntime,executorch,openvino"
@@ -58,17 +55,14 @@ def against_nncf(out, coco, budget):
     photos = [PhotoFile(photo.path, photo.sha256, "apply") for photo in open_calibration(coco).photos]
     for model, data in {"detr-r50@480": {"data": coco, **budget}, "rfdetr-nano": {"untrained": True}}.items():
         runs = wb.sweep(model, calibration=coco, out=out / model, **COMMON, **data)
-        source, ours = (
-            locate(record_of(runs[(runs.runtime == runtime) & (runs.precision == precision)].iloc[0]).artifact)
-            for runtime, precision in [("onnxruntime", "fp32"), ("executorch", "int8")]
-        )
+        by_option = {(row.runtime, row.precision): row for row in rows_of(runs)}
+        ours, source = by_option["executorch", "int8"], by_option["onnxruntime", "fp32"].file
         with tempfile.TemporaryDirectory() as folder, Worker() as worker:
             samples = [jobs.inputs_for(photo, source.manifest)[0] for photo in photos]
             worker.call(precisions.write_plain_nncf, source.path, samples, path := Path(folder, "plain.xml"))
             plain = source.model_copy(update={"path": path, "sha256": file_sha256(path)})
-            rows = [ours, plain], [Configuration(runtime, THREADS) for runtime in ("executorch", "openvino")]
-            limits = {"key": "", "time_budget": 20, "time_limit": 600}
-            timings = time_side_by_side(ThisMachine(), describe_host(), *rows, first_photo(), **limits)
+            rows = [ours, ours.having(runtime="openvino", file=plain)]
+            timings = [row.timing for row in ThisMachine().take_turns(rows, photos[0], Until(20, 600), lambda *_: None)]
         print(
             "{}: ExecuTorch's int8 over plain NNCF's {:.3f} ({:.3f} to {:.3f})".format(
                 model, *latency.paired_ratio(*timings)

@@ -18,7 +18,7 @@ import workbench as wb
 from workbench.datasets.dataset import open_dataset
 from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.sweeps.export_only import export_to
-from workbench.sweeps.machines_and_data import connect
+from workbench.sweeps.lab import connected
 from workbench.sweeps.settings import Settings
 
 
@@ -46,7 +46,7 @@ def exported(model, folder):
 
 def accuracy_pass(artifact, dataset, folder, cluster=None):
     """From a cold process and an empty cache: seconds of detecting and of scoring, and the AP."""
-    with contextlib.closing(connect(Settings(cluster=cluster))) as machines, empty_cache():
+    with connected(Settings(cluster=cluster)) as (machines, _), empty_cache():
         job = AccuracyPass(artifact, "onnxruntime", machines.hosts, dataset, {})
         started = time.perf_counter()
         detections = job.detections(machines, "Detecting", 3600)

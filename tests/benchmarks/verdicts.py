@@ -102,27 +102,28 @@ class BareLoop:
 
 
 def clock(folder):
+    from workbench.datasets.dataset import open_dataset
     from workbench.device.system.hardware import usable_cores
     from workbench.device.system.worker import Worker
     from workbench.device.timing import jobs
     from workbench.device.timing.rounds import calls_in_turn
     from workbench.device.timing.stopwatch import Stopwatch
+    from workbench.measure.time import typical_photo
     from workbench.sweeps.export_only import export_to
-    from workbench.sweeps.machines_and_data import first_photo
     from workbench.sweeps.settings import Settings
 
-    for variant, _ in export_to(Settings(models="detr-r50@320"), folder):
-        artifact, ratios = variant.state.artifact, []
-        inputs = jobs.prepare(first_photo(), artifact.manifest)
+    for row in export_to(Settings(models="detr-r50@320"), folder):
+        artifact, ratios = row.file, []
+        inputs = jobs.inputs_for(typical_photo(open_dataset("sample")), artifact.manifest)
         for _ in range(4):
             with Worker() as ours, Worker() as bare:
-                ours.hold(Stopwatch, variant.runtime.name)
+                ours.hold(Stopwatch, row.runtime)
                 bare.hold(BareLoop, artifact.path, usable_cores(), inputs[0])
                 calls = calls_in_turn(ours.call("load", artifact, usable_cores(), inputs)["warm_ms"])
                 for _ in range(15):
                     own, plain = (statistics.median(worker.call("turn", calls)) for worker in (ours, bare))
                     ratios.append(own / plain)
-        print(f"{variant.runtime.name}: our latency over a bare loop's {np.median(ratios):.3f}")
+        print(f"{row.runtime}: our latency over a bare loop's {np.median(ratios):.3f}")
 
 
 if __name__ == "__main__":

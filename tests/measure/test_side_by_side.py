@@ -6,9 +6,20 @@ import numpy as np
 import pytest
 
 from tests import invented
+from tests.tiny import photo_file
 from workbench.device.schema import latency
-from workbench.device.timing.rounds import Configuration, Generation
-from workbench.device.timing.side_by_side import GENERATIONS_TO_TRUST, MIN_GENERATIONS, time_side_by_side
+from workbench.device.timing.rounds import Generation
+from workbench.device.timing.side_by_side import GENERATIONS_TO_TRUST, MIN_GENERATIONS, Until, take_turns
+
+
+@pytest.fixture
+def timings_on(photo_path):
+    def timings(host, files, budget):
+        rows = [invented.record(str(number), 1).having(file=file) for number, file in enumerate(files)]
+        photo = photo_file(photo_path)
+        return [row.timing for row in take_turns(host.call, rows, photo, Until(budget, 100), lambda *_: None)]
+
+    return timings
 
 
 class NoisyHost:
@@ -23,9 +34,8 @@ class NoisyHost:
 @pytest.mark.parametrize(
     ("noise", "budget", "processes"), [(0, 10, GENERATIONS_TO_TRUST), (0.3, 10, 10), (0.3, 0.1, MIN_GENERATIONS)]
 )
-def test_timing_goes_on_until_it_is_tight_or_the_budget_ends(noise, budget, processes):
-    limits = {"key": "", "time_budget": budget, "time_limit": 100}
-    [timing] = time_side_by_side(NoisyHost(noise), None, [None], [Configuration("onnxruntime", 1)], None, **limits)
+def test_timing_goes_on_until_it_is_tight_or_the_budget_ends(timings_on, noise, budget, processes):
+    [timing] = timings_on(NoisyHost(noise), [None], budget)
     assert len(timing.processes) == processes
 
 
@@ -40,9 +50,8 @@ class ThreeRows:
         return Generation(runs=dict(enumerate(runs)), seconds_used=dict.fromkeys(range(3), 1), seconds=len(runs))
 
 
-def test_a_settled_row_leaves_its_time_to_the_close_pair_and_stays_paired():
-    rows, limits = [(200, 0.001), (100, 0.06), (101, 0.06)], {"key": "", "time_budget": 10, "time_limit": 100}
-    slow, one, other = time_side_by_side(ThreeRows(), None, rows, [Configuration("onnxruntime", 1)] * 3, None, **limits)
+def test_a_settled_row_leaves_its_time_to_the_close_pair_and_stays_paired(timings_on):
+    slow, one, other = timings_on(ThreeRows(), [(200, 0.001), (100, 0.06), (101, 0.06)], budget=10)
     assert GENERATIONS_TO_TRUST <= len(slow.processes) < 10 < len(one.processes) == len(other.processes)
     assert latency.took_turns(slow, one)
     assert (ratio := latency.paired_ratio(slow, one)).low < 2 < ratio.high

@@ -19,7 +19,8 @@ from tests.invented import assert_holds
 from tests.tiny import QUICK
 from workbench.analysis.frame import record_of
 
-FIRST, SECOND = RELEASES = [Path(__file__).with_name(commit) for commit in ("b45fdf4", "7ba0d2a")]
+RELEASES = [Path(__file__).with_name(commit) for commit in ("b45fdf4", "7ba0d2a", "d336483")]
+SECOND = RELEASES[1]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 

@@ -1,5 +1,6 @@
 """`--device`, against a real sshd."""
 
+import getpass
 import json
 import os
 import shutil
@@ -18,9 +19,9 @@ from tests.tiny import ON_ONNX_RUNTIME, blobs_file
 from workbench.device.shipped.shipment import Shipment
 from workbench.device.system.host import describe_host
 from workbench.shipping.requirements import PACKAGES
+from workbench.shipping.ssh import connected
+from workbench.sweeps.lab import tuning
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.step1_plan import Plan
-from workbench.sweeps.step2_recipes import _tuning
 
 needs_sshd = pytest.mark.skipif(not SSHD, reason="needs OpenSSH's server")
 CACHE = "home/.cache/detector-workbench-device"
@@ -43,7 +44,7 @@ def running_on(rig):
 @needs_sshd
 def test_the_device_decides_and_gets_each_file_once(rig, blobs_data, tmp_path):
     model = blobs_file(tmp_path / "$(touch pwned); it's.onnx")
-    asked = {"data": blobs_data, "device": "rig", "threads": 1, **ON_ONNX_RUNTIME}
+    asked = {"data": blobs_data, "device": f"{getpass.getuser()}@rig", "threads": 1, **ON_ONNX_RUNTIME}
     runs = wb.sweep(model, out=tmp_path / "one", **asked)
     here, there = runs.iloc[0], runs.iloc[1]
     assert (here.on_device, there.on_device, there.host, there.status, there.ap) == (False, True, "rig", "ok", here.ap)
@@ -52,6 +53,8 @@ def test_the_device_decides_and_gets_each_file_once(rig, blobs_data, tmp_path):
     [verdict] = json.loads((tmp_path / "one/verdict.json").read_text())["verdicts"]
     assert invoke("ship", tmp_path / "one", "--out", tmp_path / "deploy").exit_code == 0
     assert verdict["best"]["host"] == Shipment.of(tmp_path / "deploy").rows[0].record.host.name == "rig"
+    shared = [tmp_path / "one/report.html", tmp_path / "one/results.csv", *(tmp_path / "deploy").glob("[Rs]*.*")]
+    assert not [path for path in shared if "@rig" in path.read_text()]
     assert subprocess.run([rig / CACHE / "environment/bin/python", "-Ic", "import torch"]).returncode == 1
 
     sent = (file := rig / CACHE / "files" / there.artifact_sha256).stat().st_mtime_ns
@@ -78,14 +81,30 @@ def test_an_unusable_device_gives_one_line_before_any_work(rig, blobs_onnx, tmp_
     assert not (tmp_path / "out").exists()
 
 
-@needs_sshd
-def test_an_old_python_is_named(rig, blobs_onnx, tmp_path):
+@pytest.fixture
+def old_python3(rig, tmp_path):
+    """It says that it is 3.9, and runs what it is sent. The real one is returned."""
     real = (python := rig / "home/bin/python3").rename(tmp_path / "python3")
-    python.write_text("#!/bin/sh\necho; echo detector-workbench 3 9\n")
+    python.write_text(f'#!/bin/sh\nexec {real} -I -c "import sys; sys.version_info = (3, 9); $3"\n')
     python.chmod(0o755)
-    result = invoke("run", "--device", "rig", "--models", blobs_onnx, "--untrained", "--out", tmp_path / "out")
+    yield real
     shutil.move(real, python)
+
+
+@needs_sshd
+def test_an_old_python_is_named(rig, old_python3, blobs_onnx, tmp_path):
+    flags = ["--models", blobs_onnx, "--untrained", "--out", tmp_path / "out"]
+    result = invoke("run", "--device", "rig", "--device-python", "python3", *flags)
     assert "rig has Python 3.9, and needs 3.11 or later." in result.stderr
+
+
+@needs_sshd
+def test_a_later_python_is_found_or_can_be_named(rig, old_python3):
+    (later := rig / f"home/bin/python3.{sys.version_info.minor}").symlink_to(old_python3)
+    for name in (None, str(old_python3)):
+        with connected("rig", name) as device:
+            assert device.python >= (3, 11)
+    later.unlink()
 
 
 @needs_sshd
@@ -119,6 +138,6 @@ def test_limits_are_the_devices(tmp_path):
 
 def test_another_kind_of_cpu_gets_its_forms_by_rule():
     desk = describe_host()
-    assert _tuning(Plan(Settings(), [desk], [], device=desk.model_copy(update={"cores": 1}))) == ("auto", 1)
-    assert _tuning(Plan(Settings(), [desk], [], device=host("pi"))) == ("matmul", None)
-    assert _tuning(Plan(Settings(convolution="direct"), [desk], [], device=host("pi"))) == ("direct", None)
+    assert tuning(Settings(device="pi"), desk.model_copy(update={"cores": 1})) == ("auto", 1)
+    assert tuning(Settings(device="pi"), host("pi")) == ("matmul", None)
+    assert tuning(Settings(device="pi", convolution="direct"), host("pi")) == ("direct", None)

@@ -18,7 +18,7 @@ from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, manifest
 from workbench.cli import main
 from workbench.device.schema.results_folder import ResultsFolder
 
-STAGES = {"export": "steps", "timing": "turn", "accuracy": "detect"}
+STAGES = {"export": "steps", "accuracy": "detect", "timing": "turn"}
 
 
 class Saboteur(Blobs):
@@ -93,7 +93,8 @@ def test_a_row_that_dies_is_shown_with_its_cause_and_the_others_go_on(blobs_onnx
     assert psutil.Process().children(recursive=True) == before
 
 
-def test_a_row_past_its_time_limit_is_stopped(blobs_onnx, blobs_data, tmp_path):
+@pytest.mark.parametrize(("untrained", "stage"), [(True, "timing"), (False, "accuracy")])
+def test_a_row_past_its_time_limit_is_stopped(blobs_onnx, blobs_data, tmp_path, untrained, stage):
     # A loop of 2**62 steps, before the model's own work.
     model, make = onnx.load(blobs_onnx), onnx.helper
     flags = [make.make_tensor_value_info(name, onnx.TensorProto.BOOL, []) for name in ("go", "go_on")]
@@ -106,12 +107,10 @@ def test_a_row_past_its_time_limit_is_stopped(blobs_onnx, blobs_data, tmp_path):
     model.graph.input[0].name = "raw"
     onnx.save(model, endless := tmp_path / "endless.onnx")
     wb.Manifest(**manifest()).save(tmp_path / "endless.onnx.yaml")
-    [row] = wb.sweep(endless, data=blobs_data, out=tmp_path / "out", time_limit=3, **ON_ONNX_RUNTIME).itertuples()
-    assert (row.status, row.stage, row.cause) == (
-        "failed",
-        "timing",
-        "Stopped at the time limit of 3 s. Raise time_limit.",
-    )
+    asked = ON_ONNX_RUNTIME | {"data": blobs_data, "out": tmp_path / "out", "untrained": untrained}
+    [row] = wb.sweep(endless, time_limit=3, **asked).itertuples()
+    assert (row.status, row.stage) == ("failed", stage)
+    assert row.cause == "Stopped at the time limit of 3 s. Raise time_limit."
 
 
 DRIVER = """
@@ -132,11 +131,12 @@ def test_a_sweep_killed_at_each_stage_resumes(blobs_data, tmp_path):
             wait_for(lambda: (tmp_path / "waiting").exists() or sweep.poll() is not None)
             strike(sweep, signal.SIGKILL)
         (tmp_path / "waiting").unlink()
-    finished = wb.load(tmp_path / "out")
-    assert finished.model.tolist() == ["good"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | environment, check=True)
+    # Scoring again would stop for good, so the scores have been kept.
+    subprocess.run(
+        command, cwd=tmp_path, env=os.environ | environment | {"WAIT_AT": "accuracy"}, check=True, timeout=300
+    )
     runs = wb.load(tmp_path / "out")
-    assert runs.iloc[:1].equals(finished)
+    assert (runs.model.tolist(), set(runs.status)) == (["good", "waiter"], {"ok"})
     assert wb.compare(runs, baseline="good")[["paired", "ap_difference"]].to_numpy().tolist() == [[True, 0]]
 
 

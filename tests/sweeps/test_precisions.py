@@ -10,7 +10,6 @@ from PIL import Image
 import workbench as wb
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
 from workbench.analysis.frame import record_of
-from workbench.sweeps import step3_export as stages
 
 
 class Fragile(Blobs):
@@ -58,7 +57,7 @@ def test_each_runtime_leaves_the_harmful_layer_in_float_and_the_scored_photos_ha
         assert ("cancel" in in_float, "mix" in in_float) == (True, False)
         assert notes_of(row)["judged_by"] == "float detections"
         assert row.ap_loss_low <= row.ap_loss <= min(5, row.ap_loss_high)
-    monkeypatch.delattr(stages, "export_all")
+    monkeypatch.delattr("workbench.export.make.export_all")
     other = wb.sweep(
         **asked | {"data": write_dataset(tmp_path / "other", 3), "runtimes": "openvino"}, precisions="int8"
     )

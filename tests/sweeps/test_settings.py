@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiny import orders_of
 from workbench.analysis.options import Limits
 from workbench.cli import _settings, run
 from workbench.device.system.errors import InputError
@@ -12,7 +13,6 @@ from workbench.device.system.storage import NOTEBOOKS
 from workbench.device.system.validation import validated
 from workbench.models.spec import parse_spec
 from workbench.sweeps.settings import Settings, read_preset
-from workbench.sweeps.step1_plan import make_plan
 
 
 def settings(**fields):
@@ -53,7 +53,7 @@ def test_single_values_blanks_and_booleans_as_text():
 )
 def test_bad_input_names_its_cause(fields, message):
     with pytest.raises(InputError, match=message):
-        make_plan(settings(**fields), [describe_host()])
+        orders_of(settings(**fields))
 
 
 def test_paths_may_hold_the_signs_of_the_grammar(tmp_path):
@@ -111,9 +111,9 @@ def test_the_sweep_notebook_offers_every_setting_with_its_default():
 
 def test_the_published_table_is_a_preset_and_marks_the_licensed_sizes():
     preset = validated(Settings, read_preset(NOTEBOOKS / "params" / "rfdetr.yaml"))
-    variants = make_plan(preset, [describe_host()]).variants
-    assert (len(variants), preset.data, preset.images) == (12, "coco-val2017", 50)
-    assert {variant.model for variant in variants if "rfdetr_plus" in str(getattr(variant.state, "error", ""))} == {
+    orders = orders_of(preset)
+    assert (len(orders), preset.data, preset.images) == (12, "coco-val2017", 50)
+    assert {order.model for order in orders if "rfdetr_plus" in str(order.obstacle(describe_host().versions))} == {
         "rfdetr-xlarge",
         "rfdetr-2xlarge",
     }

@@ -5,13 +5,14 @@ import shutil
 import pytest
 
 import workbench as wb
+from tests.invented import record, timing
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.analysis.frame import record_of
-from workbench.device.timing.side_by_side import time_side_by_side
-from workbench.sweeps.size_search import scout, search
-from workbench.sweeps.size_search.forecast import TIMES, Forecast
-from workbench.sweeps.size_search.scout import PLAIN, Costs, Option, Scout
+from workbench.sweeps.lab import Lab
+from workbench.sweeps.size_search import search
+from workbench.sweeps.size_search.forecast import PLAIN, Forecast, Option, size_of
+from workbench.sweeps.size_search.ladders import pixels
 
 
 @pytest.fixture
@@ -37,26 +38,23 @@ def test_a_budget_that_no_size_meets_gives_the_nearest_row(shared, yolo, tmp_pat
 
 
 def test_the_full_timing_overturns_a_slow_spell_and_a_rerun_ends_the_same(shared, yolo, tmp_path, monkeypatch):
-    def in_a_slow_spell(self, rows, measure=Scout.costs):
-        return {
-            row: costs.model_copy(update={name: 10_000 * getattr(costs, name) for name in TIMES})
-            for row, costs in measure(self, rows).items()
-        }
+    def in_a_slow_spell(self, rows, briefly=False, time=Lab.time):
+        timed = time(self, rows, briefly=briefly)
+        return [row.having(timing=timing(pixels(size_of(row)))) for row in timed] if briefly else timed
 
-    monkeypatch.setattr(Scout, "costs", in_a_slow_spell)
+    monkeypatch.setattr(Lab, "time", in_a_slow_spell)
     asked = {"data": shared / "yolo", "min_fps": 1, "out": tmp_path, **ON_ONNX_RUNTIME}
     runs = wb.sweep(f"{yolo}@auto", **asked)
     assert wb.recommend(runs, min_fps=1).best.ap > 50
-    assert len(wb.load(tmp_path)) == len(runs)  # The first finalist, of the smallest size, is gone.
+    assert len(wb.load(tmp_path)) == len(runs)
     assert wb.sweep(f"{yolo}@auto", **asked).measured_at.tolist() == runs.measured_at.tolist()
 
 
 def test_no_size_is_scored_on_the_mere_hope_that_int8_is_faster(shared, yolo, tmp_path, monkeypatch):
-    def no_gain(self, rows):
-        return {(size, option): costs(size[0] * size[1] / 1000) for size, option in rows}
+    def no_gain(self, rows, briefly=False):
+        return [row.having(timing=timing(pixels(size_of(row)) / 1000, processing=0.5)) for row in rows]
 
-    monkeypatch.setattr(Scout, "costs", no_gain)
-    monkeypatch.setattr(Scout, "full_costs", lambda *_: {})
+    monkeypatch.setattr(Lab, "time", no_gain)
     asked = ON_ONNX_RUNTIME | {"precisions": "fp32,int8", "max_ap_loss": 100}
     runs = wb.sweep(f"{yolo}@auto", data=shared / "yolo", min_fps=50, out=tmp_path, **asked)
     tried = [each.size for each in record_of(runs.iloc[0]).search.tried]
@@ -76,15 +74,15 @@ def test_a_precision_that_cannot_be_made_says_why(shared, yolo, tmp_path, capsys
 def test_a_draft_is_timed_in_int8_without_the_search_for_float_layers(shared, yolo, tmp_path, monkeypatch):
     timed = []
 
-    def noting(machines, host, files, *others, **named):
-        timed.append([file.manifest for file in files])
-        return time_side_by_side(machines, host, files, *others, **named)
+    def noting(self, rows, briefly=False, time=Lab.time):
+        timed.append([row.artifact.manifest for row in rows])
+        return time(self, rows, briefly=briefly)
 
     monkeypatch.setattr(search, "SLOW_MS", 0)
-    monkeypatch.setattr(scout, "time_side_by_side", noting)
+    monkeypatch.setattr(Lab, "time", noting)
     asked = ON_ONNX_RUNTIME | {"precisions": "int8", "min_fps": 1e6, "max_ap_loss": 100}
     runs = wb.sweep(f"{yolo}@auto", data=shared / "yolo", out=tmp_path, **asked)
-    draft, real = (each.export for batch in timed for each in batch if each.precision == "int8")
+    draft, real, *_ = (each.export for batch in timed for each in batch if each.precision == "int8")
     assert ("max_ap_loss" in draft, real["max_ap_loss"]) == (False, 100)
     assert record_of(runs.iloc[0]).artifact.manifest.export == real
 
@@ -107,25 +105,24 @@ def test_a_dry_run_names_the_sizes(shared, yolo, tmp_path):
     assert "128 160 192" in result.stdout and not (tmp_path / "out").exists()
 
 
-def costs(ms):
-    return Costs(latency_ms=ms, p90_ms=ms, processing_ms=1, peak_memory_mb=100, size_mb=10)
+INT8 = Option("executorch", "int8")
+
+
+def timed(side, option, ms):
+    row = record("m", ms, runtime=option.runtime, precision=option.precision, size=side)
+    return row.having(timing=timing(ms, noise=0, processing=0.5))
 
 
 def test_the_forecast_is_a_line_in_the_pixels_times_each_options_ratio():
-    forecast = Forecast([PLAIN, int8 := Option("executorch", "int8")])
-    forecast.learn({((100, 100), PLAIN): costs(2), ((200, 200), PLAIN): costs(5), ((200, 200), int8): costs(2.5)})
-    rows = forecast.rows((300, 300))
-    assert (rows.option.tolist(), rows.end_to_end_ms.tolist()) == ([int8, PLAIN], pytest.approx([6, 11]))
-    for ms in (20, 2.5):  # in a slow spell, and then once the machine is twice as fast
-        forecast.learn({((200, 200), PLAIN): costs(ms)})
-        assert forecast.rows((200, 200)).latency_ms.max() <= 1.2 * min(ms, 5)
-    assert forecast.rows((100, 100)).latency_ms.max() < 1.2
+    probes = [timed(100, PLAIN, 2), timed(200, PLAIN, 5)]
+    assert Forecast(probes).costs((300, 300), INT8).latency_ms == pytest.approx(10)  # until it has been timed
+    forecast = Forecast(probes, drafts=[timed(200, PLAIN, 20), timed(200, INT8, 10)])  # in a slow spell
+    assert [forecast.costs((300, 300), each).latency_ms for each in (INT8, PLAIN)] == pytest.approx([5, 10])
+    assert forecast.costs((300, 300), PLAIN).end_to_end_ms == pytest.approx(11)
 
 
-def test_a_full_timing_moves_every_size_and_later_brief_ones_add_only_ratios():
-    forecast = Forecast([PLAIN, int8 := Option("executorch", "int8")])
-    forecast.learn({((100, 100), PLAIN): costs(2), ((200, 200), PLAIN): costs(5)})
-    forecast.correct({((200, 200), PLAIN): costs(10)})
-    forecast.learn({((100, 100), PLAIN): costs(1), ((100, 100), int8): costs(0.25)})
-    assert forecast.rows((100, 100)).latency_ms.tolist() == pytest.approx([1, 4])
-    assert forecast.rows((200, 200)).latency_ms.tolist() == pytest.approx([2.5, 10])
+def test_a_full_timing_moves_every_size_and_drafts_add_only_ratios():
+    probes, drafts = [timed(100, PLAIN, 2), timed(200, PLAIN, 5)], [timed(100, PLAIN, 1), timed(100, INT8, 0.25)]
+    forecast = Forecast(probes, drafts, rows=[timed(200, PLAIN, 10)])
+    assert [forecast.costs((100, 100), each).latency_ms for each in (INT8, PLAIN)] == pytest.approx([1, 4])
+    assert [forecast.costs((200, 200), each).latency_ms for each in (INT8, PLAIN)] == pytest.approx([2.5, 10])

@@ -7,11 +7,10 @@ import matplotlib.pyplot as plt
 import pytest
 
 import workbench as wb
-from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, blobs_file, manifest, write_dataset
+from tests.tiny import ON_ONNX_RUNTIME, QUICK, Blobs, blobs_file, manifest, orders_of, write_dataset
 from workbench.analysis.frame import record_of
 from workbench.device.timing.machines import ThisMachine
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.step1_plan import make_plan
 
 RUNTIMES = ["onnxruntime", "executorch", "openvino", "torch"]
 
@@ -124,6 +123,21 @@ def test_untrained_weights_get_no_ap_and_need_no_data(blobs_onnx, tmp_path):
     assert "untrained" in wb.table(wb.load(tmp_path)).to_html()
 
 
+def test_untrained_weights_are_timed_on_the_photos_that_were_given(blobs_onnx, blobs_data, tmp_path):
+    unlabelled = shutil.copytree(blobs_data, tmp_path / "photos", ignore=shutil.ignore_patterns("*.json"))
+    asked = ON_ONNX_RUNTIME | {"untrained": True, "out": tmp_path / "out"}
+    assert record_of(wb.sweep(blobs_onnx, data=unlabelled, **asked).iloc[0]).timing.photo_size == (120, 160)
+    with pytest.raises(wb.InputError, match="nowhere"):
+        wb.sweep(blobs_onnx, data=tmp_path / "nowhere", **asked)
+
+
+def test_a_model_is_named_by_its_file_and_never_by_its_folder(tmp_path):
+    files = [blobs_file(tmp_path / folder / "model.onnx", size) for folder, size in (("acme", 32), ("other", 40))]
+    assert {order.model for order in orders_of(Settings(models=files[0]))} == {"model.onnx"}
+    with pytest.raises(wb.InputError, match="NAME=PATH"):
+        orders_of(Settings(models=files))
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
@@ -134,15 +148,14 @@ def test_untrained_weights_get_no_ap_and_need_no_data(blobs_onnx, tmp_path):
     ],
 )
 def test_bad_input_stops_the_sweep_before_any_export(asked, tmp_path, monkeypatch, more, message):
-    monkeypatch.delattr("workbench.sweeps.step3_export.export_all")
+    monkeypatch.delattr("workbench.export.make.export_all")
     with pytest.raises(wb.InputError, match=message):
         wb.sweep(**asked | {"out": tmp_path} | {name: value or asked["data"] for name, value in more.items()})
 
 
 def test_files_run_only_under_names_that_are_true_of_them(blobs_onnx, blobs_pte):
     def rows(models, runtimes):
-        plan = make_plan(Settings(models=models, runtimes=runtimes), ThisMachine().hosts)
-        return [(variant.model, variant.runtime.name) for variant in plan.variants]
+        return [(order.model, order.runtime.name) for order in orders_of(Settings(models=models, runtimes=runtimes))]
 
     everything = "onnxruntime,executorch,executorch-stock,executorch-portable,executorch-cpu,torch"
     assert rows(f"pair={blobs_onnx}+{blobs_pte}", everything) == [("pair", "onnxruntime"), ("pair", "executorch")]

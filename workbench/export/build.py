@@ -17,7 +17,7 @@ from workbench.export.int8.quantize import Job, quantize
 from workbench.export.recipe import Recipe
 from workbench.models.exported_files import artifact_of
 from workbench.models.signature import Signature, read_signatures
-from workbench.processing.photos import PhotoFile, read_photo
+from workbench.processing.photos import PhotoFile
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def steps(recipe: Recipe, photos: Sequence[PhotoFile], path: Path, threads: int)
 def _originals(recipe: Recipe, photos: Sequence[PhotoFile]) -> tuple[Any, dict[str, Check]]:
     """What the exporter takes, and the check of each method."""
     source = recipe.source
-    pixels = [read_photo(photos)] if isinstance(photos, Path) else [photo.pixels() for photo in photos]
+    pixels = [photo.pixels() for photo in photos]
     if isinstance(source, ArtifactFile) and not recipe.converts:
         return source.path, {"forward": Check("the ONNX file", Detector.load(source, "onnxruntime", 1), pixels)}
     from workbench.export import eager  # here, because quantising an ONNX file needs no torch

@@ -87,7 +87,7 @@ class Check:
 
 def check_against_onnxruntime(artifact: ArtifactFile, runtime: str, photos: Sequence[PhotoFile]) -> list[Notice]:
     """For another runtime that reads the same ONNX file."""
-    pixels = [photos] if isinstance(photos, np.ndarray) else [photo.pixels() for photo in photos]
+    pixels = [photo.pixels() for photo in photos]
     try:
         check = Check("ONNX Runtime", Detector.load(artifact, "onnxruntime", 1), pixels)
     except Exception:  # of the runtime's own kinds

@@ -16,7 +16,7 @@ from workbench.device.system.errors import InputError
 from workbench.device.system.host import Host, describe_host, using_host
 from workbench.device.system.storage import cache_dir, replacing, source_key
 from workbench.device.system.worker import StandingWorker, Worker, WorkerError
-from workbench.device.timing.machines import Result
+from workbench.device.timing.machines import Machines, Result
 from workbench.processing.boxes import Detections
 from workbench.processing.photos import PhotoFile
 
@@ -29,7 +29,7 @@ Packed = tuple[Artifact, str]  # and its suffix: a Path from Windows cannot be u
 _CLIENT_BY_THREAD: dict[int, str] = {}  # on a worker: whose task each thread took last
 
 
-class Cluster:
+class Cluster(Machines):
     def __init__(self, address: str) -> None:
         try:
             self._client = distributed.Client(address, timeout=WAIT_SECONDS, set_as_default=False)

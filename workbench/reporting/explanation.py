@@ -10,12 +10,10 @@ from workbench.analysis.comparison import BASELINE, pairs_along
 from workbench.analysis.frame import load_rows, record_of
 from workbench.analysis.profiles import gap_sentence, group_shares, operator_table, share_outside
 from workbench.analysis.wording import counted, rounded
-from workbench.device.schema.artifact import locate
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import InputError, stoppable
-from workbench.device.timing.machines import ThisMachine, profile_alone
+from workbench.measure.time import profiled
 from workbench.reporting.detail_plots import plot_groups
-from workbench.sweeps.machines_and_data import STAGE_SECONDS, first_photo
 
 NOTABLE_OVERHEAD = 0.2
 
@@ -49,7 +47,7 @@ def explain(row: Any) -> Explanation:
     name = f"{own.model} on {own.runtime}"
     if not own.ok:
         raise InputError(f"{name} is {own.status}, so it has no profile: {own.cause}")
-    own = _profiled(own)
+    own = profiled(own)
     if not (own.profile and own.artifact and own.folder):
         raise InputError(f"{own.runtime} does not report the time of its operators.")
     operators, shares = _operators(own), group_shares(own)
@@ -66,7 +64,7 @@ def explain(row: Any) -> Explanation:
             f"and plans an arena of {rounded((arena or 0) / 1e6)} MB."
         )
     pairs = pairs_along(load_rows([own.folder])[0], "runtime", BASELINE)
-    if base := next((_profiled(base) for each, base in pairs if each.record == own.record), None):
+    if base := next((profiled(base) for each, base in pairs if each.record == own.record), None):
         groups[BASELINE] = group_shares(base) * base.latency_ms
         sentences.append(gap_sentence([(own, base)], operators=True))
     elif own.runtime != BASELINE:
@@ -85,16 +83,3 @@ def explain(row: Any) -> Explanation:
 def _operators(record: Row) -> pd.DataFrame:
     operators = operator_table(record)
     return operators.assign(profiled_ms=operators.ms, ms=operators.share * record.latency_ms)
-
-
-def _profiled(record: Row) -> Row:
-    if record.profile is not None or record.artifact is None:
-        return record
-    machine = ThisMachine()
-    if machine.hosts[0] != record.host:
-        raise InputError("This row was not profiled, and was timed on another host or with other versions.")
-    try:
-        arguments = ([locate(record.artifact)], record.runtime, record.threads, first_photo(), STAGE_SECONDS)
-        return record.model_copy(update={"profile": machine.call(record.host, profile_alone, *arguments)})
-    finally:
-        machine.close()

@@ -1,16 +1,18 @@
 """A device that is reached over ssh: its environment, its CPU, and `bench.py` run there on a shipped folder."""
 
 import re
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Collection, Sequence
 from importlib.metadata import files
 from pathlib import Path
 
+from workbench.device.schema.notice import Kind
 from workbench.device.schema.row import Row
-from workbench.device.system.host import Host, library_versions
+from workbench.device.system.host import Host, describe_host, library_versions
 from workbench.device.system.progress import say
+from workbench.device.timing.side_by_side import Progress, Until
+from workbench.processing.photos import PhotoFile
 from workbench.shipping.device_files import write_program
 from workbench.shipping.ssh import Connection, DeviceError, connected, last_line
 from workbench.shipping.writing import write_shipment
@@ -19,30 +21,43 @@ DESCRIBE = "from workbench.device.system.host import describe_host; print(descri
 INSTALL = ["install", "--no-deps", "--only-binary", ":all:", "--no-cache-dir", "--disable-pip-version-check"]
 
 
-def prepare_device(name: str, runtimes: Collection[str]) -> Host:
-    """Install these runtime libraries there, at this machine's versions, and ask what it is."""
-    with tempfile.TemporaryDirectory() as scratch, connected(name) as device:
-        write_program(Path(scratch), runtimes, library_versions(*runtimes))
-        _set_up(device, Path(scratch))
-        code, output = device.python_output("-c", DESCRIBE)
+class Device:
+    """A machine that only times. `address` is what ssh is given, and `host` is named without any login in it."""
+
+    def __init__(self, address: str, runtimes: Collection[str], python: str | None = None) -> None:
+        """Installs these runtime libraries there, at this machine's versions, and asks what it is."""
+        self._route = (address, python)
+        with tempfile.TemporaryDirectory() as scratch, connected(*self._route) as device:
+            write_program(Path(scratch), runtimes, library_versions(*runtimes))
+            _set_up(device, Path(scratch))
+            code, output = device.python_output("-c", DESCRIBE)
         if code:
-            raise DeviceError(f"The workbench's code does not run on {name}: {last_line(output)}")
-        return Host.model_validate_json(last_line(output))
+            raise DeviceError(f"The workbench's code does not run on {device.host}: {last_line(output)}")
+        self.host = Host.model_validate_json(last_line(output))
+
+    def take_turns(self, rows: Sequence[Row], photo: PhotoFile, until: Until, show: Progress) -> list[Row]:
+        """`bench.py` times the rows there, in a shipped folder. A failed check is a notice of the timing."""
+        threads = ",".join(map(str, dict.fromkeys(row.threads for row in rows)))
+        options = ["--time-budget", str(until.seconds), "--threads", threads, "--photo", "photo", "--out", "results"]
+        with tempfile.TemporaryDirectory() as scratch:
+            # The requirements follow the rows' host, and the device has this one's.
+            write_shipment([row.having(host=describe_host()) for row in rows], folder := Path(scratch) / "shipped")
+            (folder / "photo").write_bytes(photo.content())
+            with connected(*self._route) as device:
+                _set_up(device, folder)
+                show(0, f"on {self.host.name}, for up to {until.seconds:g} s a row")
+                _, output = device.python_output("bench.py", *options)
+                if not (records := device.call("read", "results/records/*.json")):
+                    raise DeviceError(f"The timing failed on {self.host.name}: {last_line(output)}")
+        answers = {row.id: row for row in map(Row.model_validate_json, records)}
+        return [_with_answer(row, answers[row.id]) for row in rows]
 
 
-def bench_on_device(name: str, runs: Sequence[Row], threads: Sequence[int], photo: Path, seconds: float) -> list[Row]:
-    """The records that `bench.py` writes for these rows' files."""
-    with tempfile.TemporaryDirectory() as scratch:
-        write_shipment(runs, folder := Path(scratch) / "shipped")
-        shutil.copyfile(photo, folder / "photo")
-        with connected(name) as device:
-            _set_up(device, folder)
-            say(f"Timing on {name}, for up to {seconds:g} s a row.")
-            options = ["--time-budget", str(seconds), "--threads", ",".join(map(str, threads)), "--photo", "photo"]
-            _, output = device.python_output("bench.py", *options, "--out", "results")
-            if not (records := device.call("read", "results/records/*.json")):
-                raise DeviceError(f"The timing failed on {name}: {last_line(output)}")
-    return sorted(map(Row.model_validate_json, records), key=lambda record: record.position)
+def _with_answer(row: Row, answer: Row) -> Row:
+    if not (answer.ok and answer.timing):
+        return row.having(status=answer.status, stage=answer.stage, cause=answer.cause, accuracy=None)
+    faults = [notice for notice in answer.notices if notice.kind == Kind.COLLAPSED]
+    return row.having(timing=answer.timing.model_copy(update={"notices": faults + answer.timing.notices}))
 
 
 def _set_up(device: Connection, folder: Path) -> None:

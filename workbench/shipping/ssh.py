@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 import tempfile
@@ -16,11 +17,20 @@ from workbench.shipping.device_files import TEMPLATES, hashes_in
 from workbench.shipping.requirements import OLDEST_PYTHON
 
 GREETING = "detector-workbench"
-# The only text that the device's shell ever sees. It suits any shell, and any Python 3.
-COMMAND = (
-    f"python3 -I -c \"import sys; print(); print('{GREETING}', *sys.version_info[:2], flush=True); "
-    'exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"'
+# With the name of a Python, this is the only text that the device's shell ever sees. It suits any shell and Python 3.
+BOOTSTRAP = (
+    f"import sys; print(); print('{GREETING}', *sys.version_info[:2], flush=True); "
+    "exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
 )
+# Run by a python3 that is too old, as macOS's and Ubuntu 22.04's are. sshd's PATH lacks what users install.
+START_A_LATER_PYTHON = f"""
+import os, shutil
+path = os.pathsep.join([os.environ["PATH"], "/opt/homebrew/bin", "/usr/local/bin", os.path.expanduser("~/.local/bin")])
+for minor in range({OLDEST_PYTHON[1]}, 30):
+    python = shutil.which("python3.%d" % minor, path=path)
+    if python:
+        os.execv(python, [python, "-I", "-c", {BOOTSTRAP!r}])
+"""
 OPTIONS = ["-T", "-o", "RemoteCommand=none", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15"]
 
 
@@ -28,17 +38,23 @@ class DeviceError(UnavailableError):
     """The device cannot be reached or used."""
 
 
+def without_login(address: str) -> str:
+    return address.rpartition("@")[2]
+
+
 @contextlib.contextmanager
-def connected(host: str) -> Iterator["Connection"]:
+def connected(host: str, python: str | None = None) -> Iterator["Connection"]:
     if host.startswith("-"):
         raise InputError(f"`device` is a host such as pi@rig, not {host!r}. Give it a Host entry in ~/.ssh/config.")
+    if python and not re.fullmatch(r"[\w~/.][\w~/.+-]*", python):
+        raise InputError(f"`device_python` is a name or a path without spaces, such as python3.12, not {python!r}.")
     if not (ssh := shutil.which("ssh")):
         raise DeviceError("`device` needs OpenSSH's `ssh` on the PATH.")
     with tempfile.TemporaryFile() as log:
-        command = [ssh, *OPTIONS, "--", host, COMMAND]
+        command = [ssh, *OPTIONS, "--", host, f'{python or "python3"} -I -c "{BOOTSTRAP}"']
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         try:
-            yield Connection(host, process, log)
+            yield Connection(without_login(host), process, log, may_choose_python=not python)
         finally:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 process.communicate(timeout=5)  # which closes the agent's input, and so ends it
@@ -47,20 +63,20 @@ def connected(host: str) -> Iterator["Connection"]:
 
 
 class Connection:
-    def __init__(self, host: str, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    def __init__(self, host: str, process: subprocess.Popen[bytes], log: IO[bytes], *, may_choose_python: bool) -> None:
         assert process.stdin and process.stdout
         self.host, self._process, self._log = host, process, log
         self._requests, self._replies = process.stdin, process.stdout
-        greetings = (line.split() for line in self._replies if line.startswith(GREETING.encode()))
-        if (greeting := next(greetings, None)) is None:  # A login script may print before it.
-            raise self._failure(f"Cannot run python3 on {host}")
-        self.python = (int(greeting[1]), int(greeting[2]))
-        if self.python < OLDEST_PYTHON:
-            raise DeviceError(
-                "{} has Python {}.{}, and needs {}.{} or later.".format(host, *self.python, *OLDEST_PYTHON)
-            )
-        agent = (TEMPLATES / "agent.py").read_bytes()
-        self._requests.write(b"%d\n%b" % (len(agent), agent))
+        if (python := self._greeting()) is None:
+            raise self._failure(f"Cannot run Python on {host}")
+        if python < OLDEST_PYTHON and may_choose_python:
+            self._run(START_A_LATER_PYTHON.encode())
+            python = self._greeting() or python
+        if python < OLDEST_PYTHON:
+            versions = "Python {}.{}, and needs {}.{} or later".format(*python, *OLDEST_PYTHON)
+            raise DeviceError(f"{host} has {versions}. If it has another, name that as `device_python`.")
+        self.python = python
+        self._run((TEMPLATES / "agent.py").read_bytes())
         while not self.call("claim"):
             say_once(f"Waiting for another sweep on {host}.")
             time.sleep(1)
@@ -94,11 +110,22 @@ class Connection:
             pass  # Asking also tells the agent that the connection is alive.
         return outcome
 
+    def _greeting(self) -> tuple[int, int] | None:
+        """The version of the Python that answers. A login script may print before it."""
+        greetings = (line.split() for line in self._replies if line.startswith(GREETING.encode()))
+        return next(((int(major), int(minor)) for _, major, minor in greetings), None)
+
+    def _run(self, code: bytes) -> None:
+        with contextlib.suppress(OSError):  # The next answer will be missing, which is reported.
+            self._requests.write(b"%d\n%b" % (len(code), code))
+            self._requests.flush()
+
     def _failure(self, what: str) -> DeviceError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self._log.seek(0)
-        return DeviceError(f"{what}: {last_line(self._log.read().decode(errors='replace')) or 'the connection ended.'}")
+        said = re.sub(r"\S+@", "", last_line(self._log.read().decode(errors="replace")))  # A record keeps it: no login.
+        return DeviceError(f"{what}: {said or 'the connection ended.'}")
 
 
 def last_line(output: str) -> str:

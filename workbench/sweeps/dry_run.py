@@ -1,67 +1,66 @@
 """What a sweep would do, without doing it."""
 
-import contextlib
-
 import pandas as pd
 
 from workbench.analysis.wording import listing
 from workbench.datasets.dataset import Dataset, pending_downloads
 from workbench.device.schema.row import IDENTITY
-from workbench.device.system.errors import status_of
-from workbench.export.recipe import Recipe
+from workbench.device.system.errors import InputError, UnavailableError, status_of
+from workbench.export.make import Workshop
+from workbench.export.order import Order
 from workbench.models.source import Source
-from workbench.models.spec import Spec, size_label
-from workbench.sweeps.machines_and_data import connect, open_data
-from workbench.sweeps.planned_variant import Failure, Ready, Variant
+from workbench.models.spec import size_label
+from workbench.sweeps.lab import Lab, connected, open_data
+from workbench.sweeps.plan import check_size, left_out, models_of, orders_for
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search import ladders
-from workbench.sweeps.step1_plan import Plan, make_plan
-from workbench.sweeps.step2_recipes import find_weights
 
 
 def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
     """The rows with the state of their files, and sentences on what is left out and what will be downloaded."""
-    with contextlib.closing(connect(settings)) as machines:
-        plan = make_plan(settings, machines.hosts, may_search=True)
-    downloads = pending_downloads(settings.data, settings.images, seed=settings.seed) if plan.scores_anything else []
-    dataset = open_data(settings) if plan.scores_anything and not downloads else None
-    plan = find_weights(plan, dataset, download=False)
-    for variant in plan.variants:
-        match variant.state:
-            case Source(reference=reference):
-                downloads.append(f"{reference} will be downloaded from the Hugging Face hub.")
-            case Recipe(source=Source() as source, weights=None) if source.trained:
-                downloads.append(f"The weights of {source.name} will be downloaded, unless rfdetr has them already.")
-    rows = [
-        (*variant.row_id(threads, host), _state(variant))
-        for variant in plan.variants
-        for host in plan.hosts
-        for threads in plan.threads(host)
-    ]
-    remarks = [_search(spec, plan, dataset) for spec in plan.searches] + plan.left_out
+    with connected(settings) as (machines, helper):
+        sized, searched = models_of(settings)
+        orders = orders_for(sized, settings, helper)
+        starts = [ladders.at_own_size(spec, settings, helper) for spec in searched]
+        foreseen = orders + [order for start in starts for order in start.orders]
+        check_size(foreseen, settings, machines.hosts)
+        scores = any(order.gets_ap for order in foreseen)
+        downloads = pending_downloads(settings.data, settings.images, seed=settings.seed) if scores else []
+        dataset = open_data(settings) if scores and not downloads else None
+        workshop = Lab(settings, machines, helper, foreseen, dataset, download=False).workshop
+        rows = []
+        for order in orders:
+            state, download = _state(order, workshop)
+            downloads += [download] if download else []
+            for host in machines.hosts:
+                names = (order.model, order.runtime.name, order.precision)
+                rows += [(*names, threads, host.name, state) for threads in settings.threads or [host.cores]]
+    remarks = [_search(start, settings, dataset) for start in starts] + left_out(foreseen, settings)
     if settings.device:
         remarks.append(f"The rows will then be timed on {settings.device}, whose CPU may need other .pte files.")
-    return pd.DataFrame(rows, columns=[*IDENTITY, "file"]), [
-        *remarks,
-        *dict.fromkeys(downloads or ["Nothing will be downloaded."]),
-    ]
+    remarks += dict.fromkeys(downloads or ["Nothing will be downloaded."])
+    return pd.DataFrame(rows, columns=[*IDENTITY, "file"]), remarks
 
 
-def _search(spec: Spec, plan: Plan, dataset: Dataset | None) -> str:
-    settings = plan.settings
-    sizes = ladders.ladders(ladders.own_side(spec, plan), ladders.STEP, dataset)
-    squares, *shaped = (" ".join(map(size_label, ladder)) for ladder in sizes)
+def _state(order: Order, workshop: Workshop) -> tuple[str, str | None]:
+    """Of its file, and any download that it needs."""
+    try:
+        recipe, source = workshop.recipe(order), order.source
+    except (OSError, InputError, UnavailableError) as error:
+        return f"{status_of(error)}: {error}", None
+    if order.runs_as_given or (recipe and recipe.cached()):
+        return "cached" if recipe else "given", None
+    if isinstance(source, Source) and not recipe:
+        return "to export", f"{source.reference} will be downloaded from the Hugging Face hub."
+    if isinstance(source, Source) and recipe and recipe.weights is None and source.trained:
+        return "to export", f"The weights of {source.name} will be downloaded, unless rfdetr has them already."
+    return "to export", None
+
+
+def _search(start: ladders.Start, settings: Settings, dataset: Dataset | None) -> str:
+    squares, *shaped = (" ".join(map(size_label, each)) for each in ladders.ladders(start.side, ladders.STEP, dataset))
     in_shape = f", and in the photos' shape {shaped[0]}" if shaped else ""
     return (
-        f"{spec} will try, of those that it takes and that may fit, some of the sizes {squares}{in_shape}. It scores "
-        f"them in fp32, and makes the best on {listing(settings.runtimes)} in {listing(settings.precisions)}."
+        f"{start.spec} will try, of those that it takes and that may fit, some of the sizes {squares}{in_shape}. It "
+        f"scores them in fp32, and makes the best on {listing(settings.runtimes)} in {listing(settings.precisions)}."
     )
-
-
-def _state(variant: Variant) -> str:
-    match variant.state:
-        case Failure(error):
-            return f"{status_of(error)}: {error}"
-        case Ready(_, recipe):
-            return "cached" if recipe else "given"
-    return "to export"

@@ -1,19 +1,17 @@
-"""Variants for files that are already exported: their names, and the runtimes that may run them."""
+"""Orders for files that are already exported: their names, and the runtimes that may run them."""
 
-import itertools
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.format import ONNX, PROGRAM_SUFFIXES, PTE
-from workbench.device.schema.precision import FLOATS, FULL, PRECISIONS
-from workbench.device.system.errors import InputError, UnavailableError, UnusableModelError
+from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.system.errors import InputError, UnusableModelError
 from workbench.device.system.worker import StandingWorker
+from workbench.export.order import Order
 from workbench.models.exported_files import open_file
 from workbench.models.spec import CHECKPOINT_SUFFIXES, Spec, size_label, split_method
 from workbench.runtimes import RUNTIMES, Runtime
-from workbench.sweeps.planned_variant import Failure, Ready, State, Variant
 from workbench.sweeps.settings import Settings
 
 CONVERTS = "executorch"  # the runtime for which an ONNX file is converted
@@ -55,49 +53,51 @@ def free_size_export(checkpoint: Path) -> str:
     return shlex.join(["yolo", "export", f"model={checkpoint}", "format=onnx", "dynamic=True"])
 
 
-def file_variants(
-    spec: Spec, files: list[tuple[Path, str | None]], settings: Settings, helper: StandingWorker
-) -> list[Variant]:
-    runtimes = [RUNTIMES[name] for name in settings.runtimes]
-    variants, opened = [], []
+def file_orders(spec: Spec, settings: Settings, helper: StandingWorker, *, needs_decoder: bool = True) -> list[Order]:
+    """Each file runs as it is, on every runtime that reads it. The other precisions and the .pte are made from it."""
+    runtimes, files = [RUNTIMES[name] for name in settings.runtimes], program_files(spec)
+    orders, opened = [], []
     for path, method in files:
+        # Files joined by `+` share a name. Otherwise the suffix stays, so that no two files pair up by accident.
+        default_name = files[0][0].stem if len(spec.parts) > 1 else path.name
         try:
             for size in spec.sizes or [None]:
-                artifacts = open_file(path, method, size, not settings.untrained, helper)
-                for artifact in artifacts:
-                    name = spec.name or artifact.manifest.name or _default_name(spec, files, path)
-                    if (len(artifacts) > 1 or method) and not (artifact.manifest.name or (spec.name and method)):
-                        name += f"#{artifact.method}"
+                methods = open_file(path, method, size, not settings.untrained, helper, needs_decoder=needs_decoder)
+                for file in methods:
+                    name = spec.name or file.manifest.name or default_name
+                    if (len(methods) > 1 or method) and not (file.manifest.name or (spec.name and method)):
+                        name += f"#{file.method}"
                     if size and (len(spec.sizes) > 1 or not spec.name):
                         name += f"@{size_label(size)}"
-                    opened.append((name, artifact))
-                    variants += [
-                        Variant(name, runtime, artifact.manifest.precision, Ready(artifact))
-                        for runtime in runtimes
-                        if _reads(runtime, artifact, settings.runtimes)
-                    ]
+                    opened.append((name, file))
+                    readers = [runtime for runtime in runtimes if _reads(runtime, file, settings.runtimes)]
+                    orders += [Order(name, file, runtime, file.manifest.precision) for runtime in readers]
         except UnusableModelError as error:
-            if not any(runtime.format.suffix == path.suffix.lower() for runtime in runtimes):
+            if not (readers := [runtime for runtime in runtimes if runtime.format.suffix == path.suffix.lower()]):
                 raise
-            name, suffix = spec.name or _default_name(spec, files, path), path.suffix.lower()
-            variants += [
-                Variant(name, runtime, FULL, Failure(error)) for runtime in runtimes if runtime.format.suffix == suffix
-            ]
-    conversions = _conversions(opened, settings)
-    if not (variants or conversions):
+            orders += [Order(spec.name or default_name, error, runtime, FULL) for runtime in readers]
+    orders += _in_other_precisions(orders, settings) + _conversions(opened, settings)
+    if not orders:
         able = [name for name, runtime in RUNTIMES.items() if any(_reads(runtime, file, []) for _, file in opened)]
         raise InputError(f"None of {', '.join(settings.runtimes)} can run {spec}. These can: {', '.join(able)}.")
-    by_row: dict[tuple[str, Runtime], list[Variant]] = {}
-    for variant in variants:
-        by_row.setdefault((variant.model, variant.runtime), []).append(variant)
+    return orders
+
+
+def _in_other_precisions(given: list[Order], settings: Settings) -> list[Order]:
+    """Each that was asked for and that no file has, from the fp32 file if there is one."""
+    by_runtime: dict[tuple[str, Runtime], list[Order]] = {}
+    for order in given:
+        by_runtime.setdefault((order.model, order.runtime), []).append(order)
+    orders = []
     for precision in (name for name in settings.precisions if PRECISIONS[name].reduced):
-        for own in by_row.values():
-            if all(variant.precision != precision for variant in own):
-                variants.append(_converted(min(own, key=lambda variant: variant.precision != FULL), precision))
-    return variants + conversions
+        for (name, runtime), own in by_runtime.items():
+            if all(order.precision != precision for order in own):
+                widest = min(own, key=lambda order: order.precision != FULL)
+                orders.append(Order(name, widest.source, runtime, precision))
+    return orders
 
 
-def _conversions(opened: list[tuple[str, ArtifactFile]], settings: Settings) -> list[Variant]:
+def _conversions(opened: list[tuple[str, ArtifactFile]], settings: Settings) -> list[Order]:
     """ExecuTorch's rows for each ONNX file that has no .pte beside it."""
     if CONVERTS not in settings.runtimes:
         return []
@@ -106,67 +106,21 @@ def _conversions(opened: list[tuple[str, ArtifactFile]], settings: Settings) -> 
     for name, file in sorted(opened, key=lambda pair: pair[1].manifest.precision != FULL):
         if not any(name == other or file.path.with_suffix("") == pte.path.with_suffix("") for other, pte in programs):
             sources.setdefault(name, file)
-    runtime, variants = RUNTIMES[CONVERTS], []
-    for (name, file), precision in itertools.product(sources.items(), settings.precisions):
-        state: State = file
-        if precision not in runtime.precisions:
-            state = Failure(not_offered(precision, runtime))
-        elif file.manifest.precision not in FLOATS:
-            state = Failure(not_convertible(f"it is already {file.manifest.precision}", "Give the float file too."))
-        elif file.has_nms:
-            remedy = "Export it without NMS (Ultralytics: nms=False), and set `nms: true` in any manifest."
-            state = Failure(not_convertible("it has NMS inside, whose output's size depends on the data", remedy))
-        variants.append(Variant(name, runtime, precision, state))
-    return variants
+    runtime = RUNTIMES[CONVERTS]
+    return [Order(name, file, runtime, each) for name, file in sources.items() for each in settings.precisions]
 
 
-def not_convertible(cause: str, remedy: str = "") -> UnavailableError:
-    remedy = remedy or "Give the PyTorch model as a wb.Model, or a .pte beside the file, as in mine=a.onnx+a.pte."
-    return UnavailableError(f"This ONNX file cannot become a .pte: {cause.rstrip('.')}. {remedy}")
-
-
-def why_no_row(model: str, runtime: Runtime, own: list[Variant]) -> str:
-    """For a runtime of the sweep that has no variant of a model that was given as files."""
-    formats = {variant.runtime.format for variant in own}
+def why_no_row(model: str, runtime: Runtime, own: list[Order]) -> str:
+    """For a runtime of the sweep that has no order of a model that was given as files."""
+    formats = {order.runtime.format for order in own}
     cause = f"it runs {runtime.format.suffix} files, and none was given that is for it"
     if not runtime.format.inspector:
         cause = "it runs a PyTorch module, and not an exported file"
-    elif runtime.format == PTE and formats == {ONNX} and all(isinstance(variant.state, Failure) for variant in own):
+    elif runtime.format == PTE and formats == {ONNX} and all(isinstance(order.source, Exception) for order in own):
         cause = "the ONNX file cannot be read"
     elif runtime.format == PTE and runtime.name != CONVERTS:
         cause += f". Only {CONVERTS} converts an ONNX file"
     return f"{model} gets no row on {runtime.name}: {cause}."
-
-
-def not_offered(precision: str, runtime: Runtime) -> UnavailableError:
-    able = [name for name, other in RUNTIMES.items() if precision in other.precisions]
-    return UnavailableError(f"{precision} is not offered on {runtime.name}, only on {', '.join(able)}.")
-
-
-def _converted(given: Variant, precision: str) -> Variant:
-    """A given file in another precision, or why it cannot be had."""
-    variant, runtime, calibrated = replace(given, precision=precision), given.runtime, PRECISIONS[precision].calibrated
-    if precision not in runtime.precisions:
-        return variant.at(Failure(not_offered(precision, runtime)))
-    if not isinstance(given.state, Ready):
-        return variant
-    if calibrated and not runtime.format.convertible:
-        reason = (
-            f"A {runtime.format.suffix} is compiled for its backend and cannot be converted to {precision}. "
-            "Give the ONNX file or the PyTorch model that it came from."
-        )
-    elif given.precision not in FLOATS or (not calibrated and given.precision != FULL):
-        reason = f"This file is {given.precision} and runs as it is. {precision} is made from an {FULL} file."
-    else:
-        return variant.at(given.state.artifact) if calibrated else variant.ready(given.state.artifact)
-    return variant.at(Failure(UnavailableError(reason)))
-
-
-def _default_name(spec: Spec, files: list[tuple[Path, str | None]], path: Path) -> str:
-    """Files joined by `+` share a name. Otherwise the suffix stays, so that no two files pair up by accident."""
-    if len(spec.parts) > 1:
-        return files[0][0].stem
-    return path.absolute().parent.name if path.stem in ("model", "inference_model") else path.name
 
 
 def _reads(runtime: Runtime, artifact: ArtifactFile, asked: list[str]) -> bool:

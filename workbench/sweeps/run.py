@@ -1,32 +1,27 @@
-"""The sweep: export, time, profile and score, in that order, saving each row as it ends."""
+"""The sweep: make, score and time its rows, and save them."""
 
-import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.results_folder import ResultsFolder
+from workbench.device.schema.row import Row
 from workbench.device.system.errors import stoppable
-from workbench.device.system.progress import say
-from workbench.device.system.storage import cache_in_use
+from workbench.device.system.progress import progress, say
 from workbench.device.system.validation import documented_by, validated
+from workbench.device.timing.machines import ROW_ERRORS
+from workbench.measure.time import profile
 from workbench.models.custom import Model
 from workbench.sweeps import outcome
-from workbench.sweeps.machines_and_data import connect, first_photo, open_data
-from workbench.sweeps.row_in_progress import Pending, rows_of
+from workbench.sweeps.lab import Lab, connected, open_data
+from workbench.sweeps.on_device import reach_device, time_on_device
+from workbench.sweeps.plan import check_size, left_out, models_of, orders_for
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.size_search.ladders import own_side
-from workbench.sweeps.size_search.scout import Scout
-from workbench.sweeps.size_search.search import Search, search_sizes
-from workbench.sweeps.step1_plan import Plan, make_plan
-from workbench.sweeps.step2_recipes import find_weights
-from workbench.sweeps.step3_export import make_files
-from workbench.sweeps.step4_timing import time_rows
-from workbench.sweeps.step5_scoring import score_rows
-from workbench.sweeps.step6_device import time_on_device, with_device
+from workbench.sweeps.size_search.ladders import at_own_size
+from workbench.sweeps.size_search.search import search_sizes
 
 
 @documented_by(Settings)
@@ -42,37 +37,41 @@ def sweep(models: Sequence[str | Path | Model] | str | Path | Model | None = Non
 def run_sweep(settings: Settings) -> pd.DataFrame:
     outcome.check_folder(settings)
     folder = ResultsFolder(settings.folder)
-    with cache_in_use(), contextlib.closing(connect(settings)) as machines:
-        plan = make_plan(settings, machines.hosts, may_search=True)
-        sides = {spec: own_side(spec, plan) for spec in plan.searches}
-        dataset = open_data(settings) if plan.scores_anything else None
-        plan = with_device(plan)
-        with folder.claimed(), contextlib.ExitStack() as scouts:
-            plan = find_weights(plan, dataset, download=True)
+    with connected(settings) as (machines, helper):
+        # Whatever can be refused is refused first.
+        sized, searched = models_of(settings)
+        orders = orders_for(sized, settings, helper)
+        starts = [at_own_size(spec, settings, helper) for spec in searched]
+        foreseen = orders + [order for start in starts for order in start.orders]
+        check_size(foreseen, settings, machines.hosts)
+        dataset = open_data(settings) if any(order.gets_ap for order in foreseen) else None
+        device = reach_device(settings, machines.hosts)
+        with folder.claimed():
+            target = device.host if device else None
+            lab = Lab(settings, machines, helper, foreseen, dataset, folder=folder.path, device=target)
             outcome.begin(settings)
-            plan = make_files(plan, dataset)
-            searches = []
-            for spec, side in sides.items():
-                assert dataset is not None
-                scout = scouts.enter_context(contextlib.closing(Scout(spec, plan, dataset, machines, folder)))
-                searches.append(search_sizes(scout, side))
-            for reason in _with_finalists(plan, searches).left_out:
+            for reason in left_out(foreseen, settings):
                 say(reason)
-            while True:
-                rows = rows_of(_with_finalists(plan, searches), folder)
-                rows = time_rows(rows, settings, machines, first_photo(dataset), folder)
-                timed = [row.record for row in rows if isinstance(row, Pending)]
-                if not [search for search in searches if search.reconsider(timed)]:
-                    break
-            for log in (variant.search for search in searches for variant in search.finalists[:1] if variant.search):
-                say(f"{log.model}: {log.stopped}")
-            records = score_rows(rows, settings, machines, dataset, folder)
-            folder.drop_drafts()
-            records += time_on_device(records, plan, first_photo(dataset), folder)
-            return outcome.finish(records, settings)
+
+            rows = lab.make(orders)
+            rows += [row for start in starts for row in search_sizes(start, lab)]
+            rows = list({row.id: row for row in rows}.values())  # A size may also have been asked for by name.
+            rows = lab.time(lab.score(rows))
+            rows = [folder.save(row.having(position=position)) for position, row in enumerate(rows)]
+            if settings.profile:
+                rows = _with_profiles(rows, lab, folder)
+            if device:
+                rows += time_on_device(rows, device, lab, folder)
+            return outcome.finish(rows, settings)
 
 
-def _with_finalists(plan: Plan, searches: list[Search]) -> Plan:
-    finalists = [variant for search in searches for variant in search.finalists]
-    known = {variant.id for variant in finalists}  # a size may also have been asked for by name
-    return replace(plan, variants=[each for each in plan.variants if each.id not in known] + finalists)
+def _with_profiles(rows: list[Row], lab: Lab, folder: ResultsFolder) -> list[Row]:
+    lacking = [row for row in rows if row.ok and row.profile is None]
+    rows = list(rows)
+    for row in progress(lacking, "Profiling", unit="row") if lacking else []:
+        try:
+            row = profile(row, lab.machines, lab.timed_photo, lab.time_limit)
+        except ROW_ERRORS as error:  # the row's numbers stand without it
+            row = row.having(notices=[*row.notices, Notice(Kind.OTHER, f"Profiling failed: {error}")])
+        rows[row.position] = folder.save(row)
+    return rows

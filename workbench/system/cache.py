@@ -1,8 +1,15 @@
-"""What the cache holds, and clearing it."""
+"""What the cache holds, clearing it, and the answers of checks that it keeps."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from workbench.device.system.storage import cache_dir
+from pydantic import RootModel
+
+from workbench.device.system.errors import InputError
+from workbench.device.system.host import using_host
+from workbench.device.system.storage import cache_dir, read_checked, write_text
+from workbench.device.system.worker import StandingWorker, WorkerError
 
 PARTS = ["artifacts", "detections", "datasets", "modules", "signatures", "host"]
 # These say where the user's own files lie. They take no room, and results need them to ship or to go out of date.
@@ -20,3 +27,18 @@ def clear(part: str) -> None:
     for folder in sorted((cache_dir() / part).rglob("*/"), reverse=True):
         if not any(folder.iterdir()):
             folder.rmdir()
+
+
+def checked_once(
+    kind: Any, key: str, helper: StandingWorker, time_limit: float, check: Callable[..., Any], *arguments: Any
+) -> Any:
+    """What a check of a model file answers in a child. None if the file does not run: its rows will say why."""
+    path, stored = cache_dir() / "signatures" / f"check-{key}.json", RootModel[kind]
+    if (answer := read_checked(stored, path)) is None:
+        try:
+            with using_host(alone=False):
+                answer = stored(helper.get(time_limit).call(check, *arguments))
+        except (WorkerError, InputError):
+            return None
+        write_text(path, answer.model_dump_json())
+    return answer.root

@@ -55,6 +55,10 @@ class Timing(Noticed):
     taken_at: str = ""  # from format 4 on, as is the next
     photo_size: tuple[int, int] | None = None  # height and width of the photo on which processing was timed
 
+    def extended(self, run: ProcessRun) -> "Timing":
+        fields = {name: getattr(self, name) for name in Timing.model_fields}  # A copy would keep the old estimates.
+        return Timing.model_validate(fields | {"processes": [*self.processes, run]})
+
     @functools.cached_property
     def latency(self) -> Estimate:
         return median(self.processes)

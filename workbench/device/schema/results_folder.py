@@ -1,7 +1,6 @@
 """A results folder, as one sweep writes to it."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +15,6 @@ from workbench.device.system.storage import write_text
 class ResultsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._drafts = path / "unfinished"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -32,32 +30,24 @@ class ResultsFolder:
         with lock:
             yield
 
-    def earlier(self, row: Row) -> list[Row]:
-        """What earlier runs left of this row, finished or not."""
-        return [record for folder in (self.path, self._drafts) if (record := _read(row.path_in(folder)))]
-
-    def save_draft(self, row: Row) -> None:
-        row.save(self._drafts)
+    def earlier(self, row: Row) -> Row | None:
+        return _read(row.path_in(self.path))
 
     def save(self, row: Row) -> Row:
         """A finished row is never lost: one that other measurements replace moves to `replaced/`."""
-        old = _read(row.path_in(self.path))
-        asked = {"measured_at", "command", "position", "max_ap_loss", "search"}
-        same = old is not None and old.model_dump(exclude=asked) == row.model_dump(exclude=asked)
-        moment = old.measured_at if old and same else datetime.now(UTC).isoformat(timespec="milliseconds")
-        row = row.having(measured_at=moment, folder=self.path.resolve())
-        if old and not same and old.status == "ok":
-            old.save(self.path / "replaced")
+        old = self.earlier(row)
+        incidental = {"format", "measured_at", "command", "position", "max_ap_loss", "search", "profile"}
+        if old and old.model_dump(exclude=incidental) == row.model_dump(exclude=incidental):
+            row = row.having(measured_at=old.measured_at, profile=old.profile if row.profile is None else row.profile)
+        else:
+            row = row.having(measured_at=datetime.now(UTC).isoformat(timespec="milliseconds"))
+            if old and old.ok:
+                old.save(self.path / "replaced")
         if not old or old.model_dump() != row.model_dump():
             row.save(self.path)
-        row.path_in(self._drafts).unlink(missing_ok=True)
-        return row
-
-    def save_log(self, row: Row, log: str) -> None:
-        write_text(self.path / "logs" / f"{row.slot}.log", log)
-
-    def drop_drafts(self) -> None:
-        shutil.rmtree(self._drafts, ignore_errors=True)
+        if log := getattr(row.error, "log", ""):
+            write_text(self.path / "logs" / f"{row.slot}.log", log)
+        return row.having(folder=self.path.resolve())
 
 
 def _read(path: Path) -> Row | None:

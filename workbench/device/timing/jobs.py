@@ -36,15 +36,20 @@ def time_processing(session: Session, photo: PhotoFile, processing: Processing, 
     There the model leaves the CPU's caches cold and its threads spinning, and its inputs and outputs are copied.
     """
     pixels, before, after = photo.pixels(), list[float](), list[float]()
-    postprocess(session.outputs(), pixels.shape[:2], processing)  # so that neither is timed on its first call
-    preprocess(pixels, processing, threads)
+
+    def prepare() -> None:
+        session.bind(preprocess(pixels, processing, threads))
+
+    def decode() -> None:
+        postprocess(session.outputs(), pixels.shape[:2], processing, threshold=USUAL_THRESHOLD, as_shipped=True)
+
+    decode()  # so that neither is timed on its first call
+    prepare()
     deadline = time.perf_counter() + LOOP_SECONDS
     while not before or (time.perf_counter() < deadline and len(before) < LOOP_FRAMES):
-        before.append(_ms(lambda: session.bind(preprocess(pixels, processing, threads))))
+        before.append(_ms(prepare))
         session.execute()
-        after.append(
-            _ms(lambda: postprocess(session.outputs(), pixels.shape[:2], processing, threshold=USUAL_THRESHOLD))
-        )
+        after.append(_ms(decode))
     wait_until_idle()
     return {"preprocess_ms": statistics.median(before), "postprocess_ms": statistics.median(after)}
 

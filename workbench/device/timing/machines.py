@@ -1,27 +1,35 @@
-"""Where measuring happens. This machine is here; many machines are in cluster.py."""
+"""Where measuring happens. This machine is here; many machines are in measure/cluster.py."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from workbench.device.detector import detect
 from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.row import Row
+from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.host import Host, describe_host, using_host
-from workbench.device.system.worker import StandingWorker
+from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.device.timing import jobs
+from workbench.device.timing.side_by_side import Progress, Until, take_turns
 from workbench.processing.boxes import Detections
 from workbench.processing.photos import PhotoFile
 
+STAGE_SECONDS = 1800  # the default of `time_limit`
+ROW_ERRORS = (WorkerError, InputError, UnavailableError, OSError)  # which fail one row, and not the sweep
 Result = TypeVar("Result")
 
 
-class Machines(Protocol):
+class Machines(ABC):
     hosts: list[Host]
 
+    @abstractmethod
     def call(
         self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
     ) -> Result:
         """`function(helper, artifacts, *rest)` on that host, with the artifacts' files there."""
 
+    @abstractmethod
     def detect(
         self,
         hosts: Sequence[Host],
@@ -32,10 +40,14 @@ class Machines(Protocol):
     ) -> Iterator[tuple[int, Detections]]:
         """Each photo's position and detections, in any order, from any of those hosts."""
 
+    @abstractmethod
     def close(self) -> None: ...
 
+    def take_turns(self, rows: Sequence[Row], photo: PhotoFile, until: Until, show: Progress) -> list[Row]:
+        return take_turns(self.call, rows, photo, until, show)
 
-class ThisMachine:
+
+class ThisMachine(Machines):
     def __init__(self) -> None:
         self.hosts = [describe_host()]
         self._helper = StandingWorker()

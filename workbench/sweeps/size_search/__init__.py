@@ -1,1 +1,1 @@
-"""`@auto`: a loop around the first steps of a sweep, which chooses the sizes whose rows go on to the last."""
+"""`@auto`: a loop over `make`, `score` and `time`, which finds the sizes whose rows are worth having."""

@@ -1,5 +1,7 @@
 """Which sizes are the most accurate. Each is scored in fp32 on few photos, and gets more unless it is clearly worse."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from workbench.analysis.rule import DEFAULT_TOLERANCE
@@ -10,16 +12,20 @@ from workbench.device.system.progress import say
 from workbench.models.spec import size_label
 from workbench.scoring import bootstrap
 from workbench.sweeps.size_search.ladders import Size, distance, pixels
-from workbench.sweeps.size_search.scout import PLAIN, Scout
 
 FIRST_PHOTOS, MOST_PHOTOS = 40, 1000  # for scouting. Finalists get all
 NEAR = 0.46  # half the distance between two coarse sizes
 
 
+# For each size, its AP on that many photos from all over the dataset. None if the model does not run at that size.
+Scorer = Callable[[Sequence[Size], int], list[Resamples | None]]
+
+
 class Race:
-    def __init__(self, scout: Scout, tolerance: float) -> None:
-        self._scout, self._tolerance = scout, tolerance
-        most = min(len(scout.dataset.photos), MOST_PHOTOS)
+    def __init__(self, name: str, score: Scorer, photos: int, tolerance: float) -> None:
+        self._name, self._scorer, self._tolerance = name, score, tolerance
+        self._scores: dict[tuple[Size, int], Resamples] = {}
+        most = min(photos, MOST_PHOTOS)
         early = (FIRST_PHOTOS, 3 * FIRST_PHOTOS, 9 * FIRST_PHOTOS)
         self._stages = [*(count for count in early if count <= most / 2), most]
         self.photos: dict[Size, int] = {}  # on how many each size has been scored
@@ -34,20 +40,19 @@ class Race:
         return self.ap(size, photos) - self.ap(other, photos)
 
     def climb(self, ladders: list[list[Size]], first: list[Size]) -> list[Size]:
-        """Score `first`, then the neighbours of the best until none is new. Returns the scored rungs, best first."""
-        wanted = first
+        """Score `first`, then the neighbours of the best until none is new. Returns the scored rungs, best first.
+
+        A size of `first` is passed over if a rung near it has been scored, from which the climb would reach it.
+        """
+        scored = [size for ladder in ladders for size in ladder if size in self.photos]
+        wanted = [size for size in first if all(distance(size, other) >= NEAR for other in scored)]
         while True:
-            self._enter(wanted)
+            self._score(self._untried(wanted), self._stages[0])
             if not (ranked := self._ranked([size for ladder in ladders for size in ladder if size in self.photos])):
                 return []
             neighbours = [size for ladder in ladders for size in self._neighbours(ladder, ranked)]
             if not (wanted := self._untried(neighbours)):
                 return ranked
-
-    def covers(self, size: Size, ladders: list[list[Size]]) -> bool:
-        """Whether a rung near this size has been scored, from which a climb would reach it if it were better."""
-        scored = (other for ladder in ladders for other in ladder if other in self.photos)
-        return any(distance(size, other) < NEAR for other in scored)
 
     def flattery(self) -> float:
         """On a resample, the size that comes out best is above its own AP by this much more than the others are."""
@@ -61,34 +66,26 @@ class Race:
     def _untried(self, sizes: list[Size]) -> list[Size]:
         return [size for size in dict.fromkeys(sizes) if size not in self.photos and size not in self.broken]
 
-    def _enter(self, sizes: list[Size]) -> None:
-        sizes = self._untried(sizes)
-        self._scout.make([(size, PLAIN) for size in sizes])
-        for size in sizes:
-            self._score(size, self._stages[0])
-
-    def _score(self, size: Size, photos: int) -> None:
-        name = f"{self._scout.spec}: {size_label(size)} px"
-        if (score := self._scout.score(size, photos)) is None:
-            self.broken.add(size)
-            self.photos.pop(size, None)
-            say(f"{name} does not run.")
-        elif score.ap is None and photos == self._stages[-1]:
-            raise InputError("@auto goes by AP, and these photos have no boxes.")
-        else:
-            self.photos[size] = photos
-            say(f"{name} scores {score.ap or 0:.1f} AP on {counted(photos, 'photo')}.")
+    def _score(self, sizes: list[Size], photos: int) -> None:
+        for size, score in zip(sizes, self._scorer(sizes, photos), strict=True):
+            name = f"{self._name}: {size_label(size)} px"
+            if score is None:
+                self.broken.add(size)
+                self.photos.pop(size, None)
+                say(f"{name} does not run.")
+            elif score.ap is None and photos == self._stages[-1]:
+                raise InputError("@auto goes by AP, and these photos have no boxes.")
+            else:
+                self.photos[size], self._scores[size, photos] = photos, score
+                say(f"{name} scores {score.ap or 0:.1f} AP on {counted(photos, 'photo')}.")
 
     def _resamples(self, size: Size, photos: int | None = None) -> Resamples:
-        score = self._scout.score(size, photos or self.photos[size])
-        assert score is not None
-        return score
+        return self._scores[size, photos or self.photos[size]]
 
     def _ranked(self, sizes: list[Size]) -> list[Size]:
         alive = sizes
         for photos in self._stages:
-            for size in (size for size in alive if self.photos[size] < photos):
-                self._score(size, photos)
+            self._score([size for size in alive if self.photos[size] < photos], photos)
             if alive := [size for size in alive if size in self.photos]:
                 best = max(alive, key=lambda size: self.ap(size, photos))
                 alive = [size for size in alive if not self._clearly_worse(size, best, photos)]

@@ -1,0 +1,96 @@
+"""`time`: rows with their timings, taken in turns, or with the reason why there is none.
+
+Timings are cached in the results folder, so that the same command resumes and a new folder times anew.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pydantic import RootModel
+
+from workbench.datasets.dataset import Dataset, open_dataset
+from workbench.device.schema.artifact import locate
+from workbench.device.schema.latency import Timing
+from workbench.device.schema.row import Row
+from workbench.device.system.errors import InputError
+from workbench.device.system.host import describe_host
+from workbench.device.system.progress import progress
+from workbench.device.system.storage import key_of, read_checked, source_key, write_text
+from workbench.device.timing.machines import STAGE_SECONDS, Machines, ThisMachine, profile_alone
+from workbench.device.timing.side_by_side import METHOD, Timer, Until
+from workbench.processing.photos import PhotoFile
+
+_Timings = RootModel[dict[str, Timing]]  # by the row's slot
+
+
+def time(rows: Sequence[Row], machine: Timer, photo: PhotoFile, until: Until, folder: Path | None) -> list[Row]:
+    """The rows of each host take turns there, and the hosts work at once. Processing is timed on `photo`."""
+    by_host: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.ok:
+            by_host.setdefault(row.host.name, []).append(row)
+
+    threads = ThreadPoolExecutor(len(by_host) or 1)
+    try:  # one host stays on this thread, which is the one that Ctrl-C reaches
+        each = threads.map if len(by_host) > 1 else map
+        groups = each(lambda own: _on_one_host(own, machine, photo, until, folder), by_host.values())
+        timed = {row.id: row for group in groups for row in group}
+    finally:
+        threads.shutdown(wait=False)  # after Ctrl-C, closing the cluster is what ends them
+    return [timed.get(row.id, row) for row in rows]
+
+
+def _on_one_host(rows: list[Row], machine: Timer, photo: PhotoFile, until: Until, folder: Path | None) -> list[Row]:
+    # Rows are compared only with those that took turns with them, so a change to any one times them all again.
+    programs = sorted((row.slot, row.artifact.key) for row in rows if row.artifact)
+    code = source_key("device/timing/*", "processing/*", "runtimes/*")
+    key = key_of(METHOD, code, rows[0].host.model_dump(), programs, photo.sha256, photo.exif, until.seconds)
+    path = folder and folder / "timings" / f"{key}.json"
+    known = stored.root if path and (stored := read_checked(_Timings, path)) else {}
+    done = [row.having(timing=known[row.slot]) for row in rows if row.slot in known]
+    if not (untimed := [row for row in rows if row.slot not in known]):
+        return done
+
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    with progress(None, f"Timing {len(untimed)} row(s)", 1, bar_format=layout) as bar:
+
+        def show(share: float, note: str) -> None:
+            bar.n = share
+            bar.set_postfix_str(note)
+
+        done += [_keyed(row, key) for row in machine.take_turns(untimed, photo, until, show)]
+        bar.n = bar.total  # timing may end within its budget, and a notebook paints an unfinished bar red
+    if path:
+        write_text(path, _Timings({row.slot: row.timing for row in done if row.ok and row.timing}).model_dump_json())
+    return done
+
+
+def _keyed(row: Row, key: str) -> Row:
+    return row.having(timing=row.timing.model_copy(update={"key": key}) if row.ok and row.timing else None)
+
+
+def typical_photo(dataset: Dataset) -> PhotoFile:
+    """The first of the median size."""
+    areas = [photo.width * photo.height for photo in dataset.photos]
+    photo = dataset.photos[areas.index(sorted(areas)[len(areas) // 2])]
+    return PhotoFile(photo.path, photo.sha256, dataset.exif)
+
+
+def profile(row: Row, machines: Machines, photo: PhotoFile, time_limit: float) -> Row:
+    """With the time of each operator, from a run of its own."""
+    assert row.file is not None
+    arguments = ([row.file], row.runtime, row.threads, photo, time_limit)
+    return row.having(profile=machines.call(row.host, profile_alone, *arguments))
+
+
+def profiled(row: Row) -> Row:
+    """A stored row with its profile, which is taken now if its sweep took none."""
+    if row.profile is not None or row.artifact is None:
+        return row
+    if describe_host() != row.host:
+        raise InputError("This row was not profiled, and was timed on another host or with other versions.")
+    with contextlib.closing(ThisMachine()) as machine:
+        photo = typical_photo(open_dataset("sample", 1))
+        return profile(row.having(file=locate(row.artifact)), machine, photo, STAGE_SECONDS)

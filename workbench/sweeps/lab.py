@@ -1,0 +1,205 @@
+"""`make`, `score` and `time` under one sweep's settings: on its machines, with its photos, into its folder."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.datasets.classes import has_class
+from workbench.datasets.dataset import Dataset, open_dataset, open_photos, spread
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.precision import FULL
+from workbench.device.schema.row import Row
+from workbench.device.system.errors import InputError, UnavailableError, unknown
+from workbench.device.system.hardware import usable_cores
+from workbench.device.system.host import Host, this_cpu
+from workbench.device.system.progress import progress, say
+from workbench.device.system.storage import cache_in_use, key_of, source_key
+from workbench.device.system.worker import StandingWorker
+from workbench.device.timing.machines import STAGE_SECONDS, Machines, ThisMachine
+from workbench.device.timing.side_by_side import Timer, Until
+from workbench.export.make import Workshop, make, with_notices
+from workbench.export.order import Order, not_installed
+from workbench.lowering.convolution_forms import AUTO, rule_for
+from workbench.measure.score import score
+from workbench.measure.setup_trials import check_setup
+from workbench.measure.time import time, typical_photo
+from workbench.models.source import Source
+from workbench.processing.photos import PhotoFile
+from workbench.runtimes import RUNTIMES
+from workbench.sweeps.calibration import calibration_for
+from workbench.sweeps.settings import NAMED_DATASETS, Settings
+from workbench.system.cache import checked_once
+
+SECONDS_PER_IMAGE = 10  # that scoring may take, beyond the limit of any stage
+CHECKED_PHOTOS = 3  # on which an export is set against its source
+
+
+@contextlib.contextmanager
+def connected(settings: Settings) -> Iterator[tuple[Machines, StandingWorker]]:
+    """The machines that measure, and a process for small jobs here."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(cache_in_use())
+        machines = stack.enter_context(contextlib.closing(_machines(settings)))
+        yield machines, stack.enter_context(contextlib.closing(StandingWorker()))
+
+
+def _machines(settings: Settings) -> Machines:
+    if not settings.cluster:
+        return ThisMachine()
+    try:
+        from workbench.measure.cluster import Cluster
+    except ModuleNotFoundError:
+        raise InputError("`cluster` needs Dask: `pip install distributed`, or install the `cluster` extra.") from None
+    return Cluster(settings.cluster)
+
+
+def open_data(settings: Settings) -> Dataset:
+    return open_dataset(
+        settings.data, settings.images, seed=settings.seed, exif=settings.exif, max_detections=settings.max_detections
+    )
+
+
+def tuning(settings: Settings, target: Host) -> tuple[str, int | None]:
+    """How a .pte's layers get their forms for that host, and on how many threads if that is by timing them here."""
+    if settings.convolution != AUTO:
+        return settings.convolution, None
+    if settings.device and target.cpu != this_cpu():
+        return rule_for(target.cpu.features), None
+    return AUTO, min(max(settings.threads or [target.cores]), usable_cores())
+
+
+class Lab:
+    def __init__(
+        self,
+        settings: Settings,
+        machines: Machines,
+        helper: StandingWorker,
+        orders: Sequence[Order],
+        dataset: Dataset | None = None,
+        *,
+        folder: Path | None = None,
+        device: Host | None = None,
+        download: bool = True,
+    ) -> None:
+        """Raises if the `orders` that are to come do not go with the data. Without a `folder`, no timing is kept."""
+        self.settings, self.machines, self.helper = settings, machines, helper
+        self.dataset, self.folder = dataset, folder
+        self._said = set[str]()
+        self.time_limit = settings.time_limit or STAGE_SECONDS
+        photos = dataset or self._unscored_photos(orders)
+        self.timed_photo = typical_photo(photos)
+        installed = {library for host in machines.hosts for library in host.versions}
+        possible = [order for order in orders if not order.obstacle(installed)]
+        self.workshop = Workshop(
+            installed,
+            [PhotoFile(photo.path, photo.sha256, photos.exif) for photo in spread(photos.photos, CHECKED_PHOTOS)],
+            calibration_for(possible, settings, dataset),
+            settings.max_ap_loss,
+            settings.class_map,
+            *tuning(settings, device or machines.hosts[0]),
+            self.time_limit,
+            helper,
+            download,
+        )
+        if dataset:
+            self._check_classes(possible, dataset)
+
+    def make(self, orders: Sequence[Order], *, check_setups: bool = True, drafts: bool = False) -> list[Row]:
+        """A row for each order, host and thread count. Drafts are quantised in haste, and are only to be timed."""
+        findings: dict[str, list[Notice]] = {}
+        by_trust = sorted(orders, key=lambda order: (order.precision != FULL, order.runtime.name != "onnxruntime"))
+        doubted = by_trust if check_setups else []
+        for order in doubted:  # before the long work, so that the user can stop it
+            if isinstance(order.source, ArtifactFile) and order.model not in findings:
+                runtime = "onnxruntime" if order.changes_format else order.runtime.name
+                findings[order.model] = self._check_setup(order.model, order.source, runtime)
+        rows = make(orders, replace(self.workshop, max_ap_loss=None) if drafts else self.workshop)
+        for order in doubted:
+            is_users_module = isinstance(order.source, Source) and order.source.loader == "module"
+            if is_users_module and order.model not in findings and (file := rows[orders.index(order)].file):
+                findings[order.model] = self._check_setup(order.model, file, order.runtime.name)
+        rows = [with_notices(row, findings.get(row.model, [])) for row in rows]
+        placed = [each for row in rows for host in self.machines.hosts for each in self.on(host, row)]
+        return self._telling_failures(placed)
+
+    def on(self, host: Host, row: Row) -> list[Row]:
+        """The row on that host, at each thread count."""
+        settings, library = self.settings, RUNTIMES[row.runtime].library
+        row = row.having(host=host, command=settings.command(), max_ap_loss=settings.max_ap_loss, exif=settings.exif)
+        if library not in host.versions and row.ok:
+            row = row.having(file=None, artifact=None).failing("load", not_installed(library))
+        notices = []
+        was_tuned_here = row.model_key and RUNTIMES[row.runtime].recipe == "tuned" and self.workshop.tuning_threads
+        if was_tuned_here and host.cpu != this_cpu():
+            text = "The form of convolution was chosen on another kind of CPU. Try each `convolution`."
+            notices.append(Notice(Kind.SLOW, text))
+        placed = []
+        for threads in settings.threads or [host.cores]:
+            crowded = [Notice(Kind.SLOW, f"{threads} threads share {host.cores} usable cores.")]
+            placed.append(row.having(threads=threads, notices=notices + (crowded if threads > host.cores else [])))
+        return placed
+
+    def score(self, rows: Sequence[Row], part: Dataset | None = None) -> list[Row]:
+        """On the sweep's data or, quietly and leaving nothing in its folder, on a `part` of it."""
+        if not (photos := part or self.dataset):
+            return list(rows)
+        limit = self.settings.time_limit or STAGE_SECONDS + SECONDS_PER_IMAGE * len(photos.photos)
+        steps = rows if part else progress(rows, f"Scoring on {photos.description}", unit="row")
+        folder = None if part else self.folder
+        return self._telling_failures(
+            [score(row, photos, self.machines, self.settings.class_map, limit, folder) for row in steps]
+        )
+
+    def time(self, rows: Sequence[Row], *, briefly: bool = False, machine: Timer | None = None) -> list[Row]:
+        until = Until(0 if briefly else self.settings.time_budget, self.time_limit)
+        return self._telling_failures(time(rows, machine or self.machines, self.timed_photo, until, self.folder))
+
+    def _unscored_photos(self, orders: Sequence[Order]) -> Dataset:
+        """Where nothing is scored, any photos of the user's still serve to check and to time on."""
+        if self.settings.data not in NAMED_DATASETS:
+            return open_photos(self.settings.data, CHECKED_PHOTOS, exif=self.settings.exif)
+        if self.settings.data != "sample" and not any(order.gets_ap for order in orders):
+            say(f"Nothing is scored, so {self.settings.data} is not needed. A bundled photo serves for timing.")
+        return open_dataset("sample", 1)
+
+    def _check_classes(self, orders: Sequence[Order], dataset: Dataset) -> None:
+        known = {order.model: names for order in orders if order.gets_ap and (names := self.workshop.classes(order))}
+        for name in self.settings.class_map:
+            if known and not any(has_class(names, name) for names in known.values()):
+                raise unknown("model class", name, {each for names in known.values() for each in names.values()})
+        for model, names in known.items():
+            try:
+                dataset.for_model(names, self.settings.class_map)
+            except InputError as error:
+                raise InputError(f"{model}: {error} (See `class_map` and `data`.)") from None
+
+    def _check_setup(self, model: str, file: ArtifactFile, runtime: str) -> list[Notice]:
+        """For a model whose manifest the user answers for: what is wrong with that."""
+        if not (self.dataset and file.manifest.trained):
+            return []
+        dataset, class_map = self.dataset, self.settings.class_map
+        code = source_key("measure/setup_trials", "models/families", "processing/*", "scoring/*")
+        key = key_of(file.key, file.manifest.classes, file.manifest.named_size, dataset.key, class_map, code)
+        job = (check_setup, file, runtime, usable_cores(), dataset, class_map)
+        answer = None
+        with contextlib.suppress(UnavailableError):  # as its rows will say
+            answer = checked_once(tuple[list[Notice], list[Notice]], key, self.helper, self.time_limit, *job)
+        of_manifest, of_names = answer or ([], [])
+        for notice in of_manifest + of_names:
+            self._say(f"{model}: {notice.text}")
+        return of_manifest  # Scoring judges the names again, on all photos.
+
+    def _telling_failures(self, rows: list[Row]) -> list[Row]:
+        for row in rows:
+            if not row.ok:
+                kept = row.status == "unavailable" and row.model_key and row.artifact
+                place = " The exported file is kept in the cache: see the row's `file`." if kept else ""
+                self._say(f"{row.model} on {row.runtime}, {row.precision}: {row.status}. {row.cause}{place}")
+        return rows
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
