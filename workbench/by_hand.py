@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
+from workbench.analysis.breakdown import CURVE, class_lines, curve_lines
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import frame_of
 from workbench.analysis.standing import with_standing
 from workbench.device.detector import Detector, named
 from workbench.device.schema.artifact import ArtifactFile
-from workbench.device.schema.results_folder import ResultsFolder
 from workbench.device.schema.row import VARIANT, Row
 from workbench.device.system.errors import InputError, SweepError, stoppable
 from workbench.device.system.host import using_host
@@ -145,10 +144,13 @@ def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
     settings = validated(Settings, {"time_budget": time_budget})
     # Two runners of one file must still be two rows.
     rows = [runner._row.having(model=f"{runner.model} #{place}") for place, runner in enumerate(runners, 1)]
-    with connected(settings) as (machine, helper), tempfile.TemporaryDirectory() as scratch:
-        rows = _saved(Lab(settings, machine, helper, []).time(rows), scratch)
-        runs = frame_of(rows)
-        ratios = pd.DataFrame([contrast(row, rows[0]) for row in rows]).iloc[1:, :4]
+    with connected(settings) as (machine, helper):
+        rows = Lab(settings, machine, helper, []).time(rows)
+    for runner, row in zip(runners, rows, strict=True):
+        if not row.ok:
+            raise SweepError(f"{runner.model} on {row.runtime}: {row.cause}")
+    runs = frame_of(with_standing(rows))
+    ratios = pd.DataFrame([contrast(row, rows[0]) for row in rows]).iloc[1:, :4]
     names = [*VARIANT, "threads", "latency_ms", "latency_low", "latency_high", "p90_ms"]
     return runs[names].assign(model=[runner.model for runner in runners]).join(ratios).join(runs.warnings)
 
@@ -190,13 +192,13 @@ def evaluate(
     runner._file.verify()
     with tempfile.TemporaryDirectory() as scratch:
         accuracy = job.score(found, Path(scratch))
-        runs = frame_of(_saved([runner._row.having(accuracy=accuracy)], scratch))
-        return Evaluation(
-            runs.loc[0, ["ap", "ap_low", "ap_high", *METRICS[1:], *CURVE]].astype(float),
-            class_ap(runs)[["category", "ap", "objects"]],
-            threshold_curve(runs)[CURVE],
-            [f"On {accuracy.data}.", *accuracy.notes, *accuracy.warnings],
-        )
+    rows = with_standing([runner._row.having(accuracy=accuracy)])
+    return Evaluation(
+        frame_of(rows).loc[0, ["ap", "ap_low", "ap_high", *METRICS[1:], *CURVE]].astype(float),
+        class_lines(rows)[["category", "ap", "objects"]],
+        curve_lines(rows)[CURVE],
+        [f"On {accuracy.data}.", *accuracy.notes, *(notice.text for notice in accuracy.notices)],
+    )
 
 
 def _session(artifact: ArtifactFile, runtime: str, threads: int) -> Session:
@@ -221,11 +223,3 @@ def _made(
     if not (row.ok and row.file):
         raise row.error
     return row, row.file, settings
-
-
-def _saved(rows: Sequence[Row], scratch: str) -> list[Row]:
-    """As the rows of a sweep whose folder is thrown away."""
-    for row in rows:
-        if not row.ok:
-            raise SweepError(f"{row.model} on {row.runtime}: {row.cause}")
-    return with_standing(list(map(ResultsFolder(Path(scratch)).save, rows)))
