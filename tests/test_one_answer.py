@@ -56,7 +56,8 @@ def test_the_folders_limits_hold_until_an_argument_replaces_or_lifts_them(tmp_pa
     runs = wb.load(swept(tmp_path / "out", record("quick", 10, 30), record("slow", 33, 40), max_latency_ms=6))
     assert wb.recommend(runs).best is None
     assert wb.recommend(runs, max_latency_ms=20).best.model == "quick"
-    assert (best := wb.recommend(runs, max_latency_ms=None).best).model == "slow"
+    best = wb.recommend(runs, max_latency_ms=None).best
+    assert best.model == "slow"
     for row in (best, wb.recommend(runs).nearest):
         with pytest.raises(wb.InputError, match=r"does not fit.*at most 6 ms.*anyway"):
             wb.ship(row, "deploy")
@@ -113,7 +114,8 @@ def test_the_limits_of_a_report_of_format_3_still_hold(tmp_path):
 
 
 def test_an_earlier_runs_timing_is_dated(tmp_path):
-    assert "earlier run" not in str(wb.recommend(wb.load(swept(tmp_path, row := record("a", 10, 30)))))
+    row = record("a", 10, 30)
+    assert "earlier run" not in str(wb.recommend(wb.load(swept(tmp_path, row))))
     saved(tmp_path, row.having(timing=row.timing.model_copy(update={"taken_at": "2020-03-04T05:06:07+00:00"})))
     for limit in (5, 50):
         assert "earlier run, taken on 2020-03-04 at 05:06" in str(wb.recommend(wb.load(tmp_path), max_latency_ms=limit))
@@ -241,3 +243,8 @@ def test_nothing_private_is_passed_on_and_the_pages_commands_run_in_its_folder(t
     shared = [*page.parent.glob("[!.]*.*"), *project.glob("results/a/records/*"), project / "results/a/results.csv"]
     for path in [*shared, page.parent / "deploy/shipment.json", page.parent / "deploy/README.md"]:
         assert not re.search(f"secret|{tmp_path.parent.name}", path.read_text(errors="ignore")), path.name
+
+
+def test_compare_cannot_tell_without_an_earlier_figure(tmp_path):
+    before, after = saved(tmp_path / "a", record("m", 1, status="failed")), saved(tmp_path / "b", record("m", 9, 40))
+    assert invoke("compare", before, after, "--fail-on-regression").exit_code == 3

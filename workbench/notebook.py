@@ -1,6 +1,5 @@
 """Between a notebook's parameters and the package."""
 
-import copy
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -59,9 +58,9 @@ class Parameters:
         for name in self._given.keys() - self._known:
             raise unknown("parameter", name, self._known)  # Papermill only warns
         fields = Settings.model_fields
-        chosen = {
-            name: value for name, value in self._given.items() if name in fields and value != fields[name].default
-        }
+        chosen = {name: value for name, value in self._given.items() if name in fields}
+        # By their text, because an array has no one answer to `!=`.
+        chosen = {name: value for name, value in chosen.items() if repr(value) != repr(fields[name].default)}
         self.results = [home_expanded(str(folder)) for folder in as_list(self["results"] or [])]
         self._rendered: Report | None = self._variables.get(REPORT)
         if not self._rendered:  # which hands over every limit, whatever the notebook uses
@@ -75,12 +74,8 @@ class Parameters:
 
     def _take(self) -> dict[str, Any]:
         new = [name for name in self._variables if name not in self._earlier and not name.startswith("_")]
-        values = {name: self._variables[name] for name in new}
-        given = {
-            name: copy.copy(value) if isinstance(value, list | dict) else value
-            for name, value in values.items()
-            if value is not self
-        }
+        given = {name: self._variables[name] for name in new if self._variables[name] is not self}
+        given |= {name: value.copy() for name, value in given.items() if isinstance(value, list | dict)}
         for name in given.keys() - self._known:
             del self._variables[name]  # or the next run of the cell would take it for an earlier variable
         self._variables.update({name: value for name, value in self._aside.items() if name not in given})

@@ -20,6 +20,7 @@ from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.precision import PRECISIONS
 from workbench.device.schema.row import UNKNOWN, NewerFormatError, Row, read_record
 from workbench.device.system.errors import InputError
+from workbench.device.system.progress import say
 from workbench.device.system.sharing import without_login
 from workbench.device.system.storage import home_expanded, stamp_of
 from workbench.device.system.validation import validated
@@ -185,13 +186,19 @@ def _row(line: Any) -> Row:
 def limits_for(given: Any, overrides: dict[str, Any]) -> ReportOptions:
     """For a DataFrame or a line: the limits of the folder that it was loaded from, under a caller's own."""
     own = validated(Limits, overrides)
-    folder = folder_behind(given)
-    return options_of(folder, **overrides) if folder else validated(ReportOptions, own.limits)
+    if not (folders := folders_behind(given)):
+        return validated(ReportOptions, own.limits)
+    first, *others = (options_of(folder, **overrides) for folder in folders)
+    if any(other.limits != first.limits for other in others):
+        say(f"The folders of these rows have different limits. Those of {folders[0].name} hold.")
+    return first
 
 
-def folder_behind(given: Any) -> Path | None:
-    folder, runs = getattr(given, "attrs", {}).get("folder"), as_frame(given)
-    return None if runs.empty else Path(folder or Path(runs.record.iloc[0]).parents[1])
+def folders_behind(given: Any) -> list[Path]:
+    """The one that `load` was given first or, in a table that was put together since, each row's."""
+    if folder := getattr(given, "attrs", {}).get("folder"):
+        return [Path(folder)]
+    return list(dict.fromkeys(Path(record).parents[1] for record in as_frame(given).record))
 
 
 def csv_of(rows: Sequence[Row]) -> str:

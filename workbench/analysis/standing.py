@@ -114,13 +114,14 @@ def rows_by_remark(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def _machine_moved(rows: Sequence[Row]) -> str:
-    """Empty unless every row's latency moved, and their ratios did not."""
+    """Empty unless the rows took turns, and the latency of every one moved."""
     timings = [row.timing for row in rows if row.ok and row.timing]
     if len(timings) < 2 or not all(latency.took_turns(timing, timings[0]) for timing in timings):
         return ""
     by_process = [np.median(latency.samples(timing.processes), axis=(1, 2)) for timing in timings]
     moved = min(medians.max() / medians.min() - 1 for medians in by_process)
-    ratios_hold = all(latency.paired_ratio(timing, timings[0]).relative_error <= latency.WIDE for timing in timings)
-    if moved > latency.DRIFT and ratios_hold:
-        return f"This machine's speed moved by {moved:.0%} during the run. The ratios hold."
-    return ""
+    if moved <= latency.DRIFT:
+        return ""
+    hold = all(latency.paired_ratio(timing, timings[0]).relative_error <= latency.WIDE for timing in timings)
+    ratios = "The ratios hold" if hold else "The ratios, taken round by round, are surer than the latencies"
+    return f"This machine's speed moved by {moved:.0%} during the run. {ratios}."

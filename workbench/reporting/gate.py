@@ -47,6 +47,8 @@ class Gate(NamedTuple):
             return 1, f"Error: Nothing new was measured for {listing(reused)}: both sides hold the same record."
         if regressed := [row_label(row, rows) for row, _, against in lines if self.regressed(against)]:
             return 1, f"Error: Regression in {listing(regressed)}."
+        if all(against.latency_verdict == "new" for _, _, against in lines):
+            return 3, "We cannot tell: no row was measured on both sides. Mend the earlier side's failed rows."
         undecided = [
             f"We cannot tell whether {row_label(row, rows)} has regressed. {' '.join(doubts)}"
             for row, _, against in lines

@@ -87,14 +87,14 @@ def worst_first(views: Sequence[View], kind: str | None = None, category: str | 
 def photo_figure(views: Sequence[View], position: int, width: float = WIDTH) -> Figure:
     pixels = read_photo(views[0].gallery.photos[position].path, views[0].gallery.exif)
     down, across = (len(views), 1) if width < WIDTH else (1, len(views))
-    height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.3
+    height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.45
     figure = Figure((width, height * down + 0.35), layout="constrained")
     outline = [withStroke(linewidth=3.4, foreground="black", alpha=0.55)]
     keys = [Patch(label=name, fill=False, path_effects=outline, **look) for name, look in LOOKS.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
     panes = list(zip(figure.subplots(down, across, squeeze=False).flat, views, marks_at(views, position), strict=True))
     for ax, view, marks in panes:
-        show_photo(ax, pixels, f"{view.name}, from {span(view.thresholds, '.3g')}")
+        show_photo(ax, pixels, view.name, f"threshold {span(view.thresholds, '.3g')}")
         for mark in marks:
             x, y, *size = mark.bbox
             ax.add_patch(Rectangle((x, y), *size, fill=False, path_effects=outline, **LOOKS[look_of(mark)]))

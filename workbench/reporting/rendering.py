@@ -94,7 +94,7 @@ def _read(path: Path) -> Any:
 
 def _edited_options(path: Path, given: dict[str, Any]) -> dict[str, Any]:
     """Those that are not `given`, and that the cell with the tag `parameters` sets to other than their default."""
-    fields, values = ReportOptions.model_fields, {}
+    fields, values = ReportOptions.model_fields, dict[str, Any]()
     source = "\n".join(cell.source for cell in _read(path).cells if "parameters" in cell.metadata.tags)
     try:
         for node in ast.parse(TransformerManager().transform_cell(source)).body:

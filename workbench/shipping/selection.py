@@ -58,10 +58,10 @@ def rows_to_ship(
     return [verdict.subject, *rest], options
 
 
-def _reports_row(folder: Path | None) -> tuple[RowId, str] | None:
+def _reports_row(folder: Path) -> tuple[RowId, str] | None:
     """Its name and its file's hash, if the folder's report has one winner and the limits are still the report's."""
-    stored = read_checked(StoredVerdict, folder / VERDICT) if folder else None
-    if not (folder and stored and len(stored.verdicts) == 1 and (best := stored.verdicts[0].best)):
+    stored = read_checked(StoredVerdict, folder / VERDICT)
+    if not (stored and len(stored.verdicts) == 1 and (best := stored.verdicts[0].best)):
         return None
     if ReportOptions.model_validate(stored.limits).limits != options_of(folder).limits:
         return None
@@ -84,7 +84,7 @@ def _check_the_reports_row(folder: Path, rows: Sequence[Row]) -> None:
         raise InputError(f"{name}, and that model has been replaced since. This decides again:\n  {again}")
 
 
-def say_if_not_the_reports(row: Row, folder: Path | None) -> None:
+def say_if_not_the_reports(row: Row, folder: Path) -> None:
     if (reported := _reports_row(folder)) and reported[0] != row.id:
         own, theirs = (row_label(each, [row.id, reported[0]]) for each in (row.id, reported[0]))
         say(f"This is another row than the report's: {own}, where it names {theirs}.")

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.class_thresholds import Target
-from workbench.analysis.frame import folder_behind, limits_for, rows_of
+from workbench.analysis.frame import folders_behind, limits_for, rows_of
 from workbench.analysis.options import Limits, limits_of
 from workbench.analysis.rule import fits
 from workbench.analysis.verdict_text import shortfalls
@@ -36,7 +36,7 @@ def ship(rows: pd.Series | pd.DataFrame, out: str | Path, *, anyway: bool = Fals
     if rows is None or not (chosen := rows_of(rows)):
         raise InputError("There is no row to ship. If nothing fits, `recommend(runs).nearest` misses by least.")
     written = ship_rows(chosen, home_expanded(out), limits_for(rows, limits), anyway)
-    say_if_not_the_reports(chosen[0], folder_behind(rows))
+    say_if_not_the_reports(chosen[0], folders_behind(rows)[0])
     return written
 
 

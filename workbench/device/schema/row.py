@@ -36,7 +36,7 @@ class RowId(NamedTuple):
 
     @classmethod
     def of(cls, row: Any) -> "RowId":
-        """Of a line of a DataFrame."""
+        """Of a line of a DataFrame, or anything else with these attributes."""
         return cls(*(getattr(row, name) for name in cls._fields))
 
 
@@ -149,7 +149,7 @@ class Row(Noticed):
 
     @property
     def id(self) -> RowId:
-        return RowId(*(self.host.name if name == "host" else getattr(self, name) for name in IDENTITY))
+        return RowId.of(self)._replace(host=self.host.name)
 
     @property
     def variant(self) -> tuple[str, ...]:

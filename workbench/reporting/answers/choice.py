@@ -43,7 +43,7 @@ def what_to_ship(verdict: Verdict) -> Parts:
     # It names the row and the limits, so that no later sweep can lead it to another.
     flags = flags_of(best.id._asdict() | verdict.options.limits)
     yield tag("pre", shlex.join(["workbench", "ship", ".", *flags, "--out", "deploy"]), "command")
-    yield tag("p", "Run this page's commands in the folder that holds it.", "note")
+    yield tag("p", "Run the commands in the folder that holds this page.", "note")
 
 
 def preparation(manifest: Manifest) -> str:
