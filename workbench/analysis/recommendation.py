@@ -24,6 +24,10 @@ class Recommendation:
     says_ship: bool
     _verdict: Verdict
 
+    @property
+    def sentences(self) -> list[str]:
+        return self._verdict.sentences
+
     def __repr__(self) -> str:
         return str(self._verdict)
 

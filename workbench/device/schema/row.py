@@ -133,7 +133,8 @@ class Row(Noticed):
             name: part.model_copy(update={"notices": cleaned(part.notices)}) for name, part in parts.items() if part
         }
         if self.accuracy:
-            parts["accuracy"].notes = list(map(without_folders, self.accuracy.notes))
+            notes = list(map(without_folders, self.accuracy.notes))
+            parts["accuracy"] = parts["accuracy"].model_copy(update={"notes": notes})
         return self.having(
             **parts,
             command=without_folders(command),
