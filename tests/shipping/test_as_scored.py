@@ -68,10 +68,12 @@ def test_the_folder_gives_the_detections_behind_the_quoted_precision_and_recall(
     aim = [{}, {"min_precision": 0.8}, {}, {"min_recall": 0.5}][random.integers(4)]
     if seed % 3:
         flags = [word for name, value in aim.items() for word in (f"--{name.replace('_', '-')}", value)]
-        result = invoke("ship", out, "--out", deploy, *flags, *["--runtime", "onnxruntime"] * (seed % 3 - 1), *ANYWAY)
+        result = invoke(
+            "ship", out, "--out", deploy, *flags, *["--runtime", "onnxruntime"] * (seed % 3 - 1), "--anyway"
+        )
         assert result.exit_code == 0, result.stderr
     else:
-        wb.ship(runs, deploy, **aim, **ANYWAY_KW)
+        wb.ship(runs, deploy, **aim, anyway=True)
 
     detector, accuracy = ShippedDetector(deploy), only_record(out).accuracy
     gallery, kept, hits = read_gallery(out, accuracy.key), dict.fromkeys(CLASSES, 0), dict.fromkeys(CLASSES, 0)
@@ -133,7 +135,7 @@ def test_a_changed_manifest_outdates_the_file_and_what_was_made_from_it(tmp_path
         assert wb.load(out).stale.tolist() == [True, True]
         for _, row in wb.load(out).iterrows():
             with pytest.raises(wb.InputError, match=r"a\.onnx\.yaml has changed.*\n +workbench run --models"):
-                wb.ship(row, tmp_path / "deploy", **ANYWAY_KW)
+                wb.ship(row, tmp_path / "deploy", anyway=True)
     manifest.write_text(first)
     assert not wb.load(out).stale.any()
 
@@ -158,7 +160,7 @@ def test_an_older_record_is_outdated_by_a_manifest_that_contradicts_it(tmp_path)
 def test_a_shipment_names_no_folder_and_no_login(tmp_path, older):
     home, out = tmp_path / "secret project", tmp_path / "out"
     model, data = blobs_file(home / "model.onnx"), write_dataset(home / "data", 3)
-    wb.sweep(f"mine={model}" if not older else model, data=data, out=out, **ON_ONNX_RUNTIME)
+    wb.sweep(model if older else f"mine={model}", data=data, out=out, **ON_ONNX_RUNTIME)
     if older:
         record = only_record(out)
         record.accuracy.notes.append(f"The path {home / 'data'} is not here.")
@@ -178,7 +180,7 @@ def test_a_shipment_names_no_folder_and_no_login(tmp_path, older):
         assert not re.search(
             rb"secret.project|alice@rig|" + bytes(tmp_path), bytes(file.relative_to(deploy)) + file.read_bytes()
         ), file
-    assert not older or "such as 1.png" in (deploy / "README.md").read_text().replace("\\", "")
+    assert not older or "such as .../1.png" in (deploy / "README.md").read_text().replace("\\", "")
 
 
 @pytest.fixture(scope="module")
@@ -217,6 +219,3 @@ def test_a_file_without_a_decoder_ships_for_timing_only(blobs_data, tmp_path):
     assert (json.loads(result.stdout), "for timing only: no decoder" in result.stderr) == ([], True)
     assert "For timing only" in (deploy / "README.md").read_text()
     assert Shipment.of(deploy).rows[0].record.accuracy is None
-
-
-ANYWAY, ANYWAY_KW = [], {}

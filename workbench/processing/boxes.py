@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from workbench.device.schema.manifest import Processing
-from workbench.processing.geometry import place
+from workbench.processing.inputs import place
 
 BOX = ["x", "y", "width", "height"]
 

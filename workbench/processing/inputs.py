@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from workbench.device.schema.manifest import Processing
 from workbench.device.system.hardware import usable_cores
-from workbench.processing.geometry import Placement, place
 from workbench.processing.shrinking import BLOCK, shrunk_rows
 
 LETTERBOX_GREY = 114
@@ -20,6 +20,25 @@ LARGE_PHOTO = 900_000  # pixels: 720p and up
 MAX_THREADS = 4
 
 Resized = Callable[[slice], np.ndarray]  # gives those rows of a resized photo, as (3, rows, width)
+
+
+class Placement(NamedTuple):
+    """Where a photo lies inside the model's input."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+def place(photo_size: tuple[int, int], processing: Processing) -> Placement:
+    """Sizes are (height, width). A letterbox is centred, with any odd pixel of padding below and to the right."""
+    height, width = processing.size
+    if processing.resize == "stretch":
+        return Placement(0, 0, height, width)
+    gain = min(height / photo_size[0], width / photo_size[1])
+    inner_height, inner_width = (max(1, round(side * gain)) for side in photo_size)
+    return Placement((height - inner_height) // 2, (width - inner_width) // 2, inner_height, inner_width)
 
 
 def preprocess(photo: np.ndarray, processing: Processing, threads: int | None = None) -> list[np.ndarray]:

@@ -1,11 +1,12 @@
 """From measured rows to one folder that runs them on a device."""
 
 import contextlib
-import shlex
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.analysis.class_thresholds import Target, class_thresholds, doubts, pooled_threshold
+from workbench.analysis.folder import command_to_repeat
 from workbench.analysis.wording import listing
 from workbench.datasets.classes import has_class
 from workbench.device.schema.artifact import ArtifactFile, TensorSpec, last_seen
@@ -18,11 +19,10 @@ from workbench.device.system.host import using_host
 from workbench.device.system.progress import say
 from workbench.device.system.storage import file_stem, write_text
 from workbench.device.system.worker import StandingWorker, WorkerError
-from workbench.models.origin import changed_file
+from workbench.models.origin import changed_file, given_files
 from workbench.runtimes import RUNTIMES
 from workbench.shipping.copies import NO_FILE, Copies
 from workbench.shipping.device_files import hashes_in, write_device_files
-from workbench.shipping.privacy import for_strangers
 from workbench.shipping.replacement import replacing_shipment
 
 
@@ -31,7 +31,7 @@ def write_shipment(rows: Sequence[Row], target: Path, aim: Target | None = None)
     distinct: dict[object, tuple[Row, ArtifactFile]] = {}
     for row in rows:  # The same file at another thread count, or on another host, is nothing more to ship.
         file = _named_as_scored(measured_file(row), row)
-        distinct.setdefault((row.model, row.runtime, file.key), (for_strangers(row), file))
+        distinct.setdefault((row.model, row.runtime, file.key), (_for_strangers(row), file))
     with replacing_shipment(target) as folder, contextlib.closing(StandingWorker()) as helper:
         check.draw_photo(folder)
         copies, shipped = Copies(folder), dict[str, ShippedRow]()
@@ -75,11 +75,15 @@ def measured_file(row: Row) -> ArtifactFile:
 
 
 def how_to_remake(row: Row) -> str:
-    folder = shlex.quote(str(row.folder))
-    if row.format < 4:  # whose paths start wherever the command was typed
-        out = "" if " --out " in row.command else f" --out {folder}"
-        return f"This makes and measures it again:\n  {row.command}{out}"
-    return f"After `cd {folder}`, this makes and measures it again:\n  {row.command}"
+    return f"This makes and measures it again:\n  {command_to_repeat(row)}"
+
+
+def _for_strangers(row: Row) -> Row:
+    """Without its command and its search, which name the user's folders even where their paths are relative."""
+    name, files = row.model, given_files(row)
+    if row.format < 4 and files and files[0].stem in ("model", "inference_model"):  # then named after its folder
+        name = re.sub(f"^{re.escape(files[0].parent.name)}(?=$|[@#])", files[0].name, name)
+    return row.shareable().having(model=name, command="", search=None)
 
 
 def _named_as_scored(file: ArtifactFile, row: Row) -> ArtifactFile:
