@@ -167,9 +167,9 @@ def test_a_shipment_names_no_folder_and_no_login(tmp_path, older):
         as_format_3(
             out,
             model="secret project",
-            command=f"workbench run --models {shlex.quote(str(model))} --device alice@rig",
+            command=f"workbench run --models {shlex.quote(str(model))} --device carol@lab",
             on_device=True,
-            host=record.host.model_dump() | {"name": "alice@rig"},
+            host=record.host.model_dump() | {"name": "carol@lab"},
             accuracy=record.accuracy.model_dump(),
             notices=[["other", f"A photo is odd, such as {home / 'data/1.png'}."]],
         )
@@ -178,7 +178,7 @@ def test_a_shipment_names_no_folder_and_no_login(tmp_path, older):
     deploy = wb.ship(wb.load(out), tmp_path / "deploy")
     for file in filter(Path.is_file, deploy.rglob("*")):
         assert not re.search(
-            rb"secret.project|alice@rig|" + bytes(tmp_path), bytes(file.relative_to(deploy)) + file.read_bytes()
+            rb"secret.project|carol@lab|" + bytes(tmp_path), bytes(file.relative_to(deploy)) + file.read_bytes()
         ), file
     assert not older or "such as .../1.png" in (deploy / "README.md").read_text().replace("\\", "")
 

@@ -58,6 +58,12 @@ def test_the_folder_holds_the_measured_bytes_and_needs_little(desk, deploy, pyth
     assert all(words in readme for words in (r"my \<blobs\>", "CC0", runs.host.iloc[0], f"{runs.ap.iloc[0]:.1f}", "F1"))
 
 
+def test_our_own_exports_hold_no_path_of_this_machine(deploy, tmp_path_factory):
+    places = [Path(__file__).parents[2], Path(sys.prefix), tmp_path_factory.getbasetemp()]
+    for file in [*Shipment.of(deploy).files, "shipment.json"]:
+        assert not [place for place in places if bytes(place) + b"/" in (deploy / file).read_bytes()], file
+
+
 @pytest.mark.parametrize("position", range(4))
 def test_detect_gives_the_rows_ap(deploy, python, blobs_data, tmp_path, position):
     row, photos = Shipment.of(deploy).rows[position], Path(blobs_data).glob("*.png")
