@@ -33,8 +33,7 @@ def shipments(monkeypatch, tmp_path):
     """The rows and the target of each shipment. Invented rows have no file to copy."""
     written = []
     monkeypatch.chdir(tmp_path)
-    for module in ("selection", "ship"):
-        monkeypatch.setattr(f"workbench.shipping.{module}.measured_file", lambda row: row.artifact)
+    monkeypatch.setattr("workbench.shipping.ship.measured_file", lambda row: row.artifact)
     monkeypatch.setattr(
         "workbench.shipping.ship.write_shipment",
         lambda rows, out, aim: written.append(([row.model for row in rows], aim and tuple(aim))),

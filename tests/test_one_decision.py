@@ -23,8 +23,7 @@ from workbench.reporting.sections import Report
 @pytest.fixture
 def shipped(monkeypatch):
     """What `workbench ship` chooses. Invented rows have no file to copy."""
-    for module in ("selection", "ship"):
-        monkeypatch.setattr(f"workbench.shipping.{module}.measured_file", lambda row: row.artifact)
+    monkeypatch.setattr("workbench.shipping.ship.measured_file", lambda row: row.artifact)
     monkeypatch.setattr("workbench.shipping.ship.write_shipment", lambda rows, out, aim: None)
 
     def shipped(*words):

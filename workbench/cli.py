@@ -164,8 +164,7 @@ def _filters(command: Any) -> Any:
 @_flags(Limits.model_fields)
 def ship(folders: tuple[Path, ...], out: Path, every: bool, anyway: bool, **flags: Any) -> None:
     """Write a folder that runs the verdict's row on a device. A limit replaces the folder's, and `none` lifts it."""
-    from workbench.shipping.selection import rows_to_ship, say_if_not_the_reports
-    from workbench.shipping.ship import ship_rows
+    from workbench.shipping.ship import rows_to_ship, say_if_not_the_reports, ship_rows
 
     limits = _given(flags)
     names = {name: limits.pop(name) for name in IDENTITY if name in limits}

@@ -45,6 +45,7 @@ def test_single_values_blanks_and_booleans_as_text():
         ({"models": "detr-r50@99999"}, "between 1 and 4096"),
         ({"models": "gone/a.onnx"}, "no model file gone/a.onnx"),
         ({"models": "a=rfdetr-nano,a=rfdetr-small"}, "both called 'a'"),
+        ({"models": "a" * 200_000}, "as a list"),
         ({"images": 0}, "images: .* greater than or equal to 1"),
         ({"images": True}, "images: .* number"),
         ({"seed": 1}, "needs `images`"),

@@ -1,29 +1,45 @@
-"""Detections drawn on photos."""
+"""Boxes on photos: a row's detections, its hits and mistakes, or what two rows see differently."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.patheffects import withStroke
 
+from workbench.analysis.failures import Mark, gallery_of, marks_of, thresholds_of
 from workbench.analysis.frame import record_of
+from workbench.analysis.options import Limits
+from workbench.analysis.wording import span
 from workbench.device.detector import detect
 from workbench.device.schema.artifact import locate
+from workbench.device.schema.row import Row
 from workbench.device.system.errors import InputError
 from workbench.device.system.hardware import usable_cores
 from workbench.device.system.host import using_host
 from workbench.device.system.storage import file_sha256, home_expanded
 from workbench.device.system.worker import Worker
+from workbench.measure.gallery import Gallery
 from workbench.processing.boxes import BOX, Detections
 from workbench.processing.photos import ExifPolicy, PhotoFile, pixels_of, read_photo
 from workbench.reporting.labels import label_boxes
-from workbench.reporting.style import PALETTE, new_axes, plain, show_photo
+from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
+from workbench.scoring.agreement import box_overlaps
 
 CONFIDENT = 0.5
 MOST_LABELS = 60  # More have no room on a photo. The surest detections get them.
+# They differ in line as well as in colour.
+LOOKS: dict[str, dict[str, Any]] = {
+    "hit": {"edgecolor": "#00d68f", "linewidth": 1.2},
+    "false alarm": {"edgecolor": "#ff4d00", "linewidth": 2.4},
+    "not found": {"edgecolor": "#ffe600", "linewidth": 1.8, "linestyle": (0, (3, 2))},
+}
+MOST_CAPTIONS = 10  # of mistakes: the largest get them
+NEAR_THRESHOLD = 0.9  # Two rows agree on what one finds, if the other does at this share of the threshold.
 
 
 def show(
@@ -63,7 +79,7 @@ def draw(
 
 
 def draw_boxes(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping[int, str], title: str) -> Axes:
-    show_photo(ax, pixels, title)
+    _show_photo(ax, pixels, title)
     labels = []
     for x, y, width, height, score, slot in np.asarray(found[np.argsort(-found.scores, kind="stable")]):
         colour = PALETTE[int(slot) % len(PALETTE)]
@@ -71,3 +87,90 @@ def draw_boxes(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping
         labels.append((plain(f"{classes.get(int(slot), int(slot))} {score:.2f}"), (x, y)))
     label_boxes(ax, labels[:MOST_LABELS])
     return ax
+
+
+class View(NamedTuple):
+    """One row's photos, at a threshold for each class."""
+
+    name: str
+    gallery: Gallery
+    thresholds: np.ndarray
+
+    @classmethod
+    def of(cls, row: Row, name: str, limits: Limits) -> "View | None":
+        """At the thresholds that ship. None where its detections or its photos are not on this machine."""
+        gallery = gallery_of(row)
+        here = gallery and all(photo.path.is_file() for photo in gallery.photos)
+        return cls(name, gallery, thresholds_of(row, gallery, limits)) if gallery and here else None
+
+    def marks(self, position: int, share: float = 1) -> list[Mark]:
+        return marks_of(self.gallery, position, share * self.thresholds)
+
+
+def look_of(mark: Mark) -> str:
+    return "hit" if mark.kind == "hit" else "not found" if mark.score is None else "false alarm"
+
+
+def marks_at(views: Sequence[View], position: int) -> list[list[Mark]]:
+    """For one view, all its marks. For two, those of each that the other lacks by more than a hair."""
+    marks = [view.marks(position) for view in views]
+    if len(views) == 1:
+        return marks
+    lenient = [view.marks(position, NEAR_THRESHOLD) for view in views]
+
+    def differs(mark: Mark, own: int) -> bool:
+        agreed = any(_alike(mark, each) for each in (marks if mark.score is None else lenient)[1 - own])
+        nearly_found = mark.score is None and not any(_alike(mark, each) for each in lenient[own])
+        return not (agreed or nearly_found)
+
+    return [[mark for mark in marks[own] if differs(mark, own)] for own in (0, 1)]
+
+
+def _alike(one: Mark, other: Mark) -> bool:
+    if look_of(one) != look_of(other):
+        return False
+    if look_of(one) != "false alarm":
+        return one.label == other.label
+    return one.predicted == other.predicted and box_overlaps(np.array([one.bbox]), np.array([other.bbox]))[0, 0] >= 0.5
+
+
+def worst_first(views: Sequence[View], kind: str | None = None, category: str | None = None) -> list[int]:
+    """The positions of the photos with any mistake of that kind and class or, for two views, any such difference."""
+
+    def counts(mark: Mark) -> bool:
+        return mark.kind != "hit" and kind in (None, mark.kind) and category in (None, mark.category, mark.predicted)
+
+    positions = range(len(views[0].gallery.photos))
+    mistakes = [sum(counts(mark) for marks in marks_at(views, position) for mark in marks) for position in positions]
+    return sorted(filter(mistakes.__getitem__, positions), key=lambda position: -mistakes[position])
+
+
+def photo_figure(views: Sequence[View], position: int, width: float = WIDTH) -> Figure:
+    pixels = read_photo(views[0].gallery.photos[position].path, views[0].gallery.exif)
+    down, across = (len(views), 1) if width < WIDTH else (1, len(views))
+    height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.45
+    figure = Figure((width, height * down + 0.35), layout="constrained")
+    outline = [withStroke(linewidth=3.4, foreground="black", alpha=0.55)]
+    keys = [Patch(label=name, fill=False, path_effects=outline, **look) for name, look in LOOKS.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
+    panes = list(zip(figure.subplots(down, across, squeeze=False).flat, views, marks_at(views, position), strict=True))
+    for ax, view, marks in panes:
+        _show_photo(ax, pixels, view.name, f"threshold {span(view.thresholds, '.3g')}")
+        for mark in marks:
+            x, y, *size = mark.bbox
+            ax.add_patch(Rectangle((x, y), *size, fill=False, path_effects=outline, **LOOKS[look_of(mark)]))
+    for ax, _, marks in panes:  # only now does the layout stand still
+        wrong = [mark for mark in marks if mark.kind not in ("hit", "unfound")]
+        largest = sorted(wrong, key=lambda mark: -mark.bbox[2] * mark.bbox[3])[:MOST_CAPTIONS]
+        label_boxes(ax, [(plain(_caption(mark)), mark.bbox) for mark in largest])
+    return figure
+
+
+def _caption(mark: Mark) -> str:
+    return f"missed {mark.category}" if mark.score is None else f"{mark.kind}: {mark.predicted} {mark.score:.2f}"
+
+
+def _show_photo(ax: Axes, pixels: np.ndarray, *title: str) -> None:
+    ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
+    ax.set_axis_off()
+    ax.set_title("\n".join(plain(line, 60) for line in title), fontsize=9)

@@ -117,7 +117,7 @@ def _plot(runs: pd.DataFrame, ax: Axes | None, chosen: Limits, title: str | None
         handles += ax.step(front[x[0]], front.ap, where="post", label="Pareto front", **shape)
     if reference and reference.scored:
         handles.append(ax.axhline(reference.ap, label="bars are paired to this AP", color=FAINT, ls=":", linewidth=1))
-    handles += _draw_limits(ax, chosen, scored)
+    handles += _draw_limits(ax, chosen, x[0], y[0])
     handles += _keys(runs)
     ax.margins(0.12, 0.12)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
@@ -128,17 +128,13 @@ def _plot(runs: pd.DataFrame, ax: Axes | None, chosen: Limits, title: str | None
     return ax
 
 
-def _draw_limits(ax: Axes, chosen: Limits, scored: bool) -> list[Any]:
-    look: dict[str, Any] = {"color": INK, "linewidth": 1, "linestyle": "-."}
-    across = ax.axvline if scored else ax.axhline
-    handles = []
-    if chosen.max_latency_ms:
-        handles.append(across(chosen.max_latency_ms, label=f"budget, {chosen.max_latency_ms:g} ms", **look))
-    if chosen.min_fps:
-        handles.append(across(1000 / chosen.min_fps, label=f"budget, {chosen.min_fps:g} frames a second", **look))
-    if chosen.min_ap is not None and scored:
-        look["linestyle"] = "--"
-        handles.append(ax.axhline(chosen.min_ap, label=f"minimum AP, {chosen.min_ap:g}", **look))
+def _draw_limits(ax: Axes, chosen: Limits, x: str, y: str) -> list[Any]:
+    """Those on the columns `x` and `y`, which the axes show."""
+    lines, handles = {x: ax.axvline, y: ax.axhline}, []
+    for limit in (limit for limit in limits_of(chosen) if limit.column in lines):
+        name, style = ("budget", "-.") if limit.on_speed else ("minimum AP", "--")
+        label = f"{name}, {limit.value:g}{limit.unit}"
+        handles.append(lines[limit.column](limit.line, label=label, color=INK, linewidth=1, linestyle=style))
     return handles
 
 

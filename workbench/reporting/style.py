@@ -67,12 +67,6 @@ def set_title(ax: Axes, *lines: str | None) -> None:
     ax.set_title("\n".join(wrapped), loc="left", fontsize=10)
 
 
-def show_photo(ax: Axes, pixels: np.ndarray, *title: str) -> None:
-    ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
-    ax.set_axis_off()
-    ax.set_title("\n".join(plain(line, 60) for line in title), fontsize=9)
-
-
 def label_log_axis(axis: Axis) -> None:
     """Plain numbers, as many as fit the range. Call it once the data is drawn."""
     decades = float(np.log10(np.divide(*axis.get_view_interval()[::-1])))

@@ -18,8 +18,8 @@ from workbench.analysis.wording import row_label
 from workbench.device.schema.row import IDENTITY, Row
 from workbench.device.system.errors import InputError
 from workbench.device.system.validation import documented_by, validated
+from workbench.reporting.drawing import View, photo_figure, worst_first
 from workbench.reporting.main_plot import plot_height, plot_verdict
-from workbench.reporting.marked_photos import View, photo_figure, worst_first
 from workbench.reporting.style import WIDTH, image_bytes
 from workbench.scoring.mistakes import KINDS
 

@@ -36,10 +36,11 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, str) and not (value and os.path.lexists(home_expanded(value))):
         text = value.strip()
         text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
-        quote = "'" if text.lstrip().startswith("'") else '"'
-        value = [
-            item for line in csv.reader(text.splitlines(), quotechar=quote, skipinitialspace=True) for item in line
-        ]
+        quote = "'" if text.lstrip().startswith("'") else '"'  # Python prints a list with the first
+        try:
+            value = next(csv.reader([" ".join(text.splitlines())], quotechar=quote, skipinitialspace=True))
+        except csv.Error as error:
+            raise InputError(f"Cannot read {text[:60]!r}... as a list: {error}.") from None
     items = value if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
     items = [os.fspath(item) if isinstance(item, Path) else item for item in items]
     items = [item.strip() if isinstance(item, str) else item for item in items]

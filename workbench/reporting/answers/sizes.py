@@ -3,7 +3,7 @@
 import functools
 import math
 
-import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from workbench.analysis.options import Limits, limits_of
@@ -12,6 +12,7 @@ from workbench.analysis.wording import counted, listing
 from workbench.device.schema.row import SizeSearch
 from workbench.models.spec import size_label
 from workbench.reporting.labels import label_points
+from workbench.reporting.main_plot import RING
 from workbench.reporting.markup import Parts, plot_html, tag
 from workbench.reporting.style import INK, PALETTE, add_legend, label_log_axis, new_axes
 
@@ -63,35 +64,20 @@ def _plot_latency(search: SizeSearch, ax: Axes) -> None:
 
 
 def _plot(search: SizeSearch, values: list[float], ax: Axes, name: str, handles: list) -> None:
-    most = max(each.images for each in search.tried)
-    sides = [math.sqrt(math.prod(each.size)) for each in search.tried]
-    for label, marker, colour, square in [
-        ("square", "s", PALETTE[6], True),
-        ("the photos' shape", "D", PALETTE[3], False),
-    ]:
-        own = [place for place, each in enumerate(search.tried) if (each.size[0] == each.size[1]) == square]
-        if own:
-            handles += ax.plot(
-                [sides[at] for at in own],
-                [values[at] for at in own],
-                marker=marker,
-                color=colour,
-                linewidth=0.9,
-                label=label,
-            )
-        for at in (at for at in own if search.tried[at].images < most):
-            ax.plot(sides[at], values[at], marker, color=colour, markerfacecolor="white")
-    if finalists := [
-        (side, value) for side, value, each in zip(sides, values, search.tried, strict=True) if each.finalist
-    ]:
-        ring = {"markersize": 14, "markerfacecolor": "none", "color": INK, "label": "finalist"}
-        handles += ax.plot(*zip(*finalists, strict=True), "o", **ring)  # type: ignore[arg-type]
+    sizes = pd.DataFrame(map(dict, search.tried)).rename(columns={"size": "sides"}).assign(value=values)
+    sizes["side"] = [math.sqrt(height * width) for height, width in sizes.sides]
+    sizes["square"] = [height == width for height, width in sizes.sides]
+    for square, own in sizes.groupby("square"):
+        label, marker, colour = ("square", "s", PALETTE[6]) if square else ("the photos' shape", "D", PALETTE[3])
+        handles += ax.plot(own.side, own.value, marker=marker, color=colour, linewidth=0.9, label=label)
+        dropped = own[own.images < sizes.images.max()]
+        ax.plot(dropped.side, dropped.value, marker, color=colour, markerfacecolor="white")
+    if len(finalists := sizes[sizes.finalist]):
+        handles += ax.plot(finalists.side, finalists.value, label="finalist", **RING)
     ax.set(xscale="log", xlabel="Input size (side of a square of as many pixels)", ylabel=name)
     ax.margins(0.1, 0.2)
     for axis in [ax.xaxis, *[ax.yaxis] * (ax.get_yscale() == "log")]:
         label_log_axis(axis)
     add_legend(ax, handles)
-    labels = [
-        (size_label(each.size), side, value) for each, side, value in zip(search.tried, sides, values, strict=True)
-    ]
-    label_points(ax, labels, np.column_stack([sides, values]))
+    labels = [(size_label(each.sides), each.side, each.value) for each in sizes.itertuples()]
+    label_points(ax, labels, sizes[["side", "value"]].to_numpy())

@@ -13,7 +13,7 @@ from workbench.analysis.wording import counted, listing
 from workbench.device.schema.precision import FULL
 from workbench.device.schema.row import Row
 from workbench.reporting.detail_plots import plot_classes, plot_errors
-from workbench.reporting.marked_photos import View, photo_figure, worst_first
+from workbench.reporting.drawing import View, photo_figure, worst_first
 from workbench.reporting.markup import Parts, figure_html, plot_html, table_html, tag
 
 WORST_CLASSES = 5
