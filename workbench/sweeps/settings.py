@@ -96,7 +96,7 @@ class Settings(ReportOptions):
     profile: bool = Field(True, description="Also profile each row, in a run of its own.")
     time_budget: Positive = Field(20, description="Seconds of timing for each row, at most, after two processes.")
     time_limit: Positive | None = Field(None, description="Seconds after which a stage of a row is stopped.")
-    strict: bool = Field(False, description="Fail, after saving, if any row fails or no row fits the limits.")
+    strict: bool = Field(False, description="Fail, after saving, if a row fails, none fits, or the AP is in doubt.")
     cluster: str | None = Field(None, description="Address of a Dask scheduler.")
     device: str | None = Field(None, description="Also time the rows on this ssh host, whose verdict then leads.")
     device_python: str | None = Field(
