@@ -117,7 +117,7 @@ def _errors(expected: Arrays, found: Arrays, floor: float) -> list[np.ndarray]:
             first, second = first.T, second.T
         first, second = _rows(first), _rows(second)
         tables[len(first), len(second)].append((first, second))
-    return [_row_errors(*map(np.hstack, zip(*pairs, strict=True)), floor) for pairs in tables.values()]
+    return [_row_errors(pairs, floor) for pairs in tables.values()]
 
 
 def _rows(output: np.ndarray) -> np.ndarray:
@@ -125,8 +125,9 @@ def _rows(output: np.ndarray) -> np.ndarray:
     return finite.reshape(len(finite), math.prod(finite.shape[1:]))
 
 
-def _row_errors(first: np.ndarray, second: np.ndarray, floor: float) -> np.ndarray:
-    second, first = sorted([second, first], key=len)  # After NMS either may have more rows.
+def _row_errors(pairs: list[tuple[np.ndarray, np.ndarray]], floor: float) -> np.ndarray:
+    expected, found = (np.hstack(outputs) for outputs in zip(*pairs, strict=True))
+    second, first = sorted([found, expected], key=len)  # After NMS either may have more rows.
     if not second.size or first.shape[1] != second.shape[1]:
         return np.full(len(first), np.inf if first.size else 0)
     # On this scale a difference is relative to the value or, near zero, to what is usual in its column.

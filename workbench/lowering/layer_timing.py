@@ -42,7 +42,7 @@ ANY_GRID = Grid(0.1, 0)
 class Cores(NamedTuple):
     """On which layers are timed."""
 
-    count: int
+    threads: int
     to_myself: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # keeps other work off
 
 
@@ -170,7 +170,7 @@ def fastest(seconds: Mapping[str, float]) -> str:
 def time_forms(trials: Collection[Trial], cores: Cores) -> dict[Trial, float]:
     """Median seconds. All take turns, so that each finds its weights out of the cache, as it would in a model."""
     before, samples = portable_lib._threadpool_get_thread_count(), defaultdict(list)
-    portable_lib._unsafe_reset_threadpool(cores.count)
+    portable_lib._unsafe_reset_threadpool(cores.threads)
     loaded = {trial: _loaded(*trial) for trial in trials}
     with cores.to_myself() if loaded else contextlib.nullcontext():
         for _ in range(ROUNDS):

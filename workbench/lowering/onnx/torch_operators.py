@@ -96,7 +96,7 @@ def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *
     if mode != "nearest":
         name = {"linear": "bilinear", "cubic": "bicubic"}[mode]
         return F.interpolate(x, **target, mode=name, align_corners=frame == "align_corners")
-    factors = np.float32(np.divide(whole, x.shape) if sizes else whole)
+    factors = np.array(np.divide(whole, x.shape) if sizes else whole, np.float32)
     if frame != "asymmetric" or not np.any(factors % 1):
         return F.interpolate(x, **target)
     for axis in (2, 3):  # PyTorch multiplies by the inverse of the factor, which now and then rounds to a neighbour.
