@@ -11,7 +11,7 @@ _PATH_START = re.compile(r"(?<![\w./\\:)~-])(?:~|[A-Z]:|/[\w.-]+)(?=[/\\])")
 
 
 def without_login(address: str) -> str:
-    """`alice@rig` gives `rig`."""
+    """The host alone, as ssh takes it after the user."""
     return re.sub(r"[^\s/@]+@", "", address)
 
 
@@ -32,7 +32,7 @@ def without_folders(text: str) -> str:
 def seen_from(folder: Path, path: str | Path) -> str:
     """The way from `folder` to `path`, unless it names folders that the way from the working folder does not.
 
-    From results/mine, models/a.onnx is ../../models/a.onnx. /home/alice/acme/a.onnx is .../a.onnx.
+    From results/mine, models/a.onnx is ../../models/a.onnx. An absolute path outside the project is .../a.onnx.
     """
     place = Path(os.path.normpath(home_expanded(path).absolute()))
     way = Path(os.path.relpath(place, folder.resolve()))
