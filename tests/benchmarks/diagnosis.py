@@ -56,7 +56,11 @@ def setup(artifact, data, photos):
                 for text in found
                 if text and all(line in text for line in lines) and text.count("`") == 2 * len(lines)
             ]
-            ap = setup_trials._Trials(own, "onnxruntime", 2, dataset, {}).score(own.manifest, len(dataset.photos)).ap
+            ap = (
+                setup_trials._Trials(own, "onnxruntime", 2, dataset, {})
+                .scores([own.manifest], len(dataset.photos))[0]
+                .ap
+            )
             print(
                 f"{name}: {ap:.1f} AP. Alarms: {sum(map(bool, found))} of {DRAWS}, with just the remedy: {len(exact)}"
             )

@@ -374,3 +374,25 @@ def test_a_file_replaced_while_it_is_read_leaves_nothing_in_the_cache(tmp_path, 
         open_file(path, None, None, True, Training())
     path.write_bytes(original)
     assert opened(path).manifest.size == (64, 96)
+
+
+def test_a_free_size_file_is_run_once_for_each_size_and_again_when_it_changes(tmp_path, monkeypatch):
+    class Counting(InProcess):
+        def call(self, function, *arguments):
+            calls.append(function.__name__)
+            return function(*arguments)
+
+    def runs_to_open(side):
+        calls.clear()
+        open_file(path, None, (side, side), True, Counting())
+        return calls.count("_run_once")
+
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+    calls, axes = [], {"input_names": ["x"], "dynamic_axes": {"x": {2: "h", 3: "w"}}}
+    path = to_onnx(Best300(), tmp_path / "a.onnx", torch.rand(1, 3, 160, 160), **axes)
+    manifest_path(path).write_text(f"decoder: yolo-end-to-end\nclasses: {CLASSES}")
+    assert [runs_to_open(side) for side in (128, 128, 160, 128)] == [1, 0, 1, 0]
+    changed = onnx.load(path)
+    changed.doc_string = "another file"
+    onnx.save(changed, path)
+    assert runs_to_open(128) == 1

@@ -5,13 +5,14 @@ one, which makes a paired test far sharper than one on the AP of so few.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.datasets.dataset import Dataset, spread
-from workbench.device.detector import Detector
+from workbench.device.detector import Detector, prepare
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
@@ -63,9 +64,9 @@ def check_setup(
         if background := trials.background_first(photos):
             return [Notice(Kind.WRONG_SETUP, background)], []
         names = {index: own.classes[slot] for slot, index in trials.classes.index.items()}
-        return [], swapped_names(trials.dataset.part(range(photos)), trials.detections(own, photos), names)
+        return [], swapped_names(trials.dataset.part(range(photos)), trials.found[_key(own)][:photos], names)
     best, _ = trials.surely_better(best)  # Two things may be wrong at once.
-    before, after = (trials.score(each, photos).ap for each in (own, best))
+    before, after = (score.ap for score in trials.scores([own, best], photos))
     figures = f"{after:.1f} AP on {photos} of the photos, and {before:.1f} as it is"
     return [Notice(Kind.WRONG_SETUP, _advice(own, best, figures))], []
 
@@ -81,6 +82,10 @@ def _alternatives(manifest: Manifest) -> Iterator[Manifest]:
     if manifest.named_size and math.prod(manifest.named_size) < math.prod(manifest.size):
         changes.append({"size": manifest.named_size})
     return (Manifest(**dict(manifest) | fields) for fields in changes)
+
+
+def _key(manifest: Manifest) -> str:
+    return str(manifest.processing())
 
 
 def _advice(own: Manifest, best: Manifest, figures: str) -> str:
@@ -108,7 +113,7 @@ class _Trials:
         self, artifact: ArtifactFile, runtime: str, threads: int, dataset: Dataset, class_map: Mapping[str, str]
     ) -> None:
         self.dataset, self.classes = as_scored(dataset, artifact.manifest, class_map)
-        self.found: dict[str, list[Detections]] = {}
+        self.found: dict[str, list[Detections]] = defaultdict(list)  # by `_key`, for the first photos
         self.check_files = artifact.watch()
         own = Detector.load(artifact, runtime, threads, dataset.exif)
         self._manifest, self._artifact, self._runtime, self._threads = own.manifest, artifact, runtime, threads
@@ -132,38 +137,39 @@ class _Trials:
         """A model that finds nothing, and is certain of slot 0 nearly everywhere."""
         certain = np.sum((self._first.classes == 0) & (self._first.scores > CERTAIN_SCORE))
         everywhere = certain > max(len(self._first) / 2, len(self.dataset.boxes(0)))
-        if not everywhere or self.score(self._manifest, count).ap >= USELESS_AP:
+        if not everywhere or self.scores([self._manifest], count)[0].ap >= USELESS_AP:
             return None
         return f"Most boxes are certain of slot 0. {SKIP_FIRST} The softmax decoder needs that score last."
 
-    def detections(self, manifest: Manifest, count: int) -> list[Detections]:
-        found = self.found.setdefault(manifest.as_yaml(), [])
-        for photo in self.dataset.photos[len(found) : count]:
-            try:
-                own = self._detector(manifest)(read_photo(photo.path, self.dataset.exif)).relabelled(self.classes.index)
-                found.append(own[: len(self.dataset.boxes(len(found))) + SPARE_DETECTIONS])
-            except Exception:  # The file cannot take these values or this size, and each runtime says so its own way.
-                found.append(Detections.from_rows([]))
+    def scores(self, manifests: Sequence[Manifest], count: int) -> list[Score]:
+        """On the first photos. Each is decoded once, which for a large one takes longer than the model."""
+        founds = [self.found[_key(manifest)] for manifest in manifests]
+        for index in range(min(map(len, founds)), count):
+            pixels = read_photo(self.dataset.photos[index].path, self.dataset.exif)
+            for manifest, found in zip(manifests, founds, strict=True):
+                if len(found) == index:
+                    found.append(self._detect(pixels, manifest)[: len(self.dataset.boxes(index)) + SPARE_DETECTIONS])
         self.check_files()
-        return found[:count]
+        part = self.dataset.part(range(count))
+        return [_score(part, found[:count]) for found in founds]
 
-    def _detector(self, manifest: Manifest) -> Detector:
-        if manifest.size not in self._runs:
-            resized = self._artifact.model_copy(update={"manifest": manifest})
-            self._runs[manifest.size] = Detector.load(resized, self._runtime, self._threads).run
-        return Detector(manifest, self._runs[manifest.size])
-
-    def score(self, manifest: Manifest, count: int) -> Score:
-        found = [each[np.isfinite(each.boxes).all(axis=1)] for each in self.detections(manifest, count)]
-        evaluation = evaluate(self.dataset.part(range(len(found))), found)
-        return Score(evaluation.metrics["ap"] or 0, _by_photo(evaluation.matches))
+    def _detect(self, pixels: np.ndarray, manifest: Manifest) -> Detections:
+        """Only what AP counts. A Detector would also run NMS as a shipped folder does."""
+        try:
+            if manifest.size not in self._runs:
+                resized = self._artifact.model_copy(update={"manifest": manifest})
+                self._runs[manifest.size] = Detector.load(resized, self._runtime, self._threads).run
+            inputs, size = prepare(pixels, manifest)
+            return postprocess(self._runs[manifest.size](inputs), size, manifest).relabelled(self.classes.index)
+        except Exception:  # The file cannot take these values or this size, and each runtime says so its own way.
+            return Detections.from_rows([])
 
     def surely_better(self, base: Manifest) -> tuple[Manifest, int]:
         """The best alternative, or else `base`, and the number of photos that it took."""
-        alive = list({each.as_yaml(): each for each in _alternatives(base) if each != base}.values())
+        alive = list({_key(each): each for each in _alternatives(base) if each != base}.values())
         for stage, (count, places) in enumerate(STAGES):
             count = min(count, len(self.dataset.photos))
-            before, scores = self.score(base, count), [self.score(each, count) for each in alive]
+            before, *scores = self.scores([base, *alive], count)
             sureness = [_standard_errors(score.by_photo - before.by_photo) for score in scores]
             ranked = sorted(range(len(alive)), key=lambda at: -scores[at].by_photo.mean())
             last = count == len(self.dataset.photos) or stage == len(STAGES) - 1
@@ -176,6 +182,11 @@ class _Trials:
             if last or not alive:
                 break
         return base, count
+
+
+def _score(dataset: Dataset, detections: Sequence[Detections]) -> Score:
+    evaluation = evaluate(dataset, [each[np.isfinite(each.boxes).all(axis=1)] for each in detections])
+    return Score(evaluation.metrics["ap"] or 0, _by_photo(evaluation.matches))
 
 
 def _by_photo(matches: Matches) -> np.ndarray:

@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 from pydantic import RootModel
 
+from workbench.device.detector import Detector
 from workbench.device.schema.artifact import ArtifactFile, content_sha256
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
 from workbench.device.system.errors import InputError, SizeError, UnusableModelError
+from workbench.device.system.host import library_versions
 from workbench.device.system.storage import (
     cache_dir,
-    file_sha256,
     key_of,
+    known_sha256,
     read_checked,
     source_key,
     stamp_of,
@@ -23,8 +25,8 @@ from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.models.manifests import manifest_file_of, manifest_of, unread_columns
 from workbench.models.signature import Signature, read_signatures
 from workbench.models.spec import size_label
-from workbench.processing.inputs import preprocess
 from workbench.runtimes import RUNTIMES
+from workbench.system.cache import checked_once
 
 NO_DELEGATE = "This .pte has no delegate, so it runs on plain kernels, many times slower than with XNNPACK."
 # Validation keeps everything above 0.001, and AP barely moves up to here.
@@ -33,6 +35,7 @@ STRIDES = (32, 56, 64, 128)
 AMPLE_SIDE = 640  # at which any detector has enough cells to pick its best boxes from
 TIME_LIMIT = 600  # seconds for a child to read or run a file
 _Signatures = RootModel[list[Signature]]
+_Shapes = list[tuple[int, ...]]
 
 
 class TooSmallError(InputError):
@@ -95,9 +98,7 @@ def artifact_of(path: Path, signature: Signature, manifest: Manifest, notices: l
 
 def _with_widths(signature: Signature, axis: int, artifact: ArtifactFile, helper: StandingWorker) -> Signature:
     """A dynamic export may leave the width of its rows open. One run shows it, so that the manifest can be checked."""
-    try:
-        shapes = helper.get(TIME_LIMIT).call(_output_shapes, artifact, artifact.manifest.size)
-    except WorkerError:
+    if (shapes := _shapes_at(artifact.manifest.size, artifact, helper)) is None:
         if artifact.free_size:
             _refuse_size(artifact, helper)
         return signature  # Its rows will fail, and say why.
@@ -108,22 +109,27 @@ def _with_widths(signature: Signature, axis: int, artifact: ArtifactFile, helper
     return signature
 
 
-def _output_shapes(artifact: ArtifactFile, size: tuple[int, int]) -> list[tuple[int, ...]]:
+def _shapes_at(size: tuple[int, int], artifact: ArtifactFile, helper: StandingWorker) -> _Shapes | None:
+    """Those of the outputs for a blank photo, or None if the file does not run at that size."""
     runtime = next(each for each in RUNTIMES.values() if each.format.suffix == artifact.path.suffix.lower())
-    manifest = artifact.manifest.model_copy(update={"size": size})
-    session = runtime.session_class()(artifact.model_copy(update={"manifest": manifest}), 1)
-    return [output.shape for output in session.run(preprocess(np.zeros((*size, 3), np.uint8), manifest))]
+    resized = artifact.model_copy(update={"manifest": artifact.manifest.model_copy(update={"size": size})})
+    code = source_key("models/exported_files", "processing/*", "runtimes/*")
+    key = key_of(resized.key, library_versions(runtime.library), code)
+    return checked_once(_Shapes, key, helper, TIME_LIMIT, _run_once, resized, runtime.name)
+
+
+def _run_once(artifact: ArtifactFile, runtime: str) -> _Shapes:
+    check_files, detector = artifact.watch(), Detector.load(artifact, runtime, 1)
+    outputs = detector.run(detector.prepare(np.zeros((*artifact.manifest.size, 3), np.uint8)).inputs)
+    check_files()
+    return [output.shape for output in outputs]
 
 
 def _refuse_size(artifact: ArtifactFile, helper: StandingWorker) -> None:
     """For a file that fails at its size. If it runs at others, raises the error that names some of those."""
 
     def runs_at(height: int, width: int) -> bool:
-        try:
-            helper.get(TIME_LIMIT).call(_output_shapes, artifact, (height, width))
-        except WorkerError:
-            return False
-        return True
+        return _shapes_at((height, width), artifact, helper) is not None
 
     def takes_multiples_of(step: int) -> bool:
         side = math.ceil(AMPLE_SIDE / step) * step
@@ -147,7 +153,7 @@ def _check_unchanged(path: Path, stamp: tuple[int, ...]) -> None:
 
 def _signatures(path: Path, stamp: tuple[int, ...], helper: StandingWorker) -> list[Signature]:
     code = source_key("models/*signature", "models/onnx_*")
-    stored = cache_dir() / "signatures" / f"{key_of(file_sha256(path), path.suffix, code)}.json"
+    stored = cache_dir() / "signatures" / f"{key_of(known_sha256(path), path.suffix, code)}.json"
     known = read_checked(_Signatures, stored)
     if known is None or known.root[0].weight_files:  # which may have gone since
         try:
