@@ -118,7 +118,7 @@ def test_a_full_disk_does_not_cost_the_download(site, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(download.shutil, "copyfileobj", full)
+        patch.setattr("shutil.copyfileobj", full)
         with pytest.raises(UnavailableError, match=r"No space left on device.*WORKBENCH_CACHE"):
             open_dataset("coco-val2017")
     assert len(open_dataset("coco-val2017").photos) == 2

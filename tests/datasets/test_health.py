@@ -46,7 +46,7 @@ def test_a_twin_in_the_train_split(clip, name, size):
 
 
 def test_twins_are_found_by_their_names_in_a_large_train_split(clip, monkeypatch):
-    monkeypatch.setattr("workbench.datasets.leaks.OTHERS", 0)
+    monkeypatch.setattr("workbench.datasets.health.OTHERS", 0)
     for place in range(5):
         frame(clip, f"train/{2 * place + 1}.png", 2 * place)
     assert "5 of the 5" in doubts(clip)

@@ -7,13 +7,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from workbench.datasets.coco_fields import ImageEntry
 from workbench.device.schema.notice import Notice
 from workbench.device.system.storage import key_of
 
 CLASS, AREA, CROWD = 4, 5, 6  # The columns after x, y, width and height.
 IGNORED = 2  # In the CROWD column: a single object that counts neither way.
-
 
 T = TypeVar("T")
 
@@ -29,12 +27,17 @@ class Photo:
     sha256: str
 
 
-@dataclass(frozen=True)
-class Annotations:
-    """Ids are looked up as text, so that 7 and "7" are the same image."""
+class Labelled(NamedTuple):
+    """A photo as its labels describe it."""
 
-    images: list[ImageEntry]
-    truths: dict[str, np.ndarray]  # Image id -> (n, 7).
+    id: int | str  # Looked up as text, so that 7 and "7" are the same image.
+    file_name: str
+    rows: np.ndarray  # (n, 7)
+    size: tuple[int, int] = (0, 0)  # Width and height, or 0 where the labels do not say.
+
+
+class Annotations(NamedTuple):
+    images: list[Labelled]
     classes: list[str]
     categories: dict[str, int | None]  # Category id -> class index, or None for a parent category.
     notes: list[str]
@@ -66,11 +69,6 @@ def repair(rows: np.ndarray, remarks: Mapping[str, int]) -> list[str]:
     rows[:, 2:4] = np.abs(rows[:, 2:4])
     rows[:, AREA] = np.where(rows[:, AREA] > 0, rows[:, AREA], rows[:, 2] * rows[:, 3])
     return [f"{remark}: {count:,}." for remark, count in counts.items() if count]
-
-
-def by_image(images: list[ImageEntry], rows: np.ndarray, counts: list[int]) -> dict[str, np.ndarray]:
-    """Deals out rows that are in the order of their images."""
-    return {str(image.id): own for image, own in zip(images, np.split(rows, np.cumsum(counts)[:-1]), strict=True)}
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

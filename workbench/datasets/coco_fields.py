@@ -174,10 +174,8 @@ def read_json(path: Path) -> Any:
     content = read_bytes(path, MAX_JSON_BYTES)
     try:
         return json.loads(content, object_hook=_box_or_mask)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not JSON in UTF-8 (see byte {error.start:,}). Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON, or is cut short: {error}.") from error
+        raise InputError(f"{path} is not valid JSON in UTF-8, or is cut short: {error}.") from error
 
 
 def _box_or_mask(entry: dict[str, Any]) -> dict[str, Any]:

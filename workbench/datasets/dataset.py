@@ -10,14 +10,12 @@ from typing import get_args
 import numpy as np
 
 from workbench.datasets import download, health, sample
-from workbench.datasets.annotations import AREA, CLASS, CROWD, Annotations, Photo, Split, spread
+from workbench.datasets.annotations import AREA, CLASS, CROWD, Annotations, Labelled, Photo, spread
 from workbench.datasets.archives import unpacked
 from workbench.datasets.classes import COCO_CLASSES, ClassMatch, has_class, match_classes
-from workbench.datasets.coco_fields import ImageEntry
 from workbench.datasets.layouts import TO_TIME, choose_split, find_splits
 from workbench.datasets.layouts.coco import read_annotations
 from workbench.datasets.layouts.paths import SPLITS, find_images, is_hidden, is_unread
-from workbench.datasets.leaks import leaks
 from workbench.device.schema.notice import Kind, Notice
 from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.progress import progress
@@ -123,7 +121,7 @@ def open_dataset(
     name = str(data) if data in (sample.NAME, download.NAME) else split.name
     annotations = split.read()
     entries = _choose(annotations.images, images, seed)
-    if annotations.fractions and not any(map(len, annotations.truths.values())):
+    if annotations.fractions and not any(len(image.rows) for image in annotations.images):
         place = "That of images/val/1.jpg belongs in labels/val/1.txt, or beside it."
         raise InputError(f"No photo of {name} has a label. {place} {TO_TIME}")
     if photos and data == download.NAME:
@@ -131,9 +129,9 @@ def open_dataset(
     dataset = _dataset(name, annotations, entries, seed, exif, photos)
 
     for train in (each for each in splits if photos and each.role == "train" and each is not split):
-        dataset = replace(dataset, findings=(*dataset.findings, *leaks(dataset.photos, dataset.truths, train, exif)))
-    notes = [sample.NOTE] if data == sample.NAME else []
-    notes += dataset.notes
+        leaks = health.of_leaks(dataset.photos, dataset.truths, train, exif)
+        dataset = replace(dataset, findings=(*dataset.findings, *leaks))
+    notes = [sample.NOTE, *dataset.notes] if data == sample.NAME else dataset.notes
     if split.role == "train":
         notes.append("The only split is for training, and AP on photos that a model was trained on flatters it.")
     if images is not None and images > len(entries):
@@ -152,39 +150,31 @@ def open_calibration(source: str | Path, limit: int = CALIBRATION_PHOTOS, *, exi
     """Photos from all over a dataset's train split (or its only one), "sample", or a plain folder, unlabelled."""
     if source == download.NAME:
         raise InputError(f"{source} is for scoring. Calibrate on other photos, such as a folder of training images.")
-    split = _split_or_folder(source, "train")
-    annotations = split.read()
-    name = sample.NAME if source == sample.NAME else split.name
-    return _dataset(name, annotations, _for_calibration(annotations, limit), None, exif, photos=True)
+    name, annotations = _labelled_or_not(source, "train")
+    # Backgrounds do not show the ranges that objects reach, so they only fill up a set that would be too small.
+    chosen = spread([image for image in annotations.images if len(image.rows)], limit)
+    wanted = min(limit, max(2 * len(chosen), FEWEST_FOR_CALIBRATION)) if chosen else limit
+    chosen += spread([image for image in annotations.images if not len(image.rows)], wanted - len(chosen))
+    return _dataset(sample.NAME if source == sample.NAME else name, annotations, chosen, None, exif, photos=True)
 
 
 def open_photos(data: str | Path, count: int, *, exif: ExifPolicy = "apply") -> Dataset:
     """The first of the photos that `open_dataset` would give, or of a plain folder. They need no labels."""
     if data in (sample.NAME, download.NAME):
         return open_dataset(data, count, exif=exif)
-    split = _split_or_folder(data, "val")
-    annotations = split.read()
-    return _dataset(split.name, annotations, annotations.images[:count], None, exif, photos=True)
+    name, annotations = _labelled_or_not(data, "val")
+    return _dataset(name, annotations, annotations.images[:count], None, exif, photos=True)
 
 
-def _split_or_folder(data: str | Path, role: str) -> Split:
+def _labelled_or_not(data: str | Path, role: str) -> tuple[str, Annotations]:
+    """The name and the photos of a dataset's split, or of a plain folder."""
     path = _place(data, role)
     if (splits := find_splits(path)) or path.is_file():
-        return choose_split(splits, role, path)
-    if not (names := find_images(path)):
+        split = choose_split(splits, role, path)
+        return split.name, split.read()
+    if not (images := [Labelled(name, name, np.zeros((0, 7))) for name in find_images(path)]):
         raise InputError(f"{path} has no images.")
-    images = [ImageEntry.model_construct(id=name, file_name=name) for name in names]
-    unlabelled = Annotations(images, dict.fromkeys(names, np.zeros((0, 7))), [], {}, [], path.joinpath)
-    return Split(None, path, path.name, lambda: unlabelled)
-
-
-def _for_calibration(annotations: Annotations, limit: int) -> list[ImageEntry]:
-    """Backgrounds do not show the ranges that objects reach, so they only fill up a set that would be too small."""
-    with_objects = [entry for entry in annotations.images if len(annotations.truths[str(entry.id)])]
-    backgrounds = [entry for entry in annotations.images if not len(annotations.truths[str(entry.id)])]
-    chosen = spread(with_objects, limit)
-    wanted = min(limit, max(2 * len(chosen), FEWEST_FOR_CALIBRATION)) if chosen else limit
-    return chosen + spread(backgrounds, wanted - len(chosen))
+    return path.name, Annotations(images, [], {}, [], path.joinpath)
 
 
 def has_train_split(data: str | Path) -> bool:
@@ -238,7 +228,7 @@ def _place(data: str | Path, role: str) -> Path:
 
 
 def _dataset(
-    name: str, annotations: Annotations, entries: list[ImageEntry], seed: int | None, exif: ExifPolicy, photos: bool
+    name: str, annotations: Annotations, entries: list[Labelled], seed: int | None, exif: ExifPolicy, photos: bool
 ) -> Dataset:
     notes, changes = list(annotations.notes), []
     if photos or annotations.fractions:
@@ -250,8 +240,8 @@ def _dataset(
                 f"EXIF orientation turns or mirrors {turned:,} of the {len(chosen):,} photos, and is {policy}."
             )
     else:
-        chosen = tuple(Photo(entry.id, Path(entry.file_name), entry.width, entry.height, "") for entry in entries)
-    truths = tuple(annotations.truths[str(entry.id)] for entry in entries)
+        chosen = tuple(Photo(entry.id, Path(entry.file_name), *entry.size, "") for entry in entries)
+    truths = tuple(entry.rows for entry in entries)
     if annotations.fractions:
         truths = tuple(map(_in_pixels, truths, chosen))
     content = [(str(photo.id), photo.sha256, rows.tolist()) for photo, rows in zip(chosen, truths, strict=True)]
@@ -289,7 +279,7 @@ def _in_pixels(fractions: np.ndarray, photo: Photo) -> np.ndarray:
     return rows
 
 
-def _choose(entries: list[ImageEntry], count: int | None, seed: int | None) -> list[ImageEntry]:
+def _choose(entries: list[Labelled], count: int | None, seed: int | None) -> list[Labelled]:
     if count is not None and count < 1:
         raise InputError(f"The number of images must be at least 1, not {count}.")
     if seed is not None and count is not None and count < len(entries):
@@ -306,7 +296,7 @@ def _describe(name: str, count: int, total: int, seed: int | None) -> str:
     return f"a random {count:,} (seed {seed}) of {total:,} images of {name}"
 
 
-def _photo(entry: ImageEntry, find: Callable[[str], Path], exif: ExifPolicy) -> tuple[Photo, Shape]:
+def _photo(entry: Labelled, find: Callable[[str], Path], exif: ExifPolicy) -> tuple[Photo, Shape]:
     if not entry.file_name:
         raise InputError(f"The image with id {entry.id!r} has no file_name.")
     path = find(entry.file_name)
@@ -314,7 +304,7 @@ def _photo(entry: ImageEntry, find: Callable[[str], Path], exif: ExifPolicy) -> 
         raise InputError(f"{path} is in the {path.suffix[1:].upper()} format, which is not read. Convert it to JPEG.")
     shape = check_photo(path)
     photo = Photo(entry.id, path, *shape.size(exif), file_sha256(path))
-    stated = (entry.width or photo.width, entry.height or photo.height)
+    stated = (entry.size[0] or photo.width, entry.size[1] or photo.height)
     if stated != (photo.width, photo.height):
         other: ExifPolicy = "ignore" if exif == "apply" else "apply"
         hint = f" It fits with exif set to {other!r}." if shape.size(other) == stated else ""
@@ -324,10 +314,10 @@ def _photo(entry: ImageEntry, find: Callable[[str], Path], exif: ExifPolicy) -> 
     return photo, shape
 
 
-def _check_all(entries: list[ImageEntry], find: Callable[[str], Path], exif: ExifPolicy) -> list[tuple[Photo, Shape]]:
+def _check_all(entries: list[Labelled], find: Callable[[str], Path], exif: ExifPolicy) -> list[tuple[Photo, Shape]]:
     """Reports every bad photo at once, so that the user mends them in one go."""
 
-    def attempt(entry: ImageEntry) -> tuple[Photo, Shape] | InputError:
+    def attempt(entry: Labelled) -> tuple[Photo, Shape] | InputError:
         try:
             return _photo(entry, find, exif)
         except InputError as error:

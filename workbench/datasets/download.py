@@ -1,7 +1,6 @@
 """COCO's val2017 from the official site: the annotations, and only the photos that are asked for."""
 
 import os
-import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from filelock import FileLock
 from workbench.datasets.coco_fields import read_json
 from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.progress import progress
-from workbench.device.system.storage import cache_dir, replacing
+from workbench.device.system.storage import cache_dir
 from workbench.processing.photos import is_readable
 
 NAME = "coco-val2017"
@@ -70,14 +69,10 @@ def _downloading() -> Iterator[None]:
 
 
 def _unpack(archive: Path) -> None:
+    """A file that is cut short is no JSON, so it never passes for the annotations."""
     try:
-        with (
-            zipfile.ZipFile(archive) as members,
-            members.open(ANNOTATIONS) as member,
-            replacing(folder() / ANNOTATIONS) as scratch,
-            scratch.open("wb") as file,
-        ):
-            shutil.copyfileobj(member, file)
+        with zipfile.ZipFile(archive) as members:
+            members.extract(ANNOTATIONS, folder())
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
         archive.unlink()
         raise UnavailableError(f"{site()}/{ARCHIVE} arrived damaged ({error}). Run again to fetch it anew.") from error

@@ -17,20 +17,12 @@ LAYOUTS: dict[str, Callable[[Path], list[Split]]] = {
 }
 HEAD_BYTES = 100_000
 FILES_TO_LOOK_AT = 20
-# Layouts that are not read: a suffix, what the start of such a file holds, and what to say.
-FOREIGN = [
-    (
-        ".json",
-        rb'"shapes"\s*:\s*\[',
-        "LabelMe's format, with a JSON file for each photo, which is not read. Convert it to COCO, as with the "
-        "labelme2coco package, and give that file",
-    ),
-    (
-        ".xml",
-        rb"<annotations>.*<(image|track|meta)\b",
-        "CVAT's own XML, which is not read. Export the task from CVAT as COCO 1.0, YOLO or Pascal VOC",
-    ),
-]
+# Layouts that are not read: what the start of such a file holds, and what to say.
+FOREIGN = {
+    rb'"shapes"\s*:\s*\[': "LabelMe's format, which is not read. Convert it to COCO, as with the labelme2coco package",
+    rb"<annotations>.*<(image|track|meta)\b": "CVAT's own XML, which is not read. Export it as COCO 1.0, YOLO or VOC",
+}
+FOREIGN_SUFFIXES = (".json", ".xml")
 TO_TIME = "To time a model on photos without labels, add --untrained."
 
 
@@ -62,9 +54,10 @@ def choose_split(splits: list[Split], role: str, path: Path) -> Split:
 
 
 def _refuse_foreign(path: Path) -> None:
-    for suffix, pattern, verdict in FOREIGN:
-        files = [path] if path.is_file() else [path / name for name in find_files(path, {suffix})[:FILES_TO_LOOK_AT]]
-        for file in (file for file in files if file.suffix.lower() == suffix):
-            with file.open("rb") as content:
-                if re.search(pattern, head := content.read(HEAD_BYTES), re.DOTALL) and b'"images"' not in head:
-                    raise InputError(f"{path} is in {verdict}.")
+    files = [path] if path.is_file() else [path / name for name in find_files(path, FOREIGN_SUFFIXES)]
+    for file in (file for file in files[:FILES_TO_LOOK_AT] if file.suffix.lower() in FOREIGN_SUFFIXES):
+        with file.open("rb") as content:
+            head = content.read(HEAD_BYTES)
+        for pattern, verdict in FOREIGN.items():
+            if re.search(pattern, head, re.DOTALL) and b'"images"' not in head:
+                raise InputError(f"{path} is in {verdict}.")

@@ -5,7 +5,7 @@ It is repaired where there is one right reading, and refused elsewhere.
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from workbench.datasets import health
-from workbench.datasets.annotations import AREA, IGNORED, Annotations, Split, repair
+from workbench.datasets.annotations import AREA, IGNORED, Annotations, Labelled, Split, repair
 from workbench.datasets.classes import distinct_names, plain_name
 from workbench.datasets.coco_fields import Annotation, AnnotationFile, check_box_convention, read_json, validated
 from workbench.datasets.layouts.paths import SPLITS, PhotoFinder, base_of, find_images, is_hidden, split_of
@@ -103,14 +103,17 @@ def read_annotations(path: Path) -> Annotations:
         notes.append(LVIS_NOTE)
     check_box_convention(rows[:, :4], np.array([(image.width, image.height) for image in owners]).reshape(-1, 2), path)
 
-    positions: dict[str, list[int]] = {image_id: [] for image_id in images}
+    positions = defaultdict(list)
     for position, image in enumerate(owners):
-        positions[str(image.id)].append(position)
-    truths = {image_id: rows[own] for image_id, own in positions.items()}
-    finder = PhotoFinder(path, [image.file_name for image in file.images])
-    bare = [images[image_id].file_name for image_id, own in positions.items() if not own]
+        positions[image.id].append(position)
+    labelled = [
+        Labelled(image.id, image.file_name, rows[positions[image.id]], (image.width, image.height))
+        for image in file.images
+    ]
+    finder = PhotoFinder(path, [image.file_name for image in labelled])
+    bare = [image.file_name for image in labelled if not len(image.rows)]
     findings = health.of_lost_labels([f"the image_id {each!r}" for each in strays], bare, len(images))
-    return Annotations(file.images, truths, classes, categories, notes, finder.find, findings=findings)
+    return Annotations(labelled, classes, categories, notes, finder.find, findings=findings)
 
 
 def _crowd(annotation: Annotation) -> int:

@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from workbench.datasets.coco_fields import ImageEntry
+import numpy as np
+
+from workbench.datasets.annotations import Labelled
 from workbench.device.system.errors import InputError
 
 SPLITS = {
@@ -92,13 +94,13 @@ def counterparts(folder: Path, own: Collection[str], others: Collection[str]) ->
     ]
 
 
-def named_by_stem(photos: Sequence[Path]) -> list[ImageEntry]:
-    """Entries for a layout without ids. As in Ultralytics' predictions, 007.jpg is 7 and cat.jpg is "cat"."""
+def named_by_stem(photos: Sequence[Path], rows: np.ndarray, counts: Sequence[int]) -> list[Labelled]:
+    """Deals `rows` out to a layout without ids. As in Ultralytics' predictions, 007.jpg is 7 and cat.jpg is "cat"."""
     ids: Sequence[int | str] = [int(photo.stem) if photo.stem.isdecimal() else photo.stem for photo in photos]
     if len(set(ids)) < len(ids):
         shared = os.path.commonpath([photo.absolute().parent for photo in photos])
         ids = [photo.absolute().relative_to(shared).as_posix() for photo in photos]
-    return [ImageEntry.model_construct(id=key, file_name=str(photo)) for key, photo in zip(ids, photos, strict=True)]
+    return list(map(Labelled, ids, map(str, photos), np.split(rows, np.cumsum(counts)[:-1])))
 
 
 def base_of(annotations: Path) -> Path:

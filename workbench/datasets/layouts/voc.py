@@ -1,6 +1,7 @@
 """Pascal VOC: an XML file for each photo, and perhaps lists of them in ImageSets/Main."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from workbench.datasets.annotations import CLASS, IGNORED, Annotations, Split, by_image, repair
+from workbench.datasets.annotations import CLASS, IGNORED, Annotations, Split, repair
 from workbench.datasets.coco_fields import check_box_convention, enclosing_box, read_bytes, read_lines, tidy
 from workbench.datasets.layouts import paths
 from workbench.device.system.errors import InputError
@@ -92,9 +93,6 @@ def _read(files: list[Path], whole_folders: bool) -> Annotations:
     for file, photo in zip(files, photos, strict=True):
         if claimed.setdefault(photo, file) != file:
             raise InputError(f"{claimed[photo]} and {file} both describe {photo.name}. Is a photo missing?")
-    images = paths.named_by_stem(photos)
-    for image, sheet in zip(images, sheets, strict=True):
-        image.width, image.height = sheet.size
 
     names = [name for sheet in sheets for name in sheet.names]
     index = {name: position for position, name in enumerate(sorted(set(names)))}
@@ -114,10 +112,11 @@ def _read(files: list[Path], whole_folders: bool) -> Annotations:
         "Photos left out because they have no XML file": len(unlabelled),
     }
     notes += repair(rows, remarks)
-    truths = by_image(images, rows, [len(sheet.rows) for sheet in sheets])
+    images = paths.named_by_stem(photos, rows, [len(sheet.rows) for sheet in sheets])
+    images = [image._replace(size=sheet.size) for image, sheet in zip(images, sheets, strict=True)]
     categories: dict[str, int | None] = {str(position + 1): position for position in index.values()}
     finder = paths.PhotoFinder(files[0], [image.file_name for image in images])
-    return Annotations(images, truths, list(index), categories, notes, finder.find)
+    return Annotations(images, list(index), categories, notes, finder.find)
 
 
 def _photos(home: Path) -> dict[str, Path]:
@@ -145,32 +144,27 @@ def _parse(file: Path) -> ElementTree.Element:
 
 def _sheet(file: Path) -> Sheet:
     def number(parent: ElementTree.Element, tag: str, default: str = "") -> float:
-        text = (parent.findtext(tag) or "").strip() or default
-        try:
+        text = parent.findtext(tag, "").strip() or default
+        with suppress(ValueError):
             if math.isfinite(value := float(text)):
                 return value
-        except ValueError:
-            pass
-        raise InputError(
-            f"{file}: <{tag}> must be a number such as 12.5, and is {repr(text[:40]) if text else 'missing'}."
-        )
+        written = repr(text[:40]) if text else "missing"
+        raise InputError(f"{file}: <{tag}> must be a number such as 12.5, and is {written}.")
 
     if (root := _parse(file)).tag != "annotation":
         raise InputError(f"{file} is not a Pascal VOC file, which begins with <annotation>.")
     names, rows, rotated = [], [], 0
     for each in root.iter("object"):  # Its <part>s, such as a person's hands, are not objects.
-        if not (name := tidy(each.findtext("name") or "")):
+        if not (name := tidy(each.findtext("name", ""))):
             raise InputError(f"{file} has an <object> without a <name>.")
         left, top, right, bottom = (number(each, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
         box = [left, top, right - left, bottom - top]
         for attribute in each.iterfind("attributes/attribute[name='rotation']"):  # CVAT's
             if degrees := number(attribute, "value", "0"):
                 box, rotated = enclosing_box(box, degrees), rotated + 1
-        difficult = (each.findtext("difficult") or "").strip().lower() in ("1", "1.0", "true", "yes")
+        difficult = each.findtext("difficult", "").strip().lower() in ("1", "1.0", "true", "yes")
         names.append(name)
         rows.append((*box, 0, 0, IGNORED if difficult else 0))
     width, height = (max(0, round(number(root, f"size/{side}", "0"))) for side in ("width", "height"))
-    database = (root.findtext("source/database") or "").strip()
-    return Sheet(
-        (root.findtext("filename") or "").strip(), (width, height), tuple(names), tuple(rows), database, rotated
-    )
+    file_name, database = (root.findtext(tag, "").strip() for tag in ("filename", "source/database"))
+    return Sheet(file_name, (width, height), tuple(names), tuple(rows), database, rotated)

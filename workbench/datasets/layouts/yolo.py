@@ -14,7 +14,7 @@ import numpy as np
 import platformdirs
 
 from workbench.datasets import health
-from workbench.datasets.annotations import Annotations, Split, by_image, repair
+from workbench.datasets.annotations import Annotations, Split, repair
 from workbench.datasets.archives import is_unpacked
 from workbench.datasets.classes import distinct_names
 from workbench.datasets.coco_fields import read_lines
@@ -64,16 +64,16 @@ def _described(file: Path) -> list[Split]:
     keys = sorted((key for key in fields if key.lower() in paths.SPLITS), key=lambda key: key.lower() == "val")
     entries = {paths.SPLITS[key.lower()]: fields[key] for key in keys}  # `val` goes before `minival`
     entries = {role: value if isinstance(value, list) else [value] for role, value in entries.items() if value}
-    notes = []
+    notes, root = [], str(fields.get("path") or "")
     if "val" in entries and entries.get("train") == entries["val"]:
         del entries["train"]
         notes.append(f"{file.name} gives the same photos for training and validation, which flatters a model.")
     name = file.parent.name if file.stem.lower() in ("data", "dataset") else file.stem
     splits = []
     for role, written in entries.items():
-        places = [_locate(file, str(fields.get("path") or ""), str(each)) for each in written]
+        places = [_locate(file, root, str(each)) for each in written]
         if role == "val" or all(place.exists() for place in places):
-            read = partial(_read, places, file, notes + _moved(file, str(fields.get("path") or ""), places[0]))
+            read = partial(_read, places, file, notes + _moved(file, root, places[0]))
             listing = partial(_all_photos, places, file)
             splits.append(Split(role, file if role == "val" else places[0], f"{name}/{role}", read, listing))
     return splits
@@ -181,13 +181,12 @@ def _read(places: list[Path], names: Path, notes: list[str], nested: bool = True
     remarks["Label files left out because no photo has their name"] = len(strays)
     rows = np.array([(*box, 0, 0) for own in boxes for box in own], float).reshape(-1, 7)
     notes = [*notes, *repeats, *repair(rows, remarks)]
-    images = paths.named_by_stem(photos)
-    truths = by_image(images, rows, list(map(len, boxes)))
+    images = paths.named_by_stem(photos, rows, list(map(len, boxes)))
     bare = [photo.name for photo, file in zip(photos, files, strict=True) if not file]
     if not all(place.is_dir() for place in places):  # A list names its photos, so only those can have lost labels.
         strays = strays[: len(bare)]
     findings = health.of_lost_labels([file.name for file in strays], bare, len(photos))
-    return Annotations(images, truths, classes, dict(categories), notes, Path, fractions=True, findings=findings)
+    return Annotations(images, classes, dict(categories), notes, Path, fractions=True, findings=findings)
 
 
 def _stray_labels(places: list[Path], labels: dict[Path, dict[str, Path]], used: list[Path | None]) -> list[Path]:
