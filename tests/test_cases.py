@@ -12,7 +12,6 @@ import pytest
 
 import workbench as wb
 from tests.test_commands import invoke
-from workbench import cli
 
 CASES = sorted((Path(__file__).parents[2] / "shared").glob("cases*/*/expected.json"))
 
@@ -26,7 +25,8 @@ def test_case(case, tmp_path, monkeypatch):
         check = subprocess.run([sys.executable, "check.py"], capture_output=True, text=True)
         assert check.returncode == 0, check.stdout + check.stderr
         return
-    monkeypatch.setattr(cli, "_render", lambda folders: None)  # The page and a .pte are slow, and tested elsewhere.
+    # The page and a .pte are slow, and tested elsewhere.
+    monkeypatch.setattr("workbench.reporting.rendering.write_report", lambda report: None)
     words = shlex.split(expected["command"])[1:]
     printed = invoke(*words, *["--runtimes", "onnxruntime"] * (words[0] == "run" and "--runtimes" not in words)).output
     assert re.search(expected.get("says", ""), printed), printed
