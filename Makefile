@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python --con
 .PHONY: report lab test lint
 
 report: .venv/.installed
-	$(BIN)/workbench run --time-budget 12 --out results/quickstart
+	$(BIN)/workbench run --out results/quickstart
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks

@@ -29,8 +29,6 @@ def as_a_user(shared, tmp_path):
 def test_the_readmes_first_commands_lead_from_a_model_to_detections(shared, tmp_path):
     environment = as_a_user(shared, tmp_path)
     commands = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    # This model was trained at 128 px, and a test has no use for exact timings.
-    commands = commands.replace("@640", "@128").replace("workbench run", "workbench run --time-budget 0.001")
     printed = subprocess.check_output(["sh", "-ec", commands], cwd=tmp_path, env=environment, text=True)
     runs = wb.load(tmp_path / "results/mine")
     assert set(runs.status) == {"ok"}
@@ -50,7 +48,7 @@ def test_the_guide_runs_word_for_word(shared, tmp_path):
     printed = ""
     for kind, text in blocks:
         # The README's test has the other runtimes and int8.
-        text = re.sub(r"--runtimes \S+ --precisions \S+", "--runtimes onnxruntime", text).replace("@640", "@128")
+        text = re.sub(r"--runtimes \S+ --precisions \S+", "--runtimes onnxruntime", text)
         text = text.replace("workbench run", "workbench run --time-budget 0.001")
         command = ["sh", "-ec", text] if kind == "sh" else [sys.executable, "-c", text]
         printed += subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from workbench.analysis.folder import options_of
 from workbench.analysis.options import Limits, ReportOptions
 from workbench.analysis.wording import listing, row_label
 from workbench.device.schema.row import IDENTITY, Row
@@ -105,21 +106,15 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
         table = [rows.to_markdown(index=False, tablefmt="simple"), ""] if len(rows) else []
         click.echo("\n".join([*table, *remarks]))
         return
+    from workbench.sweeps.outcome import check_outcome
     from workbench.sweeps.run import run_sweep
 
-    runs = run_sweep(settings)
-    from workbench.analysis.folder import options_of
+    runs = run_sweep(settings, when_decided=lambda rows: _tell_verdict(rows, settings))
+    click.echo(RENDERING, err=True)
     from workbench.reporting.rendering import write_report
     from workbench.reporting.sections import Report
-    from workbench.sweeps.outcome import check_outcome, say_of_earlier_rows
 
-    say_of_earlier_rows(runs, settings)
-    report = Report([settings.folder], options_of(settings.folder), settings.folder)
-    for verdict in report.verdicts:
-        click.echo("\n".join(filter(None, [verdict.title, *verdict.sentences])))
-    _warn([row for row in report.rows if str(row.record) in set(runs.record)])
-    click.echo(RENDERING, err=True)
-    click.echo(f"Report: {write_report(report)}")
+    click.echo(f"Report: {write_report(Report([settings.folder], options_of(settings.folder), settings.folder))}")
     if (settings.models, settings.data) == (QUICKSTART_MODELS, "sample"):
         command = "workbench" if shutil.which("workbench") else os.path.relpath(sys.argv[0])
         click.echo("Next, your own model and data:")
@@ -127,9 +122,18 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
     check_outcome(runs, settings, any_failure=True)
 
 
-def _warn(rows: list[Row]) -> None:
+def _tell_verdict(own: list[Row], settings: Settings) -> None:
+    """On all that the folder holds, with the warnings of this sweep's `own` rows."""
+    from workbench.analysis.frame import load_rows
     from workbench.analysis.standing import rows_by_remark
+    from workbench.analysis.verdict import verdicts_of
+    from workbench.sweeps.outcome import say_of_earlier_rows
 
+    everything, _ = load_rows([settings.folder])
+    say_of_earlier_rows(len(own), settings)
+    for verdict in verdicts_of(everything, options_of(settings.folder)):
+        click.echo("\n".join(filter(None, [verdict.title, *verdict.sentences])))
+    rows = [row for row in everything if row.id in {each.id for each in own}]
     for note in dict.fromkeys(note for row in rows if row.accuracy for note in row.accuracy.notes):
         click.echo(f"About the data: {note}", err=True)
     for warning, concerned in rows_by_remark(rows).items():

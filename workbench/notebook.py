@@ -92,7 +92,7 @@ class Parameters:
             return
         settings, notebook = self.settings, self["notebook"]
         if not self.results:
-            say_of_earlier_rows(runs, settings)
+            say_of_earlier_rows(len(runs), settings)
         if settings.out or notebook or not self.results:
             options = settings.limits_in_full | {"photos": settings.photos}
             written = workbench.report(*self.folders, out=settings.out, notebook=notebook, **options)

@@ -3,3 +3,4 @@ models: [rfdetr-nano, rfdetr-small, rfdetr-medium, rfdetr-large, rfdetr-xlarge, 
 runtimes: [onnxruntime, executorch]
 data: coco-val2017
 images: 50
+time_budget: 20

@@ -162,10 +162,19 @@ def test_rows_that_took_turns_are_ranked_round_by_round(tmp_path):
 def test_ship_is_said_only_when_the_evidence_bears_it(tmp_path):
     noisy = record("a", 10, 30, clock={"drift": np.array([[0.3], [1], [1], [4]])})
     doubted = scored("a", 10, 30, notices=[Notice(Kind.WRONG_SETUP, "Set `nms`.")])
-    for name, row, opening in [("x", noisy, "The timing is too noisy"), ("y", doubted, "The AP is in doubt. Set")]:
-        advice = wb.recommend(wb.load(saved(tmp_path / name, row)))
+    for name, row, opening in [("x", noisy, "The timing cannot tell"), ("y", doubted, "The AP is in doubt. Set")]:
+        advice = wb.recommend(wb.load(saved(tmp_path / name, row)), max_latency_ms=15)
         assert (advice.best.model, advice.says_ship, "Ship" in str(advice)) == ("a", False, False)
         assert str(advice).startswith(opening)
+
+
+def test_noise_withholds_a_verdict_only_where_it_could_change_it(tmp_path):
+    drift = np.array([[0.3], [1], [1], [4]])
+    shared = [record("a", 10, 30, clock={"drift": drift}), record("b", 20, 30, clock={"drift": drift})]
+    runs = wb.load(saved(tmp_path / "shared", *shared))
+    assert all(wb.recommend(runs, **limits).says_ship for limits in ({}, {"max_latency_ms": 999}, {"max_size_mb": 15}))
+    apart = wb.load(saved(tmp_path / "apart", shared[0], record("b", 11, 30, clock={"drift": drift[::-1]})))
+    assert str(wb.recommend(apart)).startswith("The timing is too noisy to decide")
 
 
 def test_min_fps_is_a_limit_on_the_whole_time(tmp_path):

@@ -32,15 +32,15 @@ def runs(tmp_path):
 
 
 def test_an_interval_reflects_rounds_and_not_the_number_of_calls():
-    few = timing(100, drift=WANDERING, noise=0).processes
-    many = [process.model_copy(update={"rounds": [calls * 50 for calls in process.rounds]}) for process in few]
-    assert latency.median(many) == pytest.approx(latency.median(few))
-    assert latency.median(few).relative_error > 0.05
+    few = timing(100, drift=WANDERING, noise=0)
+    many = [run.model_copy(update={"rounds": [calls * 50 for calls in run.rounds]}) for run in few.processes]
+    assert few.model_copy(update={"processes": many}).latency == pytest.approx(few.latency)
+    assert few.latency.relative_error > 0.05
 
 
 def test_drift_is_noticed():
-    assert "drifted" in latency.doubts(timing(100, drift=np.linspace(1, 1.4, 20).reshape(4, 5)).processes)[0].text
-    assert latency.doubts(timing(100).processes) == []
+    assert "moved by 3" in latency.shared_drift([timing(100, drift=np.linspace(1, 1.4, 20).reshape(4, 5))])[0].text
+    assert latency.shared_drift([timing(100)]) == []
 
 
 def test_pairing_sees_through_a_wandering_machine(tmp_path):

@@ -204,7 +204,7 @@ def test_a_search_names_its_winner_and_keeps_to_the_limits_that_it_ran_under(sai
 def test_a_machine_that_moved_is_one_caveat(said):
     clock = {"drift": np.array([[1], [1], [1.3], [1.3]])}
     rows = [record(name, 10, 30, clock=clock) for name in "abc"]
-    text = said("problems", *(row.having(notices=latency.doubts(row.timing.processes)) for row in rows))
+    text = said("problems", *(row.having(notices=latency.shared_drift([each.timing for each in rows])) for row in rows))
     assert re.search(r"speed moved by \d\d% during the run. The ratios hold", text) and "Latency" not in text
 
 

@@ -131,6 +131,17 @@ def test_untrained_weights_are_timed_on_the_photos_that_were_given(blobs_onnx, b
         wb.sweep(blobs_onnx, data=tmp_path / "nowhere", **asked)
 
 
+def test_a_timing_is_reused_under_other_limits_only_if_it_decides_them(blobs_onnx, blobs_data, tmp_path):
+    def timing(**limits):
+        runs = wb.sweep(blobs_onnx, data=blobs_data, runtimes="onnxruntime", threads=1, out=tmp_path, **limits)
+        return record_of(runs.iloc[0]).timing
+
+    first = timing()
+    assert (len(first.processes), timing(max_latency_ms=1e6)) == (2, first)
+    again = timing(max_latency_ms=first.latency.value)
+    assert again.session != first.session and timing(max_latency_ms=first.latency.value) == again
+
+
 def test_a_model_is_named_by_its_file_and_never_by_its_folder(tmp_path):
     files = [blobs_file(tmp_path / folder / "model.onnx", size) for folder, size in (("acme", 32), ("other", 40))]
     assert {order.model for order in orders_of(Settings(models=files[0]))} == {"model.onnx"}

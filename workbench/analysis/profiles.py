@@ -85,13 +85,12 @@ def gap_sentence(pairs: Pairs, *, operators: bool = False) -> str:
     opening = f"{name} takes {span(contrasts.latency_ratio)} times as long as {base.runtime} in {row.precision}"
     if (contrasts.latency_verdict == TOO_CLOSE).all():
         return f"{opening}, which is too close to call."
-    if not all(own.profile and theirs.profile for own, theirs in pairs):
+    if not (pairs := [(own, theirs) for own, theirs in pairs if own.profile and theirs.profile]):
         return f"{opening}."
     merged = _merged_groups(pairs)
     # In units of the baseline's latency, so that every model weighs the same.
     excess: pd.Series = sum(
-        group_shares(own) * ratio - group_shares(theirs)
-        for (own, theirs), ratio in zip(pairs, contrasts.latency_ratio, strict=True)
+        group_shares(own) * contrast(own, theirs).latency_ratio - group_shares(theirs) for own, theirs in pairs
     ) / len(pairs)
     excess = excess.rename(merged).groupby(level=0).sum()
     slower = excess.sum() > 0

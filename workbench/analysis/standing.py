@@ -4,9 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
-from workbench.device.schema import latency
 from workbench.device.schema.artifact import last_seen
 from workbench.device.schema.format import ONNX
 from workbench.device.schema.latency import Estimate
@@ -104,24 +101,9 @@ def _loss(record: Row, kin: Sequence[Row]) -> tuple[tuple[float, float, float] |
 
 
 def rows_by_remark(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """Each thing once. Doubts about each row's latency that have one cause give way to that cause."""
-    cause, affected = _machine_moved(rows), defaultdict(list)
+    """Each thing once."""
+    affected = defaultdict(list)
     for row in rows:
-        explained = latency.doubts(row.timing.processes) if cause and row.timing else []
-        for text in dict.fromkeys(cause if notice in explained else notice.text for notice in row.remarks):
+        for text in dict.fromkeys(notice.text for notice in row.remarks):
             affected[text].append(row)
     return dict(affected)
-
-
-def _machine_moved(rows: Sequence[Row]) -> str:
-    """Empty unless the rows took turns, and the latency of every one moved."""
-    timings = [row.timing for row in rows if row.ok and row.timing]
-    if len(timings) < 2 or not all(latency.took_turns(timing, timings[0]) for timing in timings):
-        return ""
-    by_process = [np.median(latency.samples(timing.processes), axis=(1, 2)) for timing in timings]
-    moved = min(medians.max() / medians.min() - 1 for medians in by_process)
-    if moved <= latency.DRIFT:
-        return ""
-    hold = all(latency.paired_ratio(timing, timings[0]).relative_error <= latency.WIDE for timing in timings)
-    ratios = "The ratios hold" if hold else "The ratios, taken round by round, are surer than the latencies"
-    return f"This machine's speed moved by {moved:.0%} during the run. {ratios}."

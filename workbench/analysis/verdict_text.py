@@ -10,13 +10,12 @@ from workbench.analysis.folder import notes_of
 from workbench.analysis.options import Limit
 from workbench.analysis.rule import Contest
 from workbench.analysis.wording import counted, listing, rounded, row_label, told_apart
-from workbench.device.schema import latency
 from workbench.device.schema.notice import Kind
 from workbench.device.schema.row import Row
 
-TOO_NOISY = 0.25  # half a latency's interval, as a share of it. Less counts only where it could change the verdict
+MUCH_FASTER = 0.2  # Between rows that fit and are nearer than this, picking the slower costs little.
 OTHER_SIZE = 1.5  # times the area: a photo that differs from every scored one by more has objects of another scale
-QUIETER = "Raise --time-budget, or run it with a new --out on a quiet machine."
+QUIETER = "Give a --time-budget, or run it with a new --out on a quiet machine."
 PLAIN = "the same model in fp32 on ONNX Runtime"
 
 
@@ -40,10 +39,11 @@ class Wording:
         """What bars a "Ship", each with what to do."""
         if self.best.ap_doubt:
             yield f"The AP is in doubt. {self.best.ap_doubt}"
-        near_limit = any(limit.on_speed and limit.is_near(self.best) for limit in self.contest.limits)
-        lowest_ratio = self.challengers["faster"][1].ratio_low if "faster" in self.challengers else 1
-        allowed = latency.WIDE if near_limit or lowest_ratio < 1 - latency.WIDE else TOO_NOISY
-        if self.best.time(self.end_to_end).relative_error > allowed:
+        # Noise counts only if it hides on which side of a limit the row lies, or that a rival is much faster.
+        if near := [limit for limit in self.contest.limits if limit.on_speed and limit.is_near(self.best)]:
+            figure = _figure(near[0], self.best)
+            yield f"The timing cannot tell whether it has {near[0]}: with {figure}, that is a near miss. {QUIETER}"
+        elif "faster" in self.challengers and self.challengers["faster"][1].ratio_low < 1 - MUCH_FASTER:
             yield f"The timing is too noisy to decide. {QUIETER}"
 
     def _choice(self) -> str:
@@ -65,6 +65,8 @@ class Wording:
         speed = f"It takes {value} ms{' end to end' if self.end_to_end else ''} (95% interval {low}–{high})"
         speed += f", or {rounded(1000 / row.end_to_end_ms)} frames a second"
         speed += "" if self.end_to_end else " with pre- and post-processing"
+        if row.timing and row.timing.photo_size:
+            speed += " on photos of {} × {} px".format(*row.timing.photo_size)
         if self.accuracy is None:
             return f"{speed}."
         return (

@@ -4,7 +4,7 @@ Its cache has two levels: each photo's detections, so that more photos cost only
 """
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from workbench.datasets.dataset import Dataset
@@ -17,14 +17,25 @@ from workbench.measure.gallery import gallery_path, read_gallery
 
 
 def score(
-    row: Row,
+    rows: Sequence[Row],
     photos: Dataset,
     machines: Machines,
     class_map: Mapping[str, str],
     time_limit: float,
     gallery_to: Path | None = None,
+) -> Iterator[Row]:
+    """In their order. `gallery_to` is a results folder, which gets the detections that a report draws."""
+    return machines.map(lambda row: _scored(row, photos, machines, class_map, time_limit, gallery_to), rows)
+
+
+def _scored(
+    row: Row,
+    photos: Dataset,
+    machines: Machines,
+    class_map: Mapping[str, str],
+    time_limit: float,
+    gallery_to: Path | None,
 ) -> Row:
-    """`gallery_to` is a results folder, which gets the detections that a report draws."""
     if not (row.ok and row.file and row.file.manifest.trained):
         return row
     try:

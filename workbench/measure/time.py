@@ -4,7 +4,7 @@ Timings are cached in the results folder, so that the same command resumes and a
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,9 +23,12 @@ from workbench.device.timing.side_by_side import METHOD, Timer, Until
 from workbench.processing.photos import PhotoFile
 
 _Timings = RootModel[dict[str, Timing]]  # by the row's slot
+Watch = Callable[[list[Row]], object]  # is shown the rows whenever their timings have grown
 
 
-def time(rows: Sequence[Row], machine: Timer, photo: PhotoFile, until: Until, folder: Path | None) -> list[Row]:
+def time(
+    rows: Sequence[Row], machine: Timer, photo: PhotoFile, until: Until, folder: Path | None, watch: Watch | None = None
+) -> list[Row]:
     """The rows of each host take turns there, and the hosts work at once. Processing is timed on `photo`."""
     by_host: dict[str, list[Row]] = {}
     for row in rows:
@@ -35,32 +38,39 @@ def time(rows: Sequence[Row], machine: Timer, photo: PhotoFile, until: Until, fo
     threads = ThreadPoolExecutor(len(by_host) or 1)
     try:  # one host stays on this thread, which is the one that Ctrl-C reaches
         each = threads.map if len(by_host) > 1 else map
-        groups = each(lambda own: _on_one_host(own, machine, photo, until, folder), by_host.values())
+        groups = each(lambda own: _on_one_host(own, machine, photo, until, folder, watch), by_host.values())
         timed = {row.id: row for group in groups for row in group}
     finally:
         threads.shutdown(wait=False)  # after Ctrl-C, closing the cluster is what ends them
     return [timed.get(row.id, row) for row in rows]
 
 
-def _on_one_host(rows: list[Row], machine: Timer, photo: PhotoFile, until: Until, folder: Path | None) -> list[Row]:
+def _on_one_host(
+    rows: list[Row], machine: Timer, photo: PhotoFile, until: Until, folder: Path | None, watch: Watch | None
+) -> list[Row]:
     # Rows are compared only with those that took turns with them, so a change to any one times them all again.
     programs = sorted((row.slot, row.artifact.key) for row in rows if row.artifact)
     code = source_key("device/timing/*", "processing/*", "runtimes/*")
-    key = key_of(METHOD, code, rows[0].host.model_dump(), programs, photo.sha256, photo.exif, until.seconds)
+    effort = (until.seconds, bool(until.undecided))
+    key = key_of(METHOD, code, rows[0].host.model_dump(), programs, photo.sha256, photo.exif, effort)
     path = folder and folder / "timings" / f"{key}.json"
     known = stored.root if path and (stored := read_checked(_Timings, path)) else {}
     done = [row.having(timing=known[row.slot]) for row in rows if row.slot in known]
+    answers = key_of(key, until.question)
+    if until.undecided and any(timing.key != answers for timing in known.values()) and until.undecided(done):
+        known, done = {}, []  # They were enough for other limits, and are too short for these.
     if not (untimed := [row for row in rows if row.slot not in known]):
         return done
 
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
     with progress(None, f"Timing {len(untimed)} row(s)", 1, bar_format=layout) as bar:
 
-        def show(share: float, note: str) -> None:
-            bar.n = share
-            bar.set_postfix_str(note)
+        def show(share: float, so_far: list[Row]) -> None:
+            bar.update(share - bar.n)
+            if watch:
+                watch(so_far)
 
-        done += [_keyed(row, key) for row in machine.take_turns(untimed, photo, until, show)]
+        done += [_keyed(row, answers) for row in machine.take_turns(untimed, photo, until, show)]
         bar.n = bar.total  # timing may end within its budget, and a notebook paints an unfinished bar red
     if path:
         write_text(path, _Timings({row.slot: row.timing for row in done if row.ok and row.timing}).model_dump_json())

@@ -45,7 +45,7 @@ class Device:
             (folder / "photo").write_bytes(photo.content())
             with connected(*self._route) as device:
                 _set_up(device, folder)
-                show(0, f"on {self.host.name}, for up to {until.seconds:g} s a row")
+                say(f"Timing on {self.host.name}, for up to {until.seconds:g} s a row.")
                 _, output = device.python_output("bench.py", *options)
                 if not (records := device.call("read", "results/records/*.json")):
                     raise DeviceError(f"The timing failed on {self.host.name}: {last_line(output)}")

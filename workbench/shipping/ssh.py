@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.progress import say, say_once
+from workbench.device.system.sharing import without_login
 from workbench.shipping.device_files import TEMPLATES, hashes_in
 from workbench.shipping.requirements import OLDEST_PYTHON
 
@@ -36,10 +37,6 @@ OPTIONS = ["-T", "-o", "RemoteCommand=none", "-o", "ConnectTimeout=20", "-o", "S
 
 class DeviceError(UnavailableError):
     """The device cannot be reached or used."""
-
-
-def without_login(address: str) -> str:
-    return address.rpartition("@")[2]
 
 
 @contextlib.contextmanager
@@ -124,7 +121,7 @@ class Connection:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self._log.seek(0)
-        said = re.sub(r"\S+@", "", last_line(self._log.read().decode(errors="replace")))  # A record keeps it: no login.
+        said = without_login(last_line(self._log.read().decode(errors="replace")))  # A record may keep it.
         return DeviceError(f"{what}: {said or 'the connection ended.'}")
 
 

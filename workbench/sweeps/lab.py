@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from workbench.analysis.undecided import undecided
 from workbench.datasets.classes import has_class
 from workbench.datasets.dataset import Dataset, open_dataset, open_photos, spread
 from workbench.device.schema.artifact import ArtifactFile
@@ -18,13 +19,13 @@ from workbench.device.system.progress import progress, say
 from workbench.device.system.storage import cache_in_use, key_of, source_key
 from workbench.device.system.worker import StandingWorker
 from workbench.device.timing.machines import STAGE_SECONDS, Machines, ThisMachine
-from workbench.device.timing.side_by_side import Timer, Until
+from workbench.device.timing.side_by_side import USUAL_BUDGET, Timer, Until
 from workbench.export.make import Workshop, make, with_notices
 from workbench.export.order import Order, not_installed
 from workbench.lowering.convolution_forms import AUTO, rule_for
 from workbench.measure.score import score
 from workbench.measure.setup_trials import check_setup
-from workbench.measure.time import time, typical_photo
+from workbench.measure.time import Watch, time, typical_photo
 from workbench.models.source import Source
 from workbench.processing.photos import PhotoFile
 from workbench.runtimes import RUNTIMES
@@ -82,10 +83,11 @@ class Lab:
         folder: Path | None = None,
         device: Host | None = None,
         download: bool = True,
+        watch: Watch | None = None,
     ) -> None:
         """Raises if the `orders` that are to come do not go with the data. Without a `folder`, no timing is kept."""
         self.settings, self.machines, self.helper = settings, machines, helper
-        self.dataset, self.folder = dataset, folder
+        self.dataset, self.folder, self.watch = dataset, folder, watch
         self._said = set[str]()
         self.time_limit = settings.time_limit or STAGE_SECONDS
         photos = dataset or self._unscored_photos(orders)
@@ -146,15 +148,22 @@ class Lab:
         if not (photos := part or self.dataset):
             return list(rows)
         limit = self.settings.time_limit or STAGE_SECONDS + SECONDS_PER_IMAGE * len(photos.photos)
-        steps = rows if part else progress(rows, f"Scoring on {photos.description}", unit="row")
         folder = None if part else self.folder
-        return self._telling_failures(
-            [score(row, photos, self.machines, self.settings.class_map, limit, folder) for row in steps]
-        )
+        scored = score(rows, photos, self.machines, self.settings.class_map, limit, folder)
+        steps = scored if part else progress(scored, f"Scoring on {photos.description}", len(rows), unit="row")
+        return self._telling_failures(list(steps))
 
     def time(self, rows: Sequence[Row], *, briefly: bool = False, machine: Timer | None = None) -> list[Row]:
-        until = Until(0 if briefly else self.settings.time_budget, self.time_limit)
-        return self._telling_failures(time(rows, machine or self.machines, self.timed_photo, until, self.folder))
+        """Until the verdict is known or, with a `time_budget` or on a device, until every row is settled."""
+        settings = self.settings
+        until = Until(settings.time_budget or USUAL_BUDGET, self.time_limit)
+        if briefly or (settings.device and not machine and not settings.time_budget):
+            until = until._replace(seconds=0)
+        elif not (settings.time_budget or machine):
+            question = (settings.limits, settings.max_ap_loss, [row.accuracy and row.accuracy.key for row in rows])
+            until = until._replace(undecided=lambda timed: undecided(timed, settings), question=question)
+        watch = None if briefly else self.watch
+        return self._telling_failures(time(rows, machine or self.machines, self.timed_photo, until, self.folder, watch))
 
     def _unscored_photos(self, orders: Sequence[Order]) -> Dataset:
         """Where nothing is scored, any photos of the user's still serve to check and to time on."""

@@ -10,10 +10,11 @@ from workbench.device.shipped.bench import moved
 from workbench.device.system.errors import KEPT, InputError, SweepError
 from workbench.device.system.host import Host
 from workbench.device.system.progress import say
+from workbench.device.system.sharing import without_login
 from workbench.runtimes import RUNTIMES
 from workbench.shipping.copies import NO_FILE
 from workbench.shipping.device import Device
-from workbench.shipping.ssh import DeviceError, without_login
+from workbench.shipping.ssh import DeviceError
 from workbench.sweeps.lab import Lab
 from workbench.sweeps.settings import Settings
 

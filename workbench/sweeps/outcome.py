@@ -36,8 +36,8 @@ def finish(rows: Sequence[Row], settings: Settings) -> pd.DataFrame:
     return frame_of(with_standing(rows))
 
 
-def say_of_earlier_rows(runs: pd.DataFrame, settings: Settings) -> None:
-    if earlier := len(list(settings.folder.glob(RECORDS))) - len(runs):
+def say_of_earlier_rows(own: int, settings: Settings) -> None:
+    if earlier := len(list(settings.folder.glob(RECORDS))) - own:
         print(f"{settings.folder} also holds {earlier} row(s) of earlier sweeps, which the verdict includes.")
 
 

@@ -1,20 +1,18 @@
 """The sweep: make, score and time its rows, and save them."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import pandas as pd
 
+from workbench.analysis.standing import with_standing
+from workbench.analysis.verdict import verdicts_of
 from workbench.device.schema.notice import Kind, Notice
+from workbench.device.schema.precision import FULL
 from workbench.device.schema.results_folder import ResultsFolder
 from workbench.device.schema.row import Row
-from workbench.device.system.errors import stoppable
 from workbench.device.system.progress import progress, say
-from workbench.device.system.validation import documented_by, validated
 from workbench.device.timing.machines import ROW_ERRORS
-from workbench.measure.time import profile
-from workbench.models.custom import Model
+from workbench.measure.time import Watch, profile
 from workbench.sweeps import outcome
 from workbench.sweeps.lab import Lab, connected, open_data
 from workbench.sweeps.on_device import reach_device, time_on_device
@@ -24,17 +22,10 @@ from workbench.sweeps.size_search.ladders import at_own_size
 from workbench.sweeps.size_search.search import search_sizes
 
 
-@documented_by(Settings)
-@stoppable()
-def sweep(models: Sequence[str | Path | Model] | str | Path | Model | None = None, **parameters: Any) -> pd.DataFrame:
-    """Measure every model on every runtime, and return the rows. Run it again to resume."""
-    runs = run_sweep(settings := validated(Settings, {"models": models, **parameters}))
-    if settings.strict:
-        outcome.check_outcome(runs, settings)
-    return runs
-
-
-def run_sweep(settings: Settings) -> pd.DataFrame:
+def run_sweep(
+    settings: Settings, when_decided: Callable[[list[Row]], object] = len, watch: Watch | None = None
+) -> pd.DataFrame:
+    """`when_decided` gets the saved rows as soon as the verdict is known, which is before they are profiled."""
     outcome.check_folder(settings)
     folder = ResultsFolder(settings.folder)
     with connected(settings) as (machines, helper):
@@ -48,7 +39,7 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
         device = reach_device(settings, machines.hosts)
         with folder.claimed():
             target = device.host if device else None
-            lab = Lab(settings, machines, helper, foreseen, dataset, folder=folder.path, device=target)
+            lab = Lab(settings, machines, helper, foreseen, dataset, folder=folder.path, device=target, watch=watch)
             outcome.begin(settings)
             for reason in left_out(foreseen, settings):
                 say(reason)
@@ -58,15 +49,19 @@ def run_sweep(settings: Settings) -> pd.DataFrame:
             rows = list({row.id: row for row in rows}.values())  # A size may also have been asked for by name.
             rows = lab.time(lab.score(rows))
             rows = [folder.save(row.having(position=position)) for position, row in enumerate(rows)]
-            if settings.profile:
-                rows = _with_profiles(rows, lab, folder)
             if device:
                 rows += time_on_device(rows, device, lab, folder)
+            when_decided(rows)
+            if settings.profile:
+                rows = _with_profiles(rows, lab, folder)
             return outcome.finish(rows, settings)
 
 
 def _with_profiles(rows: list[Row], lab: Lab, folder: ResultsFolder) -> list[Row]:
-    lacking = [row for row in rows if row.ok and row.profile is None]
+    """The report shows the winner's model in fp32, and `explain` can profile any other. A budget asks for all."""
+    winners = {verdict.subject.model for verdict in verdicts_of(with_standing(rows), lab.settings) if verdict.subject}
+    shown = [row for row in rows if lab.settings.time_budget or (row.model in winners and row.precision == FULL)]
+    lacking = [row for row in shown if row.ok and row.profile is None and not row.on_device]
     rows = list(rows)
     for row in progress(lacking, "Profiling", unit="row") if lacking else []:
         try:

@@ -94,7 +94,9 @@ class Settings(ReportOptions):
         "auto", description=f"The form of a tuned .pte's layers: auto times each, or {', '.join(CHOICES)}."
     )
     profile: bool = Field(True, description="Also profile each row, in a run of its own.")
-    time_budget: Positive = Field(20, description="Seconds of timing for each row, at most, after two processes.")
+    time_budget: Positive | None = Field(
+        None, description="Seconds of timing for each row, whatever the verdict. The default stops once that is known."
+    )
     time_limit: Positive | None = Field(None, description="Seconds after which a stage of a row is stopped.")
     strict: bool = Field(False, description="Fail, after saving, if a row fails, none fits, or the AP is in doubt.")
     cluster: str | None = Field(None, description="Address of a Dask scheduler.")

@@ -12,9 +12,12 @@ from workbench.device.schema.notice import Kind, Notice, Noticed
 
 RESAMPLES = 400
 DRIFT = 0.10
-WIDE = 0.10
+WIDE = 0.10  # half an interval, as a share of its value
 # Processes of one file differ in where their memory happens to lie. A few may hide that, so this much is assumed.
 PROCESS_SPREAD = 0.01
+# Two processes say almost nothing of how a third would differ. From this timing method on, their spread is pooled with
+# an assumed one that weighs as so many more processes: that of their rounds, but no less than a calm machine's.
+POOLED_FROM_METHOD, ASSUMED_PROCESSES, CALM_SPREAD = 4, 4, 0.03
 NOISE_FLOOR = 0.005
 # Student's t for 95%, by degrees of freedom. A device has no scipy.
 STUDENT = {np.inf: 1.96, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
@@ -61,23 +64,27 @@ class Timing(Noticed):
 
     @functools.cached_property
     def latency(self) -> Estimate:
-        return median(self.processes)
+        return self.percentile(50)
 
     @functools.cached_property
     def p90(self) -> Estimate:
-        return percentile(self.processes, 90)
+        return self.percentile(90)
 
     @functools.cached_property
     def end_to_end(self) -> Estimate:
-        return median(self.processes, end_to_end=True)
+        return self.percentile(50, end_to_end=True)
 
     @functools.cached_property
     def end_to_end_p90(self) -> Estimate:
-        return percentile(self.processes, 90, end_to_end=True)
+        return self.percentile(90, end_to_end=True)
 
     @property
     def peak_memory_mb(self) -> float:
         return max(process.peak_memory_mb for process in self.processes)
+
+    def percentile(self, percent: float, end_to_end: bool = False) -> Estimate:
+        values = samples(self.processes, end_to_end)
+        return _estimate(float(np.percentile(values, percent)), _margin(values, percent, self.method))
 
     def typical(self, cost: str) -> float:
         """The median over the processes of one of `ProcessRun`'s fields, such as load_ms."""
@@ -89,7 +96,7 @@ def samples(processes: Sequence[ProcessRun], end_to_end: bool = False) -> np.nda
     return np.array([np.add(p.rounds, p.preprocess_ms + p.postprocess_ms if end_to_end else 0) for p in processes])
 
 
-def _margin(values: np.ndarray, percent: float) -> float:
+def _margin(values: np.ndarray, percent: float, method: int) -> float:
     """Half the 95% interval of the log of a percentile of (processes, rounds, calls).
 
     It is the larger of two margins: from resampling the rounds within each process, and from how the processes differ.
@@ -99,8 +106,13 @@ def _margin(values: np.ndarray, percent: float) -> float:
     picks = np.random.default_rng(0).integers(rounds, size=(RESAMPLES, processes, rounds))
     drawn = values[np.arange(processes)[:, None], picks].reshape(RESAMPLES, -1)
     within = np.log(np.percentile(drawn, percent, axis=1)).var() + PROCESS_SPREAD**2 / processes
-    between = np.log(np.percentile(values, percent, axis=(1, 2))).var() / max(processes - 1, 1)
-    return float(max(_student(processes * (rounds - 1)) * np.sqrt(within), _student(processes - 1) * np.sqrt(between)))
+    squares, freedom = np.log(np.percentile(values, percent, axis=(1, 2))).var() * processes, processes - 1
+    if method >= POOLED_FROM_METHOD:
+        of_rounds = np.log(np.percentile(values, percent, axis=2)).var(axis=1).mean()
+        squares += ASSUMED_PROCESSES * max(of_rounds, CALM_SPREAD**2)
+        freedom += ASSUMED_PROCESSES
+    between = squares / max(freedom, 1) / processes
+    return float(max(_student(processes * (rounds - 1)) * np.sqrt(within), _student(freedom) * np.sqrt(between)))
 
 
 def _student(freedom: int) -> float:
@@ -114,19 +126,10 @@ def _estimate(value: float, margin: float, shift: float = 0) -> Estimate:
     return Estimate(float(value), float(value * np.exp(low)), float(value * np.exp(high)))
 
 
-def percentile(processes: Sequence[ProcessRun], percent: float, end_to_end: bool = False) -> Estimate:
-    values = samples(processes, end_to_end)
-    return _estimate(float(np.percentile(values, percent)), _margin(values, percent))
-
-
-def median(processes: Sequence[ProcessRun], end_to_end: bool = False) -> Estimate:
-    return percentile(processes, 50, end_to_end)
-
-
 def paired_ratio(timing: Timing, baseline: Timing, end_to_end: bool = False) -> Estimate:
     """The median ratio within a round, which cancels what the machine did to both."""
     ratios = _ratios_by_round(timing, baseline, end_to_end)
-    return _estimate(float(np.exp(np.median(np.log(ratios)))), _margin(ratios, 50))
+    return _estimate(float(np.exp(np.median(np.log(ratios)))), _margin(ratios, 50, timing.method))
 
 
 def plain_ratio(timing: Timing, baseline: Timing, end_to_end: bool) -> float:
@@ -165,15 +168,20 @@ def machine_slowdown(timing: Timing, baseline: Timing) -> float:
 def unpaired_ratio(timing: Timing, baseline: Timing, end_to_end: bool, slowdown: float = 1) -> Estimate:
     """The ratio of medians. Its interval also covers what it would be without the machine's own `slowdown`."""
     own, base = (samples(t.processes, end_to_end) for t in (timing, baseline))
-    margin = float(np.hypot(_margin(own, 50), _margin(base, 50)))
+    margin = float(np.hypot(_margin(own, 50, timing.method), _margin(base, 50, baseline.method)))
     return _estimate(float(np.median(own) / np.median(base)), margin, -np.log(slowdown))
 
 
-def doubts(processes: Sequence[ProcessRun]) -> list[Notice]:
-    texts = []
-    early, late = (np.median(half) for half in np.array_split(np.median(samples(processes), axis=2).ravel(), 2))
-    if abs(np.log(late / early)) > np.log1p(DRIFT):
-        texts.append(f"Latency drifted by over {DRIFT:.0%} between the first and the second half of the timing.")
-    if median(processes).relative_error > WIDE:
-        texts.append(f"Latency is not known to within {WIDE:.0%}. Raise time_budget, or quieten the machine.")
-    return [Notice(Kind.UNSURE_TIMING, text) for text in texts]
+def shared_drift(timings: Sequence[Timing]) -> list[Notice]:
+    """How far the machine's speed moved between one set of processes and another, as all rows in them felt it."""
+    changes: dict[int, list[float]] = {}
+    for timing in timings:
+        medians = np.median(samples(timing.processes), axis=(1, 2))
+        for generation, change in enumerate(medians / medians[0]):
+            changes.setdefault(generation, []).append(change)
+    speeds = [statistics.median(each) for each in changes.values()]
+    if (moved := max(speeds, default=1) / min(speeds, default=1) - 1) <= DRIFT:
+        return []
+    ratios = [paired_ratio(other, timings[0]) for other in timings[1:] if took_turns(other, timings[0])]
+    remark = " The ratios hold." if ratios and statistics.median(each.relative_error for each in ratios) <= WIDE else ""
+    return [Notice(Kind.UNSURE_TIMING, f"This machine's speed moved by {moved:.0%} during the run.{remark}")]

@@ -35,7 +35,7 @@ def bench(
         if ready := [row for row in rows if row.ok]:
             say(f"Timing {len(ready)} row(s), for about {time_budget * len(ready):g} s.")
             until, timed_photo = Until(time_budget, STAGE_SECONDS), PhotoFile(photo, file_sha256(photo), "apply")
-            for row in machine.take_turns(ready, timed_photo, until, lambda share, note: None):
+            for row in machine.take_turns(ready, timed_photo, until, lambda share, so_far: None):
                 rows[row.position] = row
         return list(map(results.save, rows))
 

@@ -30,11 +30,6 @@ def in_notebook() -> bool:
     return bool((kernel := _kernel()) and kernel.get_parent().get("content", {}).get("allow_stdin"))
 
 
-def in_batch() -> bool:
-    """Whether a program such as Papermill is running a notebook."""
-    return bool(_kernel()) and not in_notebook()
-
-
 def _kernel() -> Any:
     return getattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel", None)
 

@@ -90,23 +90,34 @@ class Worker:
 
     def hold(self, factory: Callable[..., Any], *arguments: Any) -> None:
         """Build an object in the child. `call` then takes the names of its methods."""
-        for _ in self.stream(factory, *arguments, hold=True):
-            pass
+        self.send(factory, *arguments, hold=True)
+        self.answer()
 
     def call(self, function: Callable[..., Any] | str, *arguments: Any) -> Any:
-        try:
-            next(self.stream(function, *arguments))
-        except StopIteration as end:
-            return end.value
-        raise TypeError(f"{function} is a generator: use stream().")
+        self.send(function, *arguments)
+        return self.answer()
 
-    def stream(self, function: Callable[..., Any] | str, *arguments: Any, hold: bool = False) -> Generator[Any]:
+    def stream(self, function: Callable[..., Any] | str, *arguments: Any) -> Generator[Any]:
         """Yield what a generator function yields in the child, as it comes."""
-        started, used_before = time.monotonic(), self.seconds_used
+        self.send(function, *arguments)
+        return (yield from self._items())
+
+    def send(self, function: Callable[..., Any] | str, *arguments: Any, hold: bool = False) -> None:
+        """Start a call, whose `answer` must be taken before the next."""
         request = pickle.dumps(pickle.dumps((function, arguments, hold)))  # twice, so a failed import leaves no bytes
-        with contextlib.suppress(OSError, ValueError):  # a dead child is reported below, with its cause
+        with contextlib.suppress(OSError, ValueError):  # a dead child is reported with the answer, and its cause
             self._process.stdin.write(request)  # type: ignore[union-attr]
             self._process.stdin.flush()  # type: ignore[union-attr]
+
+    def answer(self) -> Any:
+        try:
+            next(self._items())
+        except StopIteration as end:
+            return end.value
+        raise TypeError("That is a generator: use stream().")
+
+    def _items(self) -> Generator[Any]:
+        started, used_before = time.monotonic(), self.seconds_used
         with contextlib.ExitStack() as alone:
             while True:
                 left = self.time_limit - used_before - (time.monotonic() - started)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from workbench.device.detector import detect
@@ -16,6 +17,7 @@ from workbench.processing.boxes import Detections
 from workbench.processing.photos import PhotoFile
 
 STAGE_SECONDS = 1800  # the default of `time_limit`
+MOST_DETECTORS = 4  # that score at once. Each holds a model, and this process does their arithmetic
 ROW_ERRORS = (WorkerError, InputError, UnavailableError, OSError)  # which fail one row, and not the sweep
 Result = TypeVar("Result")
 
@@ -43,6 +45,10 @@ class Machines(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def map(self, job: Callable[[Row], Row], rows: Sequence[Row]) -> Iterator[Row]:
+        """For a job that calls `detect`: as many at once as serves these machines."""
+        return map(job, rows)
+
     def take_turns(self, rows: Sequence[Row], photo: PhotoFile, until: Until, show: Progress) -> list[Row]:
         return take_turns(self.call, rows, photo, until, show)
 
@@ -51,6 +57,15 @@ class ThisMachine(Machines):
     def __init__(self) -> None:
         self.hosts = [describe_host()]
         self._helper = StandingWorker()
+        at_once = min(self.hosts[0].cores, MOST_DETECTORS)
+        self._detectors = [StandingWorker() for _ in range(at_once)]
+        self._idle, self._threads = list(self._detectors), self.hosts[0].cores
+        self._pool = ThreadPoolExecutor(at_once)  # It is kept, because a child ends with the thread that started it.
+
+    def map(self, job: Callable[[Row], Row], rows: Sequence[Row]) -> Iterator[Row]:
+        """Side by side, because a core of its own serves a model better than a share of all."""
+        self._threads = self.hosts[0].cores // max(1, min(len(rows), len(self._detectors)))
+        return self._pool.map(job, rows)
 
     def call(
         self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
@@ -65,15 +80,23 @@ class ThisMachine(Machines):
         photos: Sequence[PhotoFile],
         time_limit: float,
     ) -> Iterator[tuple[int, Detections]]:
-        with using_host(alone=False):
-            found = self._helper.get(time_limit).stream(detect, artifact, runtime, hosts[0].cores, photos)
-            try:
-                yield from enumerate(found)
-            except GeneratorExit:  # the child is still in the middle of the photos
-                self._helper.close()
-                raise
+        detector = self._idle.pop()
+        try:
+            with using_host(alone=False):
+                if not self._detectors:
+                    raise WorkerError("The sweep was stopped.")
+                yield from enumerate(detector.get(time_limit).stream(detect, artifact, runtime, self._threads, photos))
+        except GeneratorExit:  # the child is still in the middle of the photos
+            detector.close()
+            raise
+        finally:
+            self._idle.append(detector)
 
     def close(self) -> None:
+        detectors, self._detectors = self._detectors, []
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for detector in detectors:
+            detector.close() if detector in self._idle else detector.interrupt()
         self._helper.close()
 
 

@@ -22,7 +22,7 @@ from workbench.device.timing.stopwatch import Stopwatch
 from workbench.processing.photos import PhotoFile
 
 # Rounds vary far more than processes do, and cost far less than loading, so a process gets as many as time allows.
-MIN_ROUNDS, MAX_ROUNDS = 5, 20
+MIN_ROUNDS, MAX_ROUNDS = 4, 20
 TURN_MS = 100
 MAX_CALLS_IN_TURN = 30
 MAX_PROCESSES = 32
@@ -98,10 +98,12 @@ class _Batch:
     def run(self, helper: StandingWorker, photo: PhotoFile, seconds_each: float) -> None:
         deadline, round_seconds = time.monotonic() + seconds_each * len(self.workers), 1e-9
         inputs, facts, calls = {}, dict[int, dict[str, Any]](), {}
+        for index, worker in self.workers.items():  # Nothing is timed yet, so all may import their runtimes at once.
+            worker.send(Stopwatch, self.configurations[index].runtime, hold=True)
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
                 inputs[index] = helper.get(600).call(jobs.inputs_for, photo, self.artifacts[index].manifest)
-                worker.hold(Stopwatch, self.configurations[index].runtime)
+                worker.answer()
                 worker.seconds_used = self.configurations[index].seconds_used
         for index, worker in self._shuffled():
             with self._guarding(index):

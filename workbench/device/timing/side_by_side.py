@@ -1,4 +1,4 @@
-"""Rows take turns on one host, in one set of processes after another, until no more time is needed or left."""
+"""Rows take turns on one host, in one generation of processes after another, until no more time is needed or left."""
 
 import math
 import uuid
@@ -10,26 +10,29 @@ from workbench.device.schema import latency
 from workbench.device.schema.latency import Timing
 from workbench.device.schema.row import Row
 from workbench.device.system.worker import WorkerError
-from workbench.device.timing.disturbance import Counters, disturbances
+from workbench.device.timing.disturbance import disturbances
 from workbench.device.timing.rounds import Configuration, Generation, time_generation
 from workbench.processing.photos import PhotoFile
 
-METHOD = 3  # raise this when a change would move the latencies
-MIN_GENERATIONS = 2
+METHOD = 4  # raise this when a change would move the latencies or their intervals
+USUAL_BUDGET = 20  # seconds for each row
+MIN_GENERATIONS, GENERATIONS_FOR_A_VERDICT, MAX_GENERATIONS = 2, 8, 20
 GENERATIONS_TO_TRUST = 4
 GENERATIONS_IN_BUDGET = 5
-MAX_GENERATIONS = 20
 TIGHT = 0.02
 GOOD_ENOUGH = 0.04  # for a latency, and for a ratio that lies far from 1
 FAR = 3  # half-widths
 
-
-Progress = Callable[[float, str], object]  # is told the share that is done, and a remark
+Progress = Callable[[float, list[Row]], object]  # is told the share that is done, and the rows as they stand
 
 
 class Until(NamedTuple):
+    """With `undecided`, only the rows that it names go on, in short generations. Without, all do until settled."""
+
     seconds: float  # for each row, at most. Rows that end early leave theirs to the others
     time_limit: float  # past which a row fails
+    undecided: Callable[[list[Row]], list[Row]] | None = None
+    question: object = None  # all that `undecided` goes by beside the rows, as JSON
 
 
 class Timer(Protocol):
@@ -40,62 +43,67 @@ class Timer(Protocol):
 
 
 def take_turns(
-    call: Callable[..., Any], rows: Sequence[Row], photo: PhotoFile, until: Until, show: Progress
+    call: Callable[..., Any], given: Sequence[Row], photo: PhotoFile, until: Until, show: Progress
 ) -> list[Row]:
     """`call` runs a function on the rows' host, as `Machines.call` does."""
-    blank = {"key": "", "method": METHOD, "session": uuid.uuid4().hex, "photo_size": photo.pixels().shape[:2]}
-    timings = {index: Timing.model_validate(blank | {"processes": []}) for index in range(len(rows))}
-    running = {index: Configuration(row.runtime, row.threads) for index, row in enumerate(rows)}
-    errors, spans, battery, seconds, rounds = dict[int, Exception](), list[Counters](), False, 0.0, None
-    seconds_each = min(until.seconds, until.time_limit / 2) / GENERATIONS_IN_BUDGET
-    for count in range(1, MAX_GENERATIONS + 1):
-        files, started = [rows[index].file for index in running], len(running)
+    size = photo.pixels().shape[:2]
+    empty = Timing(key="", method=METHOD, session=uuid.uuid4().hex, processes=[], photo_size=(size[0], size[1]))
+    rows = {row.id: row.having(timing=None) for row in given}
+    running = {row.id: Configuration(row.runtime, row.threads) for row in given}
+    seconds_each = 0 if until.undecided else min(until.seconds, until.time_limit / 2) / GENERATIONS_IN_BUDGET
+    generations: list[Generation] = []
+    for count in range(1, (GENERATIONS_FOR_A_VERDICT if until.undecided else MAX_GENERATIONS) + 1):
+        files, rounds = [rows[name].file for name in running], generations[0].rounds if generations else None
         job = (time_generation, files, list(running.values()), photo, until.time_limit, rounds, seconds_each)
         try:
-            generation: Generation = call(rows[0].host, *job)
+            generations.append(latest := call(given[0].host, *job))
         except WorkerError as error:  # the host is gone
-            return [row.failing("timing", error) for row in rows]
-        for position, index in enumerate(list(running)):
-            if position in generation.errors:
-                errors[index] = generation.errors[position]
-                del running[index], timings[index]
+            return [row.failing("timing", error) for row in given]
+        for position, name in enumerate(list(running)):
+            if position in latest.errors:
+                rows[name] = rows[name].failing("timing", latest.errors[position])
+                del running[name]
                 continue
-            run = generation.runs[position]
-            timings[index] = timings[index].extended(run)
-            used = generation.seconds_used[position]
-            running[index] = running[index]._replace(seconds_used=used, calls=len(run.rounds[0]))
-        rounds, battery = generation.rounds, battery or generation.battery
-        spans += generation.spans
-        seconds += generation.seconds
+            run, used = latest.runs[position], latest.seconds_used[position]
+            rows[name] = rows[name].having(timing=(rows[name].timing or empty).extended(run))
+            running[name] = running[name]._replace(seconds_used=used, calls=len(run.rounds[0]))
 
-        if count >= GENERATIONS_TO_TRUST:
-            rivals = [timings[index] for index in running]
-            running = {index: each for index, each in running.items() if not _settled(timings[index], rivals)}
-        budget = until.seconds * max(len(timings), 1)
-        show(seconds / max(budget, seconds), f"{count} process(es) each, {len(running)} row(s) not settled")
+        timed, spent = [row for row in rows.values() if row.ok], sum(each.seconds for each in generations)
+        budget = until.seconds * len(timed)
+        show(spent / max(budget, spent), timed)
+        if count >= MIN_GENERATIONS and running:
+            going_on = until.undecided(timed) if until.undecided else _unsettled([rows[name] for name in running])
+            running = {row.id: running[row.id] for row in going_on if row.id in running}
         # The nearest whole number of generations is run, short of a row's time limit, which would fail it.
-        spent = seconds + generation.seconds * len(running) / started / 2 > budget
-        spent |= any(each.seconds_used * (count + 1) / count * 1.5 > until.time_limit for each in running.values())
-        if not running or (count >= MIN_GENERATIONS and spent):
+        is_out_of_time = spent + latest.seconds * len(running) / len(files) / 2 > budget
+        is_near_limit = any(each.seconds_used * (1 + 1 / count) * 1.5 > until.time_limit for each in running.values())
+        if not running or (count >= MIN_GENERATIONS and (is_out_of_time or is_near_limit)):
             break
-
-    ending = {"taken_at": datetime.now(UTC).isoformat(timespec="milliseconds")}
-    for index, timing in timings.items():
-        notices = disturbances(spans, battery) + latency.doubts(timing.processes)
-        timings[index] = timing.model_copy(update=ending | {"notices": notices})
-    return [
-        row.failing("timing", errors[index]) if index in errors else row.having(timing=timings[index])
-        for index, row in enumerate(rows)
-    ]
+    return _concluded(list(rows.values()), generations)
 
 
-def _settled(timing: Timing, rivals: Sequence[Timing]) -> bool:
+def _concluded(rows: list[Row], generations: list[Generation]) -> list[Row]:
+    timings = {row.id: row.timing for row in rows if row.ok and row.timing}
+    spans, battery = [span for each in generations for span in each.spans], any(each.battery for each in generations)
+    notices = disturbances(spans, battery) + latency.shared_drift(list(timings.values()))
+    ending = {"notices": notices, "taken_at": datetime.now(UTC).isoformat(timespec="milliseconds")}
+    return [row.having(timing=timings[row.id].model_copy(update=ending) if row.ok else None) for row in rows]
+
+
+def _unsettled(rows: list[Row]) -> list[Row]:
+    timings = [row.timing for row in rows if row.timing]
+    return [row for row, timing in zip(rows, timings, strict=True) if not _is_settled(timing, timings)]
+
+
+def _is_settled(timing: Timing, rivals: Sequence[Timing]) -> bool:
     """Whether more time would change neither its latency nor any verdict on it."""
+    if len(timing.processes) < GENERATIONS_TO_TRUST:
+        return False
     ratios = (
         latency.paired_ratio(timing, rival)
         for rival in rivals
         if rival is not timing and latency.took_turns(timing, rival)
     )
-    return latency.median(timing.processes).relative_error <= (GOOD_ENOUGH if len(rivals) > 1 else TIGHT) and all(
+    return timing.latency.relative_error <= (GOOD_ENOUGH if len(rivals) > 1 else TIGHT) and all(
         ratio.relative_error <= max(TIGHT, min(GOOD_ENOUGH, abs(math.log(ratio.value)) / FAR)) for ratio in ratios
     )

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workbench.device.schema import latency
 from workbench.device.shipped.bench import bench
 from workbench.device.system.errors import InputError
 
@@ -46,7 +45,7 @@ def main() -> int:
     for record in records:
         outcome = f"{record.status}. {record.cause}"
         if timing := record.timing:
-            figures = "{:.2f} ms (95% interval {:.2f} to {:.2f}).".format(*latency.median(timing.processes))
+            figures = "{:.2f} ms (95% interval {:.2f} to {:.2f}).".format(*timing.latency)
             outcome = " ".join([figures, *record.warnings, *timing.warnings])
         print(f"{record.model} on {record.runtime}, {record.precision}, {record.threads} thread(s): {outcome}")
     return 1 if any(record.status == "failed" or record.warnings for record in records) else 0

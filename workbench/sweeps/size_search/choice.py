@@ -114,6 +114,7 @@ class Chooser:
         fitting = self._fitting(size, forecast, 1 / MARGIN) or self._by_speed(size, forecast)
         least = forecast.costs(size, fitting[0]).latency_ms
         fastest = [option for option in fitting if forecast.costs(size, option).latency_ms <= MARGIN * least]
+        fastest.sort(key=lambda option: all(option != made for _, made in self._made))  # A draft's lead may not hold.
         in_float = [option for option in self._fitting(size, forecast, MARGIN) if not option.calibrated][:1]
         if set(in_float) & set(fastest):  # int8 would gain nothing
             fastest = in_float

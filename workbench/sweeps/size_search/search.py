@@ -19,7 +19,7 @@ from workbench.sweeps.lab import Lab
 from workbench.sweeps.plan import orders_for
 from workbench.sweeps.size_search.choice import Candidate, Chooser
 from workbench.sweeps.size_search.forecast import PLAIN, Forecast, Option, size_of
-from workbench.sweeps.size_search.ladders import STEP, Size, Start
+from workbench.sweeps.size_search.ladders import STEP, Size, Start, pixels
 
 ROUNDS = 5  # Most searches end in two. Only a machine whose speed keeps changing needs a limit.
 SLOW_MS = 50  # A slower model takes minutes to quantise, so drafts first show whether that is worth it.
@@ -43,10 +43,10 @@ def _search(start: Start, lab: Lab, step: int) -> list[Row]:
         return lab.make(start.orders)  # as ordinary rows, they fail and say why
     forecast = Forecast(probes)
 
-    first = chooser.finalists(forecast)[0]
+    first = max(chooser.finalists(forecast)[0], min(map(size_of, probes), key=pixels), key=pixels)
     if chooser.may_quantise and forecast.costs(first, PLAIN).latency_ms > SLOW_MS:
         say(f"{start.spec}: timing drafts at {size_label(first)} px, to learn what is worth quantising.")
-        drafts = model.make([(first, option) for option in {PLAIN, *chooser.options}], scouting=True)
+        drafts = model.make([(first, option) for option in [PLAIN, *chooser.options]], scouting=True)
         forecast = replace(forecast, drafts=_timed_here(lab.time(drafts, briefly=True), lab))
 
     rows: list[Row] = []
