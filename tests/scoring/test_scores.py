@@ -1,11 +1,18 @@
 import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
+from workbench.datasets.annotations import IGNORED
 from workbench.datasets.dataset import open_dataset
 from workbench.device.system.errors import InputError
 from workbench.processing.boxes import Detections
+from workbench.scoring.bootstrap import weighted_ap
 from workbench.scoring.predictions import read_predictions
 from workbench.scoring.scores import METRICS, evaluate
 
@@ -20,17 +27,71 @@ def perfect(content):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_all_metrics_equal_plain_pycocotools(save, crowded, plain_pycocotools, capsys, seed):
+def test_all_metrics_equal_plain_pycocotools(save, crowded, plain_pycocotools, capfd, seed):
     content, predictions = crowded(np.random.default_rng(seed))
     predictions += [predictions[0] | {"bbox": [1, 1, 9, 9], "score": 0.5}] * 120  # Past the limit of 100.
     for image in content["images"]:  # Runs of photos with more than 100 false alarms between them.
         predictions += [{"image_id": image["id"], "category_id": 9, "bbox": [1, 1, 40, 40], "score": 0.3}] * 60
     predictions = [each | {"score": round(each["score"], 1)} for each in predictions]  # Ties.
     found = score(save(content), save(predictions, "predictions.json"))
-    assert capsys.readouterr().out == ""
+    assert capfd.readouterr() == ("", "")
     assert list(found.metrics.values()) == pytest.approx(plain_pycocotools(content, predictions), abs=1e-9)
     assert "class 11" not in found.by_class
     assert np.mean(list(found.by_class.values())) == pytest.approx(found.metrics["ap"])
+
+
+def test_scoring_in_threads_loses_nothing_that_is_printed_meanwhile(save, crowded, capsys):
+    content, predictions = crowded(np.random.default_rng(0), photos=40)
+    dataset = open_dataset(save(content), photos=False)
+    detections = read_predictions(save(predictions, "predictions.json"), dataset, {})[0]
+    stdout, printed = sys.stdout, 0
+    with ThreadPoolExecutor(4) as pool:
+        rows = [pool.submit(evaluate, dataset, detections) for _ in range(12)]
+        while not all(row.done() for row in rows):
+            print(end=".")
+            printed += 1
+    assert sys.stdout is stdout
+    assert capsys.readouterr().out == "." * printed
+    assert all(row.result().metrics == rows[0].result().metrics for row in rows)
+
+
+@pytest.mark.parametrize("cap", [1, 3, 10, 15, 100, 300])
+@pytest.mark.parametrize("seed", range(4))
+def test_ties_crowds_ignored_objects_and_caps_are_as_in_pycocotools(save, crowded, capfd, cap, seed):
+    """Boxes on a coarse grid tie in IoU, and land exactly on the thresholds of IoU and of size."""
+    random = np.random.default_rng(seed)
+
+    def boxes(count):
+        return 16.0 * np.column_stack([random.integers(3, size=(count, 2)), random.choice([0, 2, 3, 4, 6], (count, 2))])
+
+    dataset = open_dataset(save(crowded(random, photos=6)[0]), photos=False, max_detections=cap)
+    truths, detections, labels, results = [], [], [], []
+    for photo in dataset.photos:
+        own, kinds = boxes(8), random.choice([0, 0, 0, 1, IGNORED], 8)
+        truths.append(np.column_stack([own, random.integers(3, size=8), own[:, 2] * own[:, 3], kinds]))
+        for *box, index, area, kind in truths[-1].tolist():
+            label = {"id": len(labels) + 1, "image_id": photo.id, "category_id": int(index), "bbox": box}
+            labels.append(label | {"area": -1 if kind == IGNORED else area, "iscrowd": kind == 1})
+        count = random.choice([0, 20, 400])
+        rows = np.column_stack([boxes(count), random.random(count).round(1), random.integers(3, size=count)])
+        detections.append(Detections.from_rows(rows))
+        results += [{"image_id": photo.id, "bbox": r[:4], "score": r[4], "category_id": r[5]} for r in rows.tolist()]
+    found = evaluate(replace(dataset, truths=tuple(truths)), detections)
+    assert capfd.readouterr() == ("", "")
+
+    truth = COCO()
+    images, categories = [{"id": photo.id} for photo in dataset.photos], [{"id": index} for index in range(3)]
+    truth.dataset = {"info": {}, "images": images, "categories": categories, "annotations": labels}
+    truth.createIndex()
+    reference = COCOeval(truth, truth.loadRes(results), "bbox")
+    reference.params.maxDets = [1, min(10, cap), cap]
+    reference.evaluate()
+    reference.accumulate()
+    reference.params.maxDets = [1, 10, 100]  # Its summary looks the last one up as 100.
+    reference.summarize()
+    expected = [100 * value if value >= 0 else None for value in reference.stats]
+    assert list(found.metrics.values()) == pytest.approx(expected, abs=1e-9)
+    assert weighted_ap(found.matches, np.ones((6, 1), np.float32)) == pytest.approx(expected[:1], abs=1e-9)
 
 
 @pytest.mark.parametrize(

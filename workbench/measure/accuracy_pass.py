@@ -67,7 +67,7 @@ class AccuracyPass:
     @property
     def key(self) -> str:
         data = (self.dataset.key, self.dataset.description, self.dataset.notes, self.dataset.findings)
-        scoring = (library_versions("pycocotools"), source_key(*SCORING_CODE))
+        scoring = (library_versions("hotcoco", "pycocotools"), source_key(*SCORING_CODE))
         return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
 
     @property
@@ -96,7 +96,7 @@ class AccuracyPass:
         with using_host(alone=False):
             evaluation = scores.evaluate(self.dataset, detections, task)
             resamples = bootstrap.resample(evaluation.matches)
-            matches = scores.evaluate(self.dataset, shipped, task, for_thresholds=True).matches
+            matches = scores.threshold_matches(self.dataset, shipped, task)
             best = threshold.best_threshold(matches)
             errors = self._errors(detections, shipped, best.value if best else 0)
             notices += swapped_names(self.dataset, detections, self.model_names)
