@@ -49,7 +49,7 @@ def test_the_guide_runs_word_for_word(shared, tmp_path):
     for kind, text in blocks:
         # The README's test has the other runtimes and int8.
         text = re.sub(r"--runtimes \S+ --precisions \S+", "--runtimes onnxruntime", text)
-        text = text.replace("workbench run", "workbench run --time-budget 0.001")
+        text = text.replace("--time-budget 20", "--time-budget 1")
         command = ["sh", "-ec", text] if kind == "sh" else [sys.executable, "-c", text]
         printed += subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert wb.load(tmp_path / "results/mine").ap.max() > 50
