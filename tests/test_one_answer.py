@@ -140,8 +140,8 @@ def test_an_ap_in_doubt_fails_strict_and_ships_only_anyway(tmp_path, shipments):
     ids=["noisy", "smoke", "untrained"],
 )
 def test_lesser_doubts_still_ship_marked(tmp_path, shipments, row):
-    outcome.check_outcome(wb.load(swept(tmp_path / "out", row)), Settings(strict=True))
-    assert "Take care" in invoke("ship", "out", "--out", "deploy").stderr and shipments
+    outcome.check_outcome(wb.load(swept(tmp_path / "out", row)), Settings(strict=True, max_latency_ms=15))
+    assert "Take care" in invoke("ship", "out", "--out", "deploy", "--max-latency-ms", "15").stderr and shipments
 
 
 @pytest.mark.parametrize("loss", [3.9, 20])

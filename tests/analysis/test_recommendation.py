@@ -52,7 +52,7 @@ def test_the_claims_of_a_verdict_hold(tmp_path, seed):
     columns = {"latency_ms": "max_latency_ms", "p90_ms": "max_p90_ms", "peak_memory_mb": "max_memory_mb"}
     for column, name in (columns | {"size_mb": "max_size_mb"}).items():
         fitting = fitting[fitting[column] <= limits.get(name, np.inf)]
-    assert (best is None) == fitting.empty == ("Ship" not in text)
+    assert (best is None) == fitting.empty == ("Ship" not in text and "The timing cannot tell" not in text)
     if best is None:
         return
     tolerance = np.inf if set(limits) == {"min_ap", "ap_tolerance"} else limits["ap_tolerance"]
@@ -125,7 +125,11 @@ def test_of_many_doubts_the_verdict_gives_the_one_that_matters_most(tmp_path):
     runs = wb.load(saved(tmp_path, *rows))
     limit = round(runs.latency_ms[0] + 0.01, 3)
     text = str(wb.recommend(runs, max_latency_ms=limit))
-    assert text.startswith("Ship m0") and text.endswith("that is a near miss.")
+    assert (
+        text.startswith("The timing cannot tell")
+        and "that is a near miss." in text
+        and "m0 on onnxruntime leads" in text
+    )
     assert float(re.search(r"with ([\d.]+) ms \(", text)[1]) < limit
     missed = str(wb.recommend(runs.head(1), max_latency_ms=limit - 0.02))
     assert float(re.search(r"latency of ([\d.]+) ms \(.*near miss", missed)[1]) > limit - 0.02

@@ -40,7 +40,7 @@ class NoisyHost:
         return Generation(runs={0: run}, seconds_used={0: 1}, seconds=1)
 
 
-@pytest.mark.parametrize(("noise", "budget", "processes"), [(0, 20, 6), (0.3, 10, 10), (0.3, 0.1, MIN_GENERATIONS)])
+@pytest.mark.parametrize(("noise", "budget", "processes"), [(0, 20, 5), (0.3, 10, 10), (0.3, 0.1, MIN_GENERATIONS)])
 def test_timing_goes_on_until_it_is_tight_or_the_budget_ends(timings_on, noise, budget, processes):
     [timing] = timings_on(NoisyHost(noise), [None], budget)
     assert len(timing.processes) == processes
@@ -98,4 +98,4 @@ def test_only_rows_that_could_change_the_verdict_go_on(photo_path, rows, limits,
     timed = take_turns(ThreeRows().call, made, photo_file(photo_path), until, lambda *_: None)
     counts = [len(row.timing.processes) for row in timed]
     assert [at for at, count in enumerate(counts) if count > MIN_GENERATIONS] == going_on
-    assert max(counts) <= GENERATIONS_FOR_A_VERDICT and max(row.timing.latency.relative_error for row in timed) < 0.1
+    assert max(counts) <= GENERATIONS_FOR_A_VERDICT and max(row.timing.latency.relative_error for row in timed) < 0.15

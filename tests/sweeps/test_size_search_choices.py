@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from tests.invented import timing
-from workbench.models import exported_files
 from workbench.runtimes import RUNTIMES
 from workbench.sweeps.lab import Lab, connected, open_data
 from workbench.sweeps.plan import models_of, orders_for
@@ -22,16 +21,7 @@ SIDE = 192
 @pytest.fixture(scope="module")
 def real(shared):
     settings = Settings(models=f"{shared}/yolo/yolo11n.onnx@auto", data=str(shared / "yolo"), runtimes="onnxruntime")
-    shapes = {}
-
-    def known_shapes(signature, axis, file, helper, run=exported_files._with_widths):
-        """Fifty searches would otherwise each load the model at every size."""
-        if (size := file.manifest.size) not in shapes:
-            shapes[size] = run(signature, axis, file, helper)
-        return shapes[size]
-
-    with connected(settings) as (machines, helper), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exported_files, "_with_widths", known_shapes)
+    with connected(settings) as (machines, helper):
         lab = Lab(settings, machines, helper, [], open_data(settings))
         lab.start, lab.scored = at_own_size(models_of(settings)[1][0], settings, helper)._replace(side=SIDE), {}
         yield lab

@@ -67,6 +67,6 @@ def _outruns(row: Row, other: Row, end_to_end: bool) -> bool:
 
 def _at_every_look(estimate: Estimate, processes: int) -> Estimate:
     """A 95% interval, widened until each of its ends holds at all looks together, by Bonferroni's inequality."""
-    freedom = processes - 1 + latency.ASSUMED_PROCESSES
+    freedom = max(processes, latency.ENOUGH_PROCESSES) - 1
     margin = math.log(estimate.high / estimate.value) * stdtrit(freedom, 1 - RISK / LOOKS) / stdtrit(freedom, 0.975)
     return Estimate(estimate.value, estimate.value / math.exp(margin), estimate.value * math.exp(margin))

@@ -15,9 +15,9 @@ DRIFT = 0.10
 WIDE = 0.10  # half an interval, as a share of its value
 # Processes of one file differ in where their memory happens to lie. A few may hide that, so this much is assumed.
 PROCESS_SPREAD = 0.01
-# Two processes say almost nothing of how a third would differ. From this timing method on, their spread is pooled with
-# an assumed one that weighs as so many more processes: that of their rounds, but no less than a calm machine's.
-POOLED_FROM_METHOD, ASSUMED_PROCESSES, CALM_SPREAD = 4, 4, 0.03
+# Two processes say almost nothing of how a third would differ. So from timing method 4 on, those that are missing to
+# five are assumed to differ as much as the rounds do, and by 5% at least.
+ASSUMED_FROM_METHOD, ENOUGH_PROCESSES, ASSUMED_SPREAD = 4, 5, 0.05
 NOISE_FLOOR = 0.005
 # Student's t for 95%, by degrees of freedom. A device has no scipy.
 STUDENT = {np.inf: 1.96, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
@@ -107,10 +107,10 @@ def _margin(values: np.ndarray, percent: float, method: int) -> float:
     drawn = values[np.arange(processes)[:, None], picks].reshape(RESAMPLES, -1)
     within = np.log(np.percentile(drawn, percent, axis=1)).var() + PROCESS_SPREAD**2 / processes
     squares, freedom = np.log(np.percentile(values, percent, axis=(1, 2))).var() * processes, processes - 1
-    if method >= POOLED_FROM_METHOD:
+    if method >= ASSUMED_FROM_METHOD and (missing := ENOUGH_PROCESSES - processes) > 0:
         of_rounds = np.log(np.percentile(values, percent, axis=2)).var(axis=1).mean()
-        squares += ASSUMED_PROCESSES * max(of_rounds, CALM_SPREAD**2)
-        freedom += ASSUMED_PROCESSES
+        squares += missing * max(of_rounds, ASSUMED_SPREAD**2)
+        freedom += missing
     between = squares / max(freedom, 1) / processes
     return float(max(_student(processes * (rounds - 1)) * np.sqrt(within), _student(freedom) * np.sqrt(between)))
 
