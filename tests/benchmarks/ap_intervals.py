@@ -31,7 +31,7 @@ def random_boxes(random, count):
     return np.column_stack([random.random((count, 2)) * ([WIDTH, HEIGHT] - sizes), sizes])
 
 
-def synthetic_dataset(photos, classes):
+def synthetic_labels(photos, classes):
     """Like COCO: about 7 objects of 3 classes a photo, a few common classes and many rare ones."""
     random = np.random.default_rng(0)
     shares = 1 / np.arange(1, classes + 1) ** 0.8
@@ -41,14 +41,17 @@ def synthetic_dataset(photos, classes):
         for category in random.choice(classes, 1 + random.poisson(2), p=shares / shares.sum())
         for box in random_boxes(random, random.geometric(0.42)).tolist()
     ]
-    content = {
+    return {
         "images": [{"id": photo, "width": WIDTH, "height": HEIGHT} for photo in range(photos)],
         "categories": [{"id": category, "name": f"class {category}"} for category in range(classes)],
         "annotations": annotations,
     }
+
+
+def synthetic_dataset(photos, classes):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "synthetic.json")
-        path.write_text(json.dumps(content))
+        path.write_text(json.dumps(synthetic_labels(photos, classes)))
         return open_dataset(path, photos=False)
 
 

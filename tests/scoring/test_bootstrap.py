@@ -34,7 +34,7 @@ def one_object_each(classes):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_weights_equal_physically_duplicated_photos(crowded, scored, plain_pycocotools, monkeypatch, seed):
-    monkeypatch.setattr(bootstrap, "VALUES_AT_ONCE", 10)
+    monkeypatch.setattr(bootstrap, "ALARMS_AT_ONCE", 4)
     random = np.random.default_rng(seed)
     content, predictions = crowded(random)
     ids = [image["id"] for image in content["images"]]

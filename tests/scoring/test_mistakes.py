@@ -13,7 +13,7 @@ from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.device.shipped.detector import ShippedDetector
 from workbench.processing.boxes import Detections
-from workbench.scoring.mistakes import HIT, KINDS, sort_mistakes, summarise
+from workbench.scoring.mistakes import HIT, KINDS, costs, sort_mistakes
 
 
 def test_each_kind_is_told_from_the_others():
@@ -35,13 +35,13 @@ def test_the_costs_are_tidecvs(shared):
         own = [each for each in predictions if each["image_id"] == int(photo.path.stem)]
         columns = [np.array([each[name] for each in own]) for name in ("bbox", "score")]
         detections.append(Detections(*columns, np.array([slots[each["category_id"]] for each in own])))
-    costs = summarise(dataset, detections, 0.5).costs
-    assert list(costs.values()) == pytest.approx([5.65, 9.03, 0.86, 0.27, 1.90, 6.72], abs=0.3)
+    found = costs(dataset, detections)
+    assert list(found.values()) == pytest.approx([5.65, 9.03, 0.86, 0.27, 1.90, 6.72], abs=0.3)
 
 
 def costs_of(path, *photos):
     """Each photo's detections are rows of a box, a score and a class."""
-    return summarise(wb.open_dataset(path), list(map(Detections.from_rows, photos)), 0.5).costs
+    return costs(wb.open_dataset(path), list(map(Detections.from_rows, photos)))
 
 
 def test_only_a_photos_best_hundred_count_as_in_tide(content, save):

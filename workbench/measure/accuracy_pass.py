@@ -98,7 +98,12 @@ class AccuracyPass:
             resamples = bootstrap.resample(evaluation.matches)
             matches = scores.threshold_matches(self.dataset, shipped, task)
             best = threshold.best_threshold(matches)
-            errors = self._errors(detections, shipped, best.value if best else 0)
+            errors = None
+            if evaluation.objects:  # The costs are points of AP. The confusions are those that the photos show.
+                confusions = mistakes.confusions(
+                    self.dataset, [each.above(best.value if best else 0) for each in shipped]
+                )
+                errors = Errors(costs=mistakes.costs(self.dataset, detections), confusions=confusions)
             notices += swapped_names(self.dataset, detections, self.model_names)
         if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
             notices.append(Notice(Kind.COLLAPSED, COLLAPSED))
@@ -130,9 +135,3 @@ class AccuracyPass:
             errors=errors,
             photo_sizes=(sizes[0], sizes[len(sizes) // 2], sizes[-1]),
         )
-
-    def _errors(self, counted: list[Detections], shipped: list[Detections], lowest: float) -> Errors | None:
-        """The costs are points of AP. The confusions are those that the photos show."""
-        of_ap = mistakes.summarise(self.dataset, counted, lowest)
-        shown = mistakes.summarise(self.dataset, [found.above(lowest) for found in shipped], lowest)
-        return Errors(costs=of_ap.costs, confusions=shown.confusions) if of_ap and shown else None

@@ -1,17 +1,14 @@
 """How far two sets of detections agree."""
 
 import numpy as np
-from pycocotools.mask import iou
-from scipy.optimize import linear_sum_assignment
+from hotcoco.primitives import bbox_iou, lsap
 
 from workbench.processing.boxes import Detections
 
 
 def box_overlaps(first: np.ndarray, second: np.ndarray, crowds: bool = False) -> np.ndarray:
     """(n, m) IoU or, if the second are crowds, the share of each first box that lies inside them."""
-    if not len(first) or not len(second):
-        return np.zeros((len(first), len(second)))
-    return iou(np.array(first, np.float64), np.array(second, np.float64), [crowds] * len(second))
+    return np.fmax(bbox_iou(first, second, [crowds] * len(second)), 0)  # A broken model's NaN overlaps nothing.
 
 
 def overlaps(first: Detections, second: Detections) -> np.ndarray:
@@ -21,7 +18,7 @@ def overlaps(first: Detections, second: Detections) -> np.ndarray:
 
 def count_pairs(alike: np.ndarray) -> int:
     """The most one-to-one pairs that a boolean (n, m) table allows."""
-    return int(alike[linear_sum_assignment(alike, maximize=True)].sum())
+    return int(alike[lsap(alike.astype(float), maximize=True)].sum())
 
 
 def share_reproduced(expected: Detections, found: Detections, best: int = 50) -> float:

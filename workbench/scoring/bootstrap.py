@@ -1,16 +1,17 @@
 """Where AP would lie on very many photos of the same kind. docs/data.md gives the method and its measured coverage."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
 from workbench.device.schema.accuracy import Resamples
 from workbench.device.system.errors import InputError
-from workbench.scoring.scores import ClassMatches, Matches
+from workbench.scoring.scores import ClassMatches, Matches, rank
 
-RECALL_LEVELS = np.linspace(0, 1, 101)
+RECALL_LEVELS = 101
 METHOD = 2
-VALUES_AT_ONCE = 2_000_000  # Hits times resamples. Bounds the memory for a class of any size.
+ALARMS_AT_ONCE = 500  # Bounds the memory for a class of any size.
 
 
 def resample(matches: Matches, count: int = 1000) -> Resamples:
@@ -68,7 +69,7 @@ def weighted_ap(matches: Matches, weights: np.ndarray) -> np.ndarray:
     total, classes = np.zeros((2, weights.shape[1]))
     for each in matches.classes:
         objects = np.bincount(each.objects, minlength=matches.photos).astype(weights.dtype) @ weights
-        total += np.mean([_threshold_ap(each, level, objects, weights) for level in range(len(each.hit))], axis=0)
+        total += _weighted_class_ap(each, objects, weights)
         classes += objects > 0
     return np.divide(total, classes, out=np.full_like(total, np.nan), where=classes > 0)
 
@@ -104,45 +105,55 @@ def _optimism(matches: Matches) -> float:
     dealt = np.empty((len(crowding), deals), np.int32)
     for deal in dealt.T:
         deal[np.lexsort((random.rand(len(crowding)), crowding))] = np.argsort(crowding, kind="stable") // photos
-    owners, object_owners, gains = dealt[cells], dealt[objects], []
-    for index in range(len(classes)):
-        own, hands = np.divmod(np.flatnonzero(owners == index), deals)
-        hits, reported, counts = hit[:, own], counted[:, own], (object_owners == index).sum(axis=0)
-        apart = [class_ap(hits[:, hands == hand], reported[:, hands == hand], n) for hand, n in enumerate(counts)]
-        gains.append(np.mean(apart) - class_ap(hits, reported, counts.sum()))
-    return round(float(np.mean(gains)) * deals / (deals - 1), 5)  # The hands together keep a share of the optimism.
+    owners, object_owners = dealt[cells], dealt[objects]
+    counts = np.array([np.bincount(deal, minlength=len(classes)) for deal in object_owners.T])
+    apart = [class_aps(deal, hit, counted, own) for deal, own in zip(owners.T, counts, strict=True)]
+    together = class_aps(owners.ravel(), hit.repeat(deals, axis=1), counted.repeat(deals, axis=1), counts.sum(axis=0))
+    gain = float(np.mean(apart) - together.mean())
+    return round(gain * deals / (deals - 1), 5)  # The hands together keep a share of the optimism.
 
 
-def class_ap(hit: np.ndarray, counted: np.ndarray, objects: int) -> float:
-    """Unweighted AP of one class, from its (IoU thresholds, d) matches."""
-    peaks = hit.any(axis=0)
-    reported = counted.cumsum(axis=1, dtype=np.int32)[:, peaks]
-    return float(_area(hit[:, peaks].cumsum(axis=1).T, reported.T, objects).mean())
+def class_aps(classes: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: np.ndarray) -> np.ndarray:
+    """(k,) AP of classes with (k,) objects, from the (d,) classes and (IoU thresholds, d) matches, best score first."""
+    by_class = np.argsort(classes, kind="stable")
+    precision = np.zeros((len(hit), len(objects), RECALL_LEVELS))  # the best of the hits that just reach each level
+    for best, hits, counts in zip(precision, hit, counted, strict=True):
+        kept = by_class[counts[by_class]]
+        places, kept_classes = np.flatnonzero(hits[kept]), classes[kept]
+        owners = kept_classes[places]
+        found, reported = rank(owners) + 1, places - np.searchsorted(kept_classes, owners) + 1
+        np.maximum.at(best, (owners, _level(found / objects[owners]).astype(int)), found / reported)
+    return 100 * np.maximum.accumulate(precision[..., ::-1], axis=2).mean(axis=(0, 2))
 
 
-def _threshold_ap(each: ClassMatches, level: int, objects: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(b,) AP of one class at one IoU threshold. Precision peaks at hits, so only they are visited."""
-    from scipy.sparse import csr_array
+def _weighted_class_ap(each: ClassMatches, objects: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(b,) AP of one class. It takes the detections away from the faintest up, at every IoU and weighting at once."""
+    # Precision peaks at hits. So nothing after the last one matters, and plain false alarms go many at a time.
+    before_a_hit = np.logical_or.accumulate(each.hit.any(axis=0)[::-1])[::-1]
+    kept = before_a_hit & each.counted.any(axis=0)
+    photo, hit, counted = each.photo[kept], each.hit[:, kept], each.counted[:, kept]
+    stops = np.flatnonzero((hit | ~counted).any(axis=0) | (np.arange(len(photo)) % ALARMS_AT_ONCE == 0))
 
-    counted = each.counted[level]
-    photos, hits = each.photo[counted], np.flatnonzero(each.hit[level, counted])
-    if not len(hits):
-        return np.zeros(len(objects))
-    # Row i counts, by photo, the detections after hit i - 1 up to hit i.
-    last = hits[-1] + 1
-    stretches = csr_array((np.ones(last, weights.dtype), photos[:last], np.r_[0, hits + 1]), (len(hits), len(weights)))
-    scores = []
-    step = max(1, VALUES_AT_ONCE // len(hits))
-    for start in range(0, len(objects), step):
-        part = slice(start, start + step)
-        found = np.cumsum(weights[photos[hits], part], axis=0, dtype=float)
-        reported = np.cumsum(stretches @ weights[:, part], axis=0, dtype=float)
-        scores.append(_area(found, reported, objects[part]))
-    return np.concatenate(scores)
+    found, reported = (_weighted_counts(photo, marks, weights) for marks in (hit, counted))
+    objects = np.maximum(objects, 1, dtype=float)
+    level, area, precision = _level(found / objects), np.zeros(found.shape), np.zeros(found.shape)
+    for stop, next_stop in pairwise([*stops[::-1], -1]):
+        precision = np.maximum(precision, found / np.maximum(reported, 1))
+        found -= hit[:, stop, None] * weights[photo[stop]]
+        reported -= counted[:, stop, None] * weights[photo[stop]] + weights[photo[next_stop + 1 : stop]].sum(axis=0)
+        lower_level = _level(found / objects)
+        area += precision * (level - lower_level)
+        level = lower_level
+    return 100 * (area + precision).mean(axis=0) / RECALL_LEVELS  # A recall of 0 is a level too.
 
 
-def _area(found: np.ndarray, reported: np.ndarray, objects: np.ndarray | int) -> np.ndarray:
-    """COCO's 101-point AP for each column of running counts of hits and of detections."""
-    precision = np.maximum.accumulate((found / np.maximum(reported, 1))[::-1])[::-1]
-    levels_reached = np.searchsorted(RECALL_LEVELS, found / np.maximum(objects, 1), side="right")
-    return 100 * (precision * np.diff(levels_reached, axis=0, prepend=0)).sum(axis=0) / len(RECALL_LEVELS)
+def _weighted_counts(photo: np.ndarray, marks: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(IoU thresholds, b) sums of the weights of the marked detections."""
+    by_photo = np.array([np.bincount(photo[row], minlength=len(weights)) for row in marks], weights.dtype)
+    return (by_photo @ weights).astype(float)
+
+
+def _level(recall: np.ndarray) -> np.ndarray:
+    """The last of COCO's levels, 0 to 100, that a recall reaches. They are multiples of 0.01, rounding and all."""
+    nearest = np.rint(100 * recall)
+    return nearest - (nearest * 0.01 > recall)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+from hotcoco.primitives import lsap
 
 from workbench.datasets.annotations import CLASS
 from workbench.datasets.dataset import Dataset
@@ -29,7 +29,7 @@ def swapped_names(
     classes, places = np.unique(pairs, return_inverse=True)
     counts = np.zeros((len(classes), len(classes)), int)  # true class, and the class that it was found as
     np.add.at(counts, tuple(places.reshape(-1, 2).T), 1)
-    truths, guesses = linear_sum_assignment(counts + np.eye(len(counts)) / 2, maximize=True)
+    truths, guesses = lsap(counts + np.eye(len(counts)) / 2, maximize=True)
     moved = [
         (truth, guess)
         for truth, guess in zip(truths, guesses, strict=True)

@@ -1,17 +1,17 @@
 """The six kinds of mistake of TIDE (Bolya et al., 2020), and the AP50 that mending each would gain."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.datasets.annotations import CLASS, CROWD, IGNORED
 from workbench.datasets.dataset import Dataset
-from workbench.device.schema.accuracy import Confusion, Errors
+from workbench.device.schema.accuracy import Confusion
 from workbench.processing.boxes import Detections
 from workbench.scoring.agreement import box_overlaps
-from workbench.scoring.bootstrap import class_ap
+from workbench.scoring.bootstrap import class_aps
 
 KINDS = ("class", "box", "both", "duplicate", "background", "missed")
 WRONG_CLASS, LOOSE_BOX, BOTH, DUPLICATE, BACKGROUND, MISSED, HIT = range(7)
@@ -37,75 +37,70 @@ def sort_mistakes(labels: np.ndarray, detections: Detections) -> Sorted:
     table = np.column_stack([table * real, np.zeros(count)])  # so that a photo without objects has a column too
     same = np.column_stack([same, np.zeros(count, bool)])
     own, other = table * same, table * ~same
+    best_own = own.max(axis=1)
 
     kinds, objects, found = np.full(count, BOTH), table.argmax(axis=1), np.zeros(len(labels) + 1, bool)
     for kind, applies, nearest in [  # later ones overrule earlier ones
         (BACKGROUND, table.max(axis=1) <= TOUCHES, np.full(count, -1)),
-        (DUPLICATE, own.max(axis=1) >= FINDS, own.argmax(axis=1)),
+        (DUPLICATE, best_own >= FINDS, own.argmax(axis=1)),
         (WRONG_CLASS, other.max(axis=1) >= FINDS, other.argmax(axis=1)),
-        (LOOSE_BOX, (own.max(axis=1) >= TOUCHES) & (own.max(axis=1) < FINDS), own.argmax(axis=1)),
+        (LOOSE_BOX, (best_own >= TOUCHES) & (best_own < FINDS), own.argmax(axis=1)),
     ]:
         kinds[applies], objects[applies] = kind, nearest[applies]
-    for row in np.flatnonzero(own.max(axis=1) >= FINDS):
-        if (free := own[row] * ~found).max() >= FINDS:
+    for row in np.flatnonzero(best_own >= FINDS):
+        free = own[row] * ~found
+        if free.max() >= FINDS:
             kinds[row], objects[row], found[free.argmax()] = HIT, free.argmax(), True
     excused = (kinds != HIT) & ((inside >= FINDS) & same[:, :-1] & ~real).any(axis=1)
     missed = real & ~found[:-1]
-    missed[objects[np.isin(kinds, [WRONG_CLASS, LOOSE_BOX])]] = False
+    missed[objects[(kinds == WRONG_CLASS) | (kinds == LOOSE_BOX)]] = False
     return Sorted(kinds, objects, excused, found[:-1], missed)
 
 
-def summarise(dataset: Dataset, detections: Sequence[Detections], threshold: float) -> Errors | None:
-    """Costs are over all scores, as AP is. Confusions are counted from `threshold` up."""
-    lines, objects, missed = [], Counter[int](), Counter[int]()
+def costs(dataset: Dataset, detections: Sequence[Detections]) -> dict[str, float]:
+    """Over all scores, as AP is. The dataset has objects."""
+    scores, lines = [], []
+    objects, missed = np.zeros((2, len(dataset.classes)), int)
     for labels, found in zip(dataset.truths, detections, strict=True):
         # TIDE keeps so many of a photo's detections, whatever their class. A fuller photo keeps one for each label.
         found = found[np.argsort(-found.scores, kind="stable")[: max(dataset.max_detections, len(labels))]]
         own, classes = sort_mistakes(labels, found), labels[:, CLASS].astype(int)
-        objects.update(classes[labels[:, CROWD] == 0].tolist())
-        missed.update(classes[own.missed].tolist())
+        np.add.at(objects, classes[labels[:, CROWD] == 0], 1)
+        np.add.at(missed, classes[own.missed], 1)
         # Of the near misses of an object that nothing finds, the best would be a hit once it was mended.
-        near = np.flatnonzero(np.isin(own.kinds, [WRONG_CLASS, LOOSE_BOX]) & ~np.append(own.found, True)[own.objects])
-        mendable = np.isin(range(len(found)), near[np.unique(own.objects[near], return_index=True)[1]])
-        true_classes = np.append(classes, -1)[own.objects]
-        lines.append(
-            np.array([found.scores, found.classes, true_classes, own.kinds, own.excused, mendable], np.float32)
-        )
-    if not objects:
-        return None
-    table = np.hstack(lines)
-    scores, classes, true_classes, kinds, excused, mendable = table[:, np.argsort(-table[0], kind="stable")]
-    counted, hit = excused == 0, kinds == HIT
-    before = _ap50(classes, hit, counted, objects)
-    costs = {}
+        near = np.flatnonzero((own.kinds == WRONG_CLASS) | (own.kinds == LOOSE_BOX))
+        near = near[~own.found[own.objects[near]]]
+        unfound, first = np.unique(own.objects[near], return_index=True)
+        mended_classes = np.full(len(found), -1)
+        mended_classes[near[first]] = classes[unfound]
+        scores.append(found.scores)
+        lines.append(np.array([found.classes, mended_classes, own.kinds, own.excused], np.int32))
+    classes, mended_classes, kinds, excused = np.hstack(lines)[:, np.argsort(-np.concatenate(scores), kind="stable")]
+    counted, hit = (excused == 0) & (objects[classes] > 0), kinds == HIT
+    aps = {}
     for kind, name in enumerate(KINDS[:MISSED]):
-        mended = (kinds == kind) & (mendable == 1)
-        after = _ap50(
-            np.where(mended, true_classes, classes), hit | mended, (counted & (kinds != kind)) | mended, objects
-        )
-        costs[name] = after - before
-    not_missed = {index: count - missed[index] for index, count in objects.items()}
-    costs["missed"] = _ap50(classes, hit, counted, not_missed) - before
-    confused = (kinds == WRONG_CLASS) & counted & (scores >= threshold)
-    pairs = Counter(
-        zip(true_classes[confused].astype(int).tolist(), classes[confused].astype(int).tolist(), strict=True)
-    )
-    return Errors(
-        costs={name: round(max(cost, 0), 4) for name, cost in costs.items()},
-        confusions=[
-            Confusion(category=dataset.classes[truth], predicted=dataset.classes[guess], count=count)
-            for (truth, guess), count in pairs.most_common(CONFUSIONS)
-        ],
-    )
+        mended = (kinds == kind) & (mended_classes >= 0)
+        left = counted & (kinds != kind)
+        aps[name] = _ap50(np.where(mended, mended_classes, classes), hit | mended, left | mended, objects)
+    aps["missed"] = _ap50(classes, hit, counted, objects - missed)
+    before = _ap50(classes, hit, counted, objects)
+    return {name: round(max(ap - before, 0), 4) for name, ap in aps.items()}
 
 
-def _ap50(classes: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: Mapping[int, int]) -> float:
+def confusions(dataset: Dataset, detections: Sequence[Detections]) -> list[Confusion]:
+    """The commonest among all the detections, which are best first."""
+    pairs = Counter[tuple[int, int]]()
+    for labels, found in zip(dataset.truths, detections, strict=True):
+        own = sort_mistakes(labels, found)
+        confused = (own.kinds == WRONG_CLASS) & ~own.excused
+        pairs.update(zip(labels[own.objects[confused], CLASS].astype(int), found.classes[confused], strict=True))
+    return [
+        Confusion(category=dataset.classes[truth], predicted=dataset.classes[guess], count=count)
+        for (truth, guess), count in pairs.most_common(CONFUSIONS)
+    ]
+
+
+def _ap50(classes: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: np.ndarray) -> float:
     """From all detections by falling score. As in TIDE, a class that is left only false alarms scores 0."""
-    aps = []
-    for index, count in objects.items():
-        own = classes == index
-        if count:
-            aps.append(class_ap(hit[None, own], counted[None, own], count))
-        elif counted[own].any():
-            aps.append(0)
-    return float(np.mean(aps or [100]))
+    scored = (objects > 0) | (np.bincount(classes[counted], minlength=len(objects)) > 0)
+    return float(class_aps(classes, hit[None], counted[None], objects)[scored].mean()) if scored.any() else 100

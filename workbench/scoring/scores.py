@@ -152,7 +152,7 @@ def _class_matches(
     scorer.evaluate()
     photos = [photo for photo in scorer.eval_imgs if photo]
     matched = np.zeros((len(scorer.params.iou_thrs), len(found)), bool)
-    counted = np.ones_like(matched)
+    counted = np.tile(found[:, 2] * found[:, 3] <= scorer.params.area_rng[0][1], (len(matched), 1))
     matched[:, asked] = np.hstack([np.array(photo["dtMatched"], bool) for photo in photos])
     counted[:, asked] = ~np.hstack([np.array(photo["dtIgnore"], bool) for photo in photos])
     ranking = np.argsort(-found[:, SCORE], kind="stable")
