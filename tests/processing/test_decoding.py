@@ -82,7 +82,7 @@ def test_agreement_ignores_order_and_notices_a_shift():
     assert share_reproduced(boxes, boxes[:0]) == 0
 
 
-@pytest.mark.parametrize("count", [5, 700])
+@pytest.mark.parametrize("count", [0, 5, 700, 5000])
 def test_nms_keeps_what_torchvision_keeps(count):
     random = np.random.default_rng(0)
     corners = np.cumsum(random.uniform(20, 60, (count, 2, 2)), axis=1, dtype=np.float32).reshape(-1, 4)
@@ -92,13 +92,13 @@ def test_nms_keeps_what_torchvision_keeps(count):
 
 
 @pytest.mark.parametrize("size", [(33, 200), (150, 41), (1, 1)])
-@pytest.mark.parametrize(("antialias", "levels"), [(False, 0.01), (True, 1.01)])
-def test_resizing_is_torchs(size, antialias, levels):
+@pytest.mark.parametrize("antialias", [False, True])
+def test_resizing_is_torchs(size, antialias):
     photo = np.random.default_rng(0).integers(0, 256, (70, 90, 3), np.uint8)
     pixels = torch.tensor(photo).permute(2, 0, 1)[None].float()
     expected = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=antialias)
     [found] = preprocess(photo, Processing(size=size, antialias=antialias, decoder="sigmoid"))
-    np.testing.assert_allclose(found * 255, expected, atol=levels)
+    np.testing.assert_allclose(found * 255, expected, atol=1.01)
 
 
 def test_what_runs_on_a_device_imports_no_heavy_library():

@@ -2,11 +2,10 @@ import io
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
-from workbench.device.schema.manifest import Manifest
 from workbench.device.system.errors import InputError
-from workbench.processing import inputs, photos
+from workbench.processing import photos
 from workbench.processing.photos import check_photo, read_photo
 
 NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
@@ -59,6 +58,13 @@ def test_exif_orientation(tmp_path, kind, orientation, turns):
         assert check_photo(path).size(policy) == read_photo(path, policy).shape[1::-1]
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_shown_as_pillow_shows_it(orientation):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    content = encoded(Image.fromarray(NOISE), "JPEG", exif=exif)
+    assert np.array_equal(read_photo(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "WEBP", "TIFF"])
 @pytest.mark.parametrize("kept", [0, 0.5, 0.95])
 def test_a_truncated_file_is_named(tmp_path, kind, kept):
@@ -75,17 +81,9 @@ def test_the_pixel_limit_is_checked_before_decoding(monkeypatch):
         read_photo(encoded(Image.fromarray(NOISE), "PNG")[:100])
 
 
-@pytest.mark.parametrize(
-    ("shape", "size", "resize"),
-    [
-        ((1080, 1920), (640, 640), "stretch"),
-        ((1921, 1083), (322, 323), "letterbox"),
-        ((500, 2000), (801, 1999), "stretch"),
-    ],
-)
-def test_a_large_photo_is_within_a_level_of_pillows_on_any_number_of_threads(monkeypatch, shape, size, resize):
-    photo = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)[:, ::-1]
-    manifest = Manifest(size=size, decoder="sigmoid", scale=1, resize=resize)
-    [one], [two] = (inputs.preprocess(photo, manifest, threads) for threads in (1, 2))
-    monkeypatch.setattr(inputs, "LARGE_PHOTO", 1e9)
-    assert np.array_equal(one, two) and np.abs(one - inputs.preprocess(photo, manifest)[0]).max() == 1
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"keep_rgb": True}])
+def test_a_jpeg_has_pillows_pixels(options):
+    content = encoded(Image.fromarray(NOISE[:45, :61]), "JPEG", **options)
+    assert np.array_equal(read_photo(content), Image.open(io.BytesIO(content)))
+    with pytest.raises(InputError, match="truncated"):
+        read_photo(content[:-40])

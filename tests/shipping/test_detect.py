@@ -21,9 +21,11 @@ from PIL import Image
 import workbench as wb
 from tests.devices import bare_python, on_device
 from tests.tiny import ON_ONNX_RUNTIME
+from workbench.device.detector import prepare
+from workbench.device.schema.manifest import Manifest
 from workbench.device.shipped.detector import ShippedDetector
 from workbench.device.shipped.inputs import WRITTEN_PHOTOS, WRITTEN_VIDEOS, jobs_for, save_drawn
-from workbench.device.shipped.video import detect_video
+from workbench.device.shipped.video import _Reader, detect_video
 from workbench.shipping import requirements
 from workbench.shipping.device_files import TEMPLATES
 
@@ -220,6 +222,36 @@ def test_pixels_that_are_not_square_are_made_so(deploy, pixels, tmp_path):
     [line] = lines_of(deploy, tmp_path / "clip.mp4", tmp_path / "out.mp4")
     assert boxes(line["detections"]) == pytest.approx(boxes(ShippedDetector(deploy)(pixels)), abs=3)
     assert frames_of(tmp_path / "out.mp4")[0].shape == pixels.shape
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize(
+    ("layout", "space", "levels", "degrees"),
+    [
+        ("yuv420p", 1, 1, 0),
+        ("yuv420p", 2, 0, 90),
+        ("yuv420p", 1, 2, 0),
+        ("yuvj422p", 5, 2, 270),
+        ("yuv444p", 6, 1, 180),
+        ("yuv420p", 9, 1, 90),
+        ("yuv420p10le", 1, 1, 0),
+    ],
+)
+def test_the_model_sees_a_frame_as_it_would_the_whole_picture(tmp_path, layout, space, levels, degrees, antialias):
+    colours = Image.fromarray(np.random.default_rng(0).integers(20, 236, (3, 4, 3), np.uint8)).resize((330, 250))
+    tags = {"pix_fmt": layout, "colorspace": space, "color_range": levels}
+    with recording(tmp_path / "clip.mp4", (250, 330), **tags) as (stream, write):
+        stream.set_display_rotation(degrees)
+        write(av.VideoFrame.from_image(colours))
+    manifest = Manifest(size=(64, 96), resize="letterbox", antialias=antialias, decoder="none", scale=1)
+    with contextlib.ExitStack() as stack:
+        readers = [_Reader(stack, tmp_path / "clip.mp4").frames(manifest, drawn) for drawn in (False, True)]
+        [(_, prepared, unasked)], [(_, when_drawn, whole)] = readers
+    expected = prepare(whole, manifest)
+    assert prepared.photo_size == expected.photo_size == ((330, 250) if degrees % 180 else (250, 330))
+    assert np.array_equal(prepared.inputs, when_drawn.inputs)
+    assert np.abs(prepared.inputs[0] - expected.inputs[0]).max() <= 5
+    assert (unasked is None) == (space != 9 and "10" not in layout)
 
 
 def test_a_phones_hdr_red_reaches_the_model_as_red(deploy, tmp_path):

@@ -2,10 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from workbench.runtimes import RUNTIMES
 
 PHOTOS_AHEAD = 4
 Arrays = list[np.ndarray]
+Item = TypeVar("Item")
 
 
 class Prepared(NamedTuple):
@@ -28,22 +29,16 @@ class Prepared(NamedTuple):
     photo_size: tuple[int, int]  # height and width
 
 
-def prepare(photo: AnyPhoto, manifest: Manifest, exif: ExifPolicy = "apply", threads: int | None = None) -> Prepared:
+def prepare(photo: AnyPhoto, manifest: Manifest, exif: ExifPolicy = "apply") -> Prepared:
     pixels = pixels_of(photo, exif)
-    return Prepared(preprocess(pixels, manifest, threads), (pixels.shape[0], pixels.shape[1]))
+    return Prepared(preprocess(pixels, manifest), pixels.shape[:2])
 
 
 class Detector:
     """`run` takes a model's inputs and gives its outputs, wherever and however that model runs."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        run: Callable[[Arrays], Sequence[np.ndarray]],
-        exif: ExifPolicy = "apply",
-        threads: int | None = None,
-    ) -> None:
-        self.manifest, self.run, self.exif, self.threads = manifest, run, exif, threads
+    def __init__(self, manifest: Manifest, run: Callable[[Arrays], Arrays], exif: ExifPolicy = "apply") -> None:
+        self.manifest, self.run, self.exif = manifest, run, exif
 
     @classmethod
     def load(cls, artifact: ArtifactFile, runtime: str, threads: int, exif: ExifPolicy = "apply") -> "Detector":
@@ -54,10 +49,10 @@ class Detector:
             with turn:
                 return session.run(inputs)
 
-        return cls(artifact.manifest, run, exif, threads)
+        return cls(artifact.manifest, run, exif)
 
     def prepare(self, photo: AnyPhoto) -> Prepared:
-        return prepare(photo, self.manifest, self.exif, self.threads)
+        return prepare(photo, self.manifest, self.exif)
 
     def __call__(
         self, photo: AnyPhoto | Prepared, threshold: float | None = None, decoder: OwnDecoder | None = None
@@ -82,19 +77,20 @@ def named(found: Detections, manifest: Manifest) -> Iterator[dict[str, Any]]:
             yield {"category": names.get(slot, str(slot)), "bbox": box, "score": score}
 
 
+def made_ahead(items: Iterator[Item]) -> Generator[Item]:
+    """Another thread makes the next few while the model runs. Once this is closed, that thread has stopped."""
+    with ThreadPoolExecutor(1) as maker:
+        coming = deque(maker.submit(next, items, None) for _ in range(PHOTOS_AHEAD))
+        for item in iter(lambda: coming.popleft().result(), None):
+            coming.append(maker.submit(next, items, None))
+            yield item
+
+
 def detect(artifact: ArtifactFile, runtime: str, threads: int, photos: Sequence[PhotoFile]) -> Iterator[Detections]:
-    """For each photo in order. The next few are read and prepared while the model runs."""
-
-    def prepared(photo: PhotoFile) -> Prepared:
-        return prepare(photo.pixels(), artifact.manifest, threads=1)
-
-    with ThreadPoolExecutor(1) as reader:
-        ahead = deque(reader.submit(prepared, photo) for photo in photos[:PHOTOS_AHEAD])
-        check_files = artifact.watch()
-        detector = Detector.load(artifact, runtime, threads)
-        for index in range(PHOTOS_AHEAD, len(photos) + PHOTOS_AHEAD):
-            photo = ahead.popleft().result()
-            ahead.extend(reader.submit(prepared, later) for later in photos[index : index + 1])
-            found = detector(photo)
-            check_files()
-            yield found
+    """For each photo in order."""
+    check_files = artifact.watch()
+    detector = Detector.load(artifact, runtime, threads)
+    for prepared in made_ahead(detector.prepare(photo.pixels()) for photo in photos):
+        found = detector(prepared)
+        check_files()
+        yield found

@@ -2,32 +2,19 @@
 
 import numpy as np
 
-BLOCK = 128  # boxes that are compared at once
+from workbench.processing.resizing import opencv
+
+CLASS_GAP = 1e6  # Each class is moved this far from the one before, so that its boxes cover no other's.
 
 
 def suppress(corners: np.ndarray, classes: np.ndarray, iou: float, most: int) -> np.ndarray:
     """Indices of the first `most` boxes that no better one of their class covers. `corners` is (n, 4), best first."""
-    left, top, right, bottom = np.ascontiguousarray(corners.T, np.float32)
-    areas = (right - left) * (bottom - top)
-
-    def covers(better: np.ndarray, worse: np.ndarray) -> np.ndarray:
-        """A table with a line for each of the first indices, and a column for each of the second."""
-        better = better[:, None]
-        width = np.minimum(right[better], right[worse]) - np.maximum(left[better], left[worse])
-        height = np.minimum(bottom[better], bottom[worse]) - np.maximum(top[better], top[worse])
-        shared = np.maximum(width, 0) * np.maximum(height, 0)
-        return (shared > iou * (areas[better] + areas[worse] - shared)) & (classes[better] == classes[worse])
-
-    kept = np.zeros(0, int)
-    for start in range(0, len(corners), BLOCK):
-        block = np.arange(start, min(start + BLOCK, len(corners)))
-        block = block[~covers(kept, block).any(axis=0)]
-        covers_later = np.triu(covers(block, block), 1)
-        alive = np.ones(len(block), bool)
-        for box in np.flatnonzero(covers_later.any(axis=1)):
-            if alive[box]:  # If A covers B and B covers C, then C stays: B is gone before its turn.
-                alive[covers_later[box]] = False
-        kept = np.concatenate([kept, block[alive]])
-        if len(kept) >= most:
-            break
-    return kept[:most]
+    boxes = np.hstack([corners[:, :2], np.maximum(corners[:, 2:] - corners[:, :2], 0)], dtype=float)
+    boxes[:, 0] += CLASS_GAP * classes
+    count = 4 * most  # OpenCV does not stop once it has enough, so it first gets only the best.
+    while True:
+        best = boxes[:count].tolist()
+        kept = opencv().dnn.NMSBoxes(best, range(len(best), 0, -1), 0, iou)
+        if len(kept) >= most or count >= len(boxes):
+            return np.array(kept[:most], int)
+        count *= 2

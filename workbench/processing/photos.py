@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from workbench.device.system.errors import InputError
 from workbench.device.system.progress import say_once
 from workbench.device.system.storage import home_expanded
+from workbench.processing.resizing import opencv
 
 ExifPolicy = Literal["apply", "ignore"]
 # A path, the bytes of a file, a Pillow image, or (height, width, 3) RGB uint8.
@@ -24,16 +25,9 @@ AnyPhoto = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 STREAM = re.compile(r"\w{2,}:/|[^/\\]+:[^/\\]*@|/dev/video|0$")  # rtsp://gate, me:secret@gate, or OpenCV's camera 0
 MAX_PIXELS = 80_000_000
 FEW_BITS = 64  # The high byte of 16-bit levels stays under this where they fill at most 14 bits.
-# What shows a photo upright, for each EXIF orientation.
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# To show a photo upright, these EXIF orientations swap its axes, and then these mirror it, by OpenCV's flip code.
+SIDEWAYS = range(5, 9)
+FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 @dataclass(frozen=True)
@@ -47,35 +41,39 @@ class Shape:
 
     @property
     def reoriented(self) -> bool:
-        return self.orientation in TURNS
+        return self.orientation in range(2, 9)
 
     def size(self, exif: ExifPolicy) -> tuple[int, int]:
-        sideways = exif == "apply" and self.orientation in range(5, 9)
+        sideways = exif == "apply" and self.orientation in SIDEWAYS
         return (self.height, self.width) if sideways else (self.width, self.height)
 
 
 def read_photo(source: Path | bytes, exif: ExifPolicy = "apply") -> np.ndarray:
     """(height, width, 3) uint8 RGB."""
+    cv2 = opencv()
     with _opened(source) as image:
         if isinstance(source, Path) and image.format != "MPO" and getattr(image, "is_animated", False):
             say_once(f"{source} has several frames, and only the first is used.")  # An MPO's others are previews.
-        return _upright(image, exif)
+        pixels = None
+        if image.format == "JPEG" and image.mode == "RGB":  # The same pixels as Pillow's, without its copies.
+            content = np.frombuffer(source if isinstance(source, bytes) else source.read_bytes(), np.uint8)
+            pixels = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+        if pixels is None:  # also for a damaged JPEG, of which Pillow says what is wrong
+            pixels = np.array(_rgb(image))
+        return upright(pixels, _orientation(image)) if exif == "apply" else pixels
 
 
-def _upright(image: Image.Image, exif: ExifPolicy) -> np.ndarray:
-    rgb = _rgb(image)
-    # ImageOps.exif_transpose also writes the other tags back, and fails on one of an odd type.
-    if exif == "apply" and (orientation := _orientation(image)) in TURNS:
-        rgb = rgb.transpose(TURNS[orientation])
-    return np.array(rgb)
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    pixels = opencv().transpose(pixels) if orientation in SIDEWAYS else pixels
+    return opencv().flip(pixels, FLIPS[orientation]) if orientation in FLIPS else pixels
 
 
 def pixels_of(photo: AnyPhoto, exif: ExifPolicy) -> np.ndarray:
     if isinstance(photo, Image.Image):
-        return _upright(photo, exif)
+        return upright(np.array(_rgb(photo)), _orientation(photo) if exif == "apply" else 1)
     if not isinstance(photo, np.ndarray):
         return read_photo(photo if isinstance(photo, bytes) else local_path(os.fspath(photo)), exif)
-    if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
+    if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3 or not photo.size:
         raise InputError(f"A photo is (height, width, 3) RGB uint8, and this is {photo.shape} {photo.dtype}.")
     return photo
 
@@ -130,7 +128,7 @@ def _opened(source: Path | bytes) -> Iterator[Image.Image]:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Ask once it is loaded: Pillow turns a TIFF by itself, and then drops the tag."""
+    """Ask a TIFF once it is loaded: Pillow turns it by itself, and then drops the tag."""
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 

@@ -34,7 +34,7 @@ class OnnxRuntimeSession(Session):
         self._outputs = self._session.run(None, self._feeds)
 
     def outputs(self) -> list[np.ndarray]:
-        return [np.array(output) for output in self._outputs]
+        return list(map(np.asarray, self._outputs))  # Each call makes new ones.
 
     def operator_times(self) -> list[list[OperatorTime]]:
         calls: list[list[OperatorTime]] = [[]]

@@ -65,7 +65,8 @@ class OpenVinoSession(Session):
         return Path(self._copies.name, artifact.path.name)
 
     def _write_inputs(self, arrays: list[np.ndarray]) -> None:
-        self._request.set_input_tensors(dict(enumerate(map(openvino.Tensor, arrays))))
+        self._tensors = [openvino.Tensor(array, shared_memory=True) for array in arrays]  # which keep the arrays alive
+        self._request.set_input_tensors(dict(enumerate(self._tensors)))
 
     def execute(self) -> None:
         self._request.infer(share_outputs=True)

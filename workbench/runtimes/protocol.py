@@ -45,6 +45,7 @@ class Session(ABC):
         return []
 
     def bind(self, arrays: Sequence[np.ndarray]) -> None:
+        """The runtime may read these very arrays, so leave them unchanged until it has run."""
         if len(arrays) != len(self.inputs):
             raise InputError(f"The program takes {', '.join(map(str, self.inputs))}, but got {len(arrays)} input(s).")
         self._write_inputs([conform(array, spec) for array, spec in zip(arrays, self.inputs, strict=True)])
@@ -56,13 +57,13 @@ class Session(ABC):
 
 
 def conform(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    """A contiguous copy in the program's dtype. Values that the dtype cannot hold are refused, never wrapped."""
+    """Contiguous and in the program's dtype, and copied only to be so. A value that does not fit is never wrapped."""
     if array.ndim != len(spec.shape) or any(
         wanted not in (side, None) for side, wanted in zip(array.shape, spec.shape, strict=True)
     ):
         raise InputError(f"The program takes {spec}, but got the shape {array.shape}.")
     with np.errstate(invalid="ignore", over="ignore"):
-        cast = np.array(array, dtype=spec.dtype, order="C")
+        cast = np.require(array, spec.dtype, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"])
     if cast.dtype != array.dtype:
         lost = np.isinf(cast) & np.isfinite(array) if cast.dtype.kind == "f" else cast != array
         if lost.any():

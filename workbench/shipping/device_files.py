@@ -52,8 +52,9 @@ def hashes_in(folder: Path) -> dict[str, str]:
 
 def _notes(row: Row) -> list[str]:
     notes = [notice.text for notice in row.remarks]
-    if row.timing and row.timing.method == 1:  # which resized photos with torch
-        notes.append("Another release measured this row, with its own processing. Measure again to be sure of the AP.")
+    if row.format < 4 and (not row.timing or row.timing.method < 4):
+        measured = "AP and the speed were" if row.accuracy else "speed was"
+        notes.append(f"The {measured} measured by an earlier release, with another resize. Measure again to be sure.")
     if row.format < 4 and row.accuracy and row.artifact and runs_nms(row.artifact.manifest):
         notes.append("An earlier release measured precision and recall with every class of a box, not only its best.")
     if row.accuracy:

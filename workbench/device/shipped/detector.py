@@ -36,6 +36,7 @@ class ShippedDetector:
     ) -> None:
         self._folder, self.row, self._channels = folder, Shipment.of(folder).row(row), channels.lower()
         record, artifact = self.row.record, self.row.artifact(folder)
+        self.manifest = artifact.manifest
         if threshold is not None and not 0 <= threshold <= 1:
             raise InputError(f"A threshold lies between 0 and 1, and {threshold} does not.")
         if threads is not None and threads < 1:
@@ -50,7 +51,7 @@ class ShippedDetector:
         elif threshold is None and not measured:
             say(f"This row has no measured threshold, so {FALLBACK_THRESHOLD} is used.")
         self._by_slot = self.row.thresholds if threshold is None else {}
-        self.thresholds = {artifact.manifest.classes[slot]: value for slot, value in self._by_slot.items()}
+        self.thresholds = {self.manifest.classes[slot]: value for slot, value in self._by_slot.items()}
         if threshold is None:
             threshold = min(self._by_slot.values(), default=measured.value if measured else FALLBACK_THRESHOLD)
         self.threshold = threshold  # the lowest, where each class has its own
@@ -60,7 +61,7 @@ class ShippedDetector:
     def prepare(self, photo: AnyPhoto) -> Prepared:
         """The work before the model, which another thread can do for the next photo. Call the detector on it."""
         if self._channels == "bgr" and isinstance(photo, np.ndarray):
-            photo = photo[..., ::-1]
+            photo = photo[..., ::-1]  # a view, whose colours are swapped only once it is small
         return self._detector.prepare(photo)
 
     def __call__(self, photo: AnyPhoto | Prepared) -> list[dict[str, Any]]:
@@ -69,10 +70,10 @@ class ShippedDetector:
         self._say_if_capped(len(found))
         if self._by_slot:
             found = found[found.scores >= np.array([self._by_slot.get(slot, 0) for slot in found.classes.tolist()])]
-        return list(named(found, self._detector.manifest))
+        return list(named(found, self.manifest))
 
     def draw(self, pixels: np.ndarray, detections: list[dict[str, Any]]) -> Image.Image:
-        return decoder_of(self._detector.manifest).task.draw(pixels, detections)
+        return decoder_of(self.manifest).task.draw(pixels, detections)
 
     def check(self) -> str | None:
         """None if this machine computes the same on the folder's synthetic photo, or else what differs."""
@@ -82,7 +83,7 @@ class ShippedDetector:
         rows = max((side or 0 for output in self.row.expected for side in output.shape[:2]), default=0)
         if confident == rows >= FEWEST_ROWS:
             cap = "all that the model's file can give. Export it with room for more, and a top_k to match"
-        elif confident == self._detector.manifest.top_k:
+        elif confident == self.manifest.top_k:
             cap = "all that top_k keeps. Raise it in the manifest beside your own model, then run and ship again"
         else:
             return

@@ -2,35 +2,35 @@
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, VideoReformatter
 from PIL import Image
 
-from workbench.device.detector import Prepared
+from workbench.device.detector import Prepared, made_ahead, prepare
+from workbench.device.schema.manifest import Manifest
 from workbench.device.shipped.detector import ShippedDetector
 from workbench.device.shipped.inputs import MARK, WRITTEN_VIDEOS
 from workbench.device.system.errors import InputError
 from workbench.device.system.progress import say, say_once
 from workbench.device.system.storage import replacing
+from workbench.processing.inputs import place
+from workbench.processing.photos import SIDEWAYS, upright
+from workbench.processing.resizing import opencv, resize
 
 HDR = (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)  # HLG, as phones record, and PQ
 AS_PHOTOS_ARE: dict[str, Any] = {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
+PLAIN_YUV = re.compile(r"yuvj?4\d\dp")  # three planes of bytes
+# The shares of red and blue in Y, by FFmpeg's number for a colour space: BT.709, then unstated and BT.601's two.
+LUMA_SHARES = {1: (0.2126, 0.0722)} | dict.fromkeys([2, 5, 6], (0.299, 0.114))
 FINE_TICK = Fraction(1, 60_000)  # seconds. The usual rates are whole numbers of it, and MPEG-4 allows 65,535 at most.
-
-
-class Frame(NamedTuple):
-    number: int
-    time: float  # in seconds from the first frame
-    pixels: np.ndarray
-    prepared: Prepared
 
 
 def detect_video(detector: ShippedDetector, path: Path, output: TextIO, draw: Path | None) -> bool:
@@ -38,19 +38,16 @@ def detect_video(detector: ShippedDetector, path: Path, output: TextIO, draw: Pa
     with contextlib.ExitStack() as stack:
         reader = _Reader(stack, path)
         writer = stack.enter_context(_drawn_video(draw, reader.rate)) if draw else None
-        frames, done, started = reader.frames(detector), 0, time.perf_counter()
-        # The next frame is decoded and prepared while the model runs.
-        ahead = stack.enter_context(ThreadPoolExecutor(1))
-        following = ahead.submit(next, frames, None)
+        frames = stack.enter_context(contextlib.closing(made_ahead(reader.frames(detector.manifest, bool(draw)))))
+        done, started = 0, time.perf_counter()
         try:
-            while frame := following.result():
-                following = ahead.submit(next, frames, None)
-                found = detector(frame.prepared)
-                output.write(json.dumps({"frame": frame.number, "time": frame.time, "detections": found}) + "\n")
+            for moment, prepared, whole in frames:
+                found = detector(prepared)
+                output.write(json.dumps(moment | {"detections": found}) + "\n")
                 output.flush()
                 done += 1
                 if writer:
-                    writer.write(detector.draw(frame.pixels, found), frame.time)
+                    writer.write(detector.draw(whole, found), moment["time"])
         finally:
             say(_pace(detector, done, time.perf_counter() - started, drawn=bool(draw)))
         if not done:
@@ -76,27 +73,27 @@ class _Reader:
         self._converter = VideoReformatter()  # One for all frames: its tables for HDR take seconds to make.
         self.rate = self._stream.guessed_rate or Fraction(25)
 
-    def frames(self, detector: ShippedDetector) -> Iterator[Frame]:
+    def frames(self, manifest: Manifest, drawn: bool) -> Iterator[tuple[dict[str, Any], Prepared, Any]]:
+        """Of each, its number and its seconds from the first, the model's inputs, and if `drawn` the whole picture."""
         first = None
         for number, frame in enumerate(self._decoded()):
-            if frame is not None:
-                moment = number / self.rate if frame.time is None else frame.time
-                first = moment if first is None else first
-                pixels = self._as_shown(frame)
-                yield Frame(number, round(float(moment - first), 6), pixels, detector.prepare(pixels))
+            if frame is None:
+                continue
+            moment = number / self.rate if frame.time is None else frame.time
+            first = moment if first is None else first
+            # As a player shows it: with square pixels, and turned or mirrored as the file says.
+            orientation, width = _orientation(frame), round(frame.width * (self._stream.sample_aspect_ratio or 1))
+            axes = slice(None, None, -1 if orientation in SIDEWAYS else 1)
+            size = (frame.height, width)[axes]
+            inner = place(size, manifest)
+            small = _resized(frame, (inner.height, inner.width)[axes], manifest.antialias)
+            whole: Any = upright(self._whole(frame, width), orientation) if drawn or small is None else None
+            inputs, _ = prepare(whole if small is None else upright(small, orientation), manifest)
+            yield {"frame": number, "time": round(float(moment - first), 6)}, Prepared(inputs, size), whole
 
-    def _as_shown(self, frame: av.VideoFrame) -> np.ndarray:
-        """As a player shows it: in ordinary colours, with square pixels, and turned or mirrored as the file says."""
-        width = round(frame.width * (self._stream.sample_aspect_ratio or 1))
+    def _whole(self, frame: av.VideoFrame, width: int) -> np.ndarray:
         colours = AS_PHOTOS_ARE if frame.color_trc in HDR else {}
-        pixels = self._converter.reformat(frame, width, format="rgb24", **colours).to_ndarray()
-        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-            return pixels
-        (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]
-        across, down = x_to_x, y_to_y
-        if abs(x_to_y) > abs(x_to_x):  # It lies on its side.
-            pixels, across, down = pixels.swapaxes(0, 1), y_to_x, x_to_y
-        return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+        return self._converter.reformat(frame, width, format="rgb24", **colours).to_ndarray()
 
     def _decoded(self) -> Iterator[av.VideoFrame | None]:
         """None stands for a frame that is lost."""
@@ -117,6 +114,31 @@ class _Reader:
     def _complain(self, text: str) -> None:
         self.damaged = True
         say(text)
+
+
+def _orientation(frame: av.VideoFrame) -> int:
+    """Its display matrix, as EXIF would number it."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]
+    first, across, down = (5, y_to_x, x_to_y) if abs(x_to_y) > abs(x_to_x) else (1, x_to_x, y_to_y)
+    return first + [(False, False), (True, False), (True, True), (False, True)].index((across < 0, down < 0))
+
+
+def _resized(frame: av.VideoFrame, size: tuple[int, ...], antialias: bool) -> np.ndarray | None:
+    """RGB, converted after each plane is resized: FFmpeg has neither maker's resize. None for an unusual frame."""
+    if not PLAIN_YUV.fullmatch(frame.format.name) or frame.colorspace not in LUMA_SHARES or frame.color_trc in HDR:
+        return None
+    planes = np.empty((3, *size), np.uint8)
+    for plane, small in zip(frame.planes, planes, strict=True):
+        resize(np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width], small, antialias)
+    red, blue = LUMA_SHARES[frame.colorspace]
+    luma = np.array([red, 1 - red - blue, blue])
+    to_yuv = np.array([luma, ((0, 0, 1) - luma) / (2 - 2 * blue), ((1, 0, 0) - luma) / (2 - 2 * red)])
+    full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+    to_rgb = np.linalg.inv(to_yuv) * (1 if full_range else 255 / np.array([219, 224, 224]))
+    black = (0 if full_range else 16, 128, 128)
+    return opencv().transform(opencv().merge(list(planes)), np.column_stack([to_rgb, -to_rgb @ black]))
 
 
 class _Writer:
