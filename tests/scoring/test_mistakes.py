@@ -13,7 +13,7 @@ from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.device.shipped.detector import ShippedDetector
 from workbench.processing.boxes import Detections
-from workbench.scoring.mistakes import HIT, KINDS, costs, sort_mistakes
+from workbench.scoring.mistakes import HIT, KINDS, confusions, costs, sort_mistakes
 
 
 def test_each_kind_is_told_from_the_others():
@@ -59,6 +59,18 @@ def test_a_wholly_missed_class_costs_what_it_does_in_tide(content, save, alarms,
 
 def test_a_model_that_finds_nothing_loses_all_by_missing(content, save):
     assert costs_of(save(content), [], [])["missed"] == 100
+
+
+def test_confusions_are_counted_by_true_and_predicted_class(content, save):
+    content["categories"].append({"id": 2, "name": "cat"})
+    photos = [[[10, 20, 50, 40, 0.9, 1], [150, 110, 5, 5, 0.5, 1]], [[60, 30, 70, 60, 0.8, 1]]]
+    found = confusions(wb.open_dataset(save(content)), list(map(Detections.from_rows, photos)))
+    assert [dict(each) for each in found] == [{"category": "dog", "predicted": "cat", "count": 2}]
+
+
+def test_photos_without_objects_or_classes_cost_nothing(content, save):
+    assert set(costs_of(save(content | {"annotations": []}), [[10, 20, 50, 40, 0.9, 0]], []).values()) == {0}
+    assert set(costs_of(save(content | {"annotations": [], "categories": []}), [], []).values()) == {0}
 
 
 def test_older_records_say_that_they_lack_them(tmp_path):

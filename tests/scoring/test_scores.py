@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -135,6 +136,11 @@ def test_nothing_found_is_zero_and_nothing_to_find_is_undefined(content, save):
 def test_bad_predictions_are_refused(content, save, change, message):
     with pytest.raises(InputError, match=message):
         score(save(content), save([each | change for each in perfect(content) * 3], "predictions.json"))
+
+
+def test_scoring_imports_no_scipy():
+    code = "import sys, workbench.measure.accuracy_pass; print('scipy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_annotations_are_not_predictions(content, save):

@@ -1,13 +1,13 @@
 """The accuracy pass: run an artifact over a dataset, and score what it finds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import InitVar, asdict, dataclass
 from pathlib import Path
 
 from workbench.datasets import classes
 from workbench.datasets.classes import ClassMatch
-from workbench.datasets.dataset import Dataset
+from workbench.datasets.dataset import Dataset, Photo
 from workbench.device.schema.accuracy import Accuracy, Errors
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
@@ -18,7 +18,7 @@ from workbench.device.system.progress import progress
 from workbench.device.system.storage import key_of, source_key
 from workbench.device.timing.machines import Machines
 from workbench.measure.contradictions import contradictions
-from workbench.measure.detection_cache import open_store
+from workbench.measure.detection_cache import cached_detections
 from workbench.measure.gallery import save_gallery
 from workbench.processing.boxes import Detections
 from workbench.processing.decoders import decoder_of
@@ -70,41 +70,31 @@ class AccuracyPass:
         scoring = (library_versions("hotcoco", "pycocotools"), source_key(*SCORING_CODE))
         return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
 
-    @property
-    def model_names(self) -> dict[int, str]:
-        """The model's name for each of the dataset's classes that it has."""
-        return {index: self.artifact.manifest.classes[slot] for slot, index in self.classes.index.items()}
-
     def detections(self, machines: Machines, label: str, time_limit: float) -> list[Detections]:
         """For each photo, with the model's own class slots."""
-        photos = self.dataset.photos
-        with open_store(self.detections_key) as store:
-            if new := [photo for photo in photos if store.get(photo) is None]:
-                files = [PhotoFile(photo.path, photo.sha256, self.dataset.exif) for photo in new]
-                found = machines.detect(self.hosts, self.artifact, self.runtime, files, time_limit)
-                done = len(photos) - len(new)
-                for position, boxes in progress(found, label, len(photos), initial=done, unit="image", minor=True):
-                    store.put(new[position], boxes)
-            return [store.get(photo) for photo in photos]  # type: ignore[misc]
+
+        def detect(new: list[Photo]) -> Iterable[tuple[int, Detections]]:
+            files = [PhotoFile(photo.path, photo.sha256, self.dataset.exif) for photo in new]
+            found = machines.detect(self.hosts, self.artifact, self.runtime, files, time_limit)
+            total = len(self.dataset.photos)
+            return progress(found, label, total, initial=total - len(new), unit="image", minor=True)
+
+        return cached_detections(self.detections_key, self.dataset.photos, detect)
 
     def score(self, detections: list[Detections], folder: Path) -> Accuracy:
         """AP is that of the maker's rule. All that depends on a threshold is of what a shipped folder gives."""
         notices, task = contradictions(self.artifact, detections), decoder_of(self.artifact.manifest).task
         shipped = [found.as_shipped().relabelled(self.classes.index) for found in detections]
-        names = {slot: self.dataset.classes[index] for slot, index in self.classes.index.items()}
+        model_names = {index: self.artifact.manifest.classes[slot] for slot, index in self.classes.index.items()}
         detections = [found.relabelled(self.classes.index) for found in detections]
         with using_host(alone=False):
             evaluation = scores.evaluate(self.dataset, detections, task)
             resamples = bootstrap.resample(evaluation.matches)
-            matches = scores.threshold_matches(self.dataset, shipped, task)
+            matches = scores.evaluate(self.dataset, shipped, task, for_thresholds=True).matches
             best = threshold.best_threshold(matches)
-            errors = None
-            if evaluation.objects:  # The costs are points of AP. The confusions are those that the photos show.
-                confusions = mistakes.confusions(
-                    self.dataset, [each.above(best.value if best else 0) for each in shipped]
-                )
-                errors = Errors(costs=mistakes.costs(self.dataset, detections), confusions=confusions)
-            notices += swapped_names(self.dataset, detections, self.model_names)
+            shown = [found.above(best.value if best else 0) for found in shipped]
+            confusions, costs = mistakes.confusions(self.dataset, shown), mistakes.costs(self.dataset, detections)
+            notices += swapped_names(self.dataset, detections, model_names)
         if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
             notices.append(Notice(Kind.COLLAPSED, COLLAPSED))
         notices += classes.lacking_notices(self.classes, evaluation.by_class, evaluation.objects)
@@ -131,7 +121,7 @@ class AccuracyPass:
             threshold=best,
             curve=threshold.curve(matches, best),
             class_curves=dict(zip(evaluation.by_class, map(threshold.class_curve, matches.classes), strict=True)),
-            class_of_slot=names,
-            errors=errors,
+            class_of_slot={slot: self.dataset.classes[index] for slot, index in self.classes.index.items()},
+            errors=Errors(costs=costs, confusions=confusions) if evaluation.objects else None,
             photo_sizes=(sizes[0], sizes[len(sizes) // 2], sizes[-1]),
         )

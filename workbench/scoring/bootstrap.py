@@ -129,7 +129,7 @@ def class_aps(classes: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects
 def _weighted_class_ap(each: ClassMatches, objects: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """(b,) AP of one class. It takes the detections away from the faintest up, at every IoU and weighting at once."""
     # Precision peaks at hits. So nothing after the last one matters, and plain false alarms go many at a time.
-    before_a_hit = np.logical_or.accumulate(each.hit.any(axis=0)[::-1])[::-1]
+    before_a_hit = np.logical_or.accumulate(each.hit[:, ::-1].any(axis=0))[::-1]
     kept = before_a_hit & each.counted.any(axis=0)
     photo, hit, counted = each.photo[kept], each.hit[:, kept], each.counted[:, kept]
     stops = np.flatnonzero((hit | ~counted).any(axis=0) | (np.arange(len(photo)) % ALARMS_AT_ONCE == 0))

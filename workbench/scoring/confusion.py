@@ -23,10 +23,7 @@ def swapped_names(
     dataset: Dataset, detections: Sequence[Detections], model_names: Mapping[int, str] | None = None
 ) -> list[Notice]:
     """`model_names` has the model's name for each of the dataset's classes. A file of predictions has none."""
-    pairs = _located(dataset, detections)
-    if not len(pairs):
-        return []
-    classes, places = np.unique(pairs, return_inverse=True)
+    classes, places = np.unique(_located(dataset, detections), return_inverse=True)
     counts = np.zeros((len(classes), len(classes)), int)  # true class, and the class that it was found as
     np.add.at(counts, tuple(places.reshape(-1, 2).T), 1)
     truths, guesses = lsap(counts + np.eye(len(counts)) / 2, maximize=True)

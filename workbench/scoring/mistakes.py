@@ -58,7 +58,7 @@ def sort_mistakes(labels: np.ndarray, detections: Detections) -> Sorted:
 
 
 def costs(dataset: Dataset, detections: Sequence[Detections]) -> dict[str, float]:
-    """Over all scores, as AP is. The dataset has objects."""
+    """Points of AP50, from the detections that AP counts, at all scores."""
     scores, lines = [], []
     objects, missed = np.zeros((2, len(dataset.classes)), int)
     for labels, found in zip(dataset.truths, detections, strict=True):
@@ -88,7 +88,7 @@ def costs(dataset: Dataset, detections: Sequence[Detections]) -> dict[str, float
 
 
 def confusions(dataset: Dataset, detections: Sequence[Detections]) -> list[Confusion]:
-    """The commonest among all the detections, which are best first."""
+    """The commonest. The detections are those that the photos show, best first."""
     pairs = Counter[tuple[int, int]]()
     for labels, found in zip(dataset.truths, detections, strict=True):
         own = sort_mistakes(labels, found)

@@ -34,7 +34,7 @@ class Matches:
     dataset_key: str
     photos: int
     classes: list[ClassMatches]  # Those that have objects.
-    other_alarms: np.ndarray = field(default_factory=lambda: np.zeros(0))  # The scores of the other classes' boxes.
+    absent_classes: list[ClassMatches] = field(default_factory=list)  # They count for thresholds, and not for AP.
 
 
 @dataclass(frozen=True)
@@ -45,26 +45,13 @@ class Evaluation:
     matches: Matches
 
 
-def evaluate(dataset: Dataset, detections: Sequence[Detections], task: Task = BOXES) -> Evaluation:
-    """Scores each photo's detections, whose classes are the dataset's."""
-    matches, scores = _match(dataset, detections, task, for_thresholds=False)
-    metrics: dict[str, float | None] = {}
-    for position, name in enumerate(METRICS):
-        defined = [own[position] for own in scores.values() if own[position] >= 0]
-        metrics[name] = float(np.mean(defined)) if defined else None
-    objects = {name: len(own.objects) for name, own in zip(scores, matches.classes, strict=True)}
-    return Evaluation(metrics, {name: float(own[0]) for name, own in scores.items()}, objects, matches)
+def evaluate(
+    dataset: Dataset, detections: Sequence[Detections], task: Task = BOXES, *, for_thresholds: bool = False
+) -> Evaluation:
+    """Scores each photo's detections, whose classes are the dataset's.
 
-
-def threshold_matches(dataset: Dataset, detections: Sequence[Detections], task: Task = BOXES) -> Matches:
-    """At IoU 0.5 only, which is quicker. Every detection counts, as it does on a device."""
-    return _match(dataset, detections, task, for_thresholds=True)[0]
-
-
-def _match(
-    dataset: Dataset, detections: Sequence[Detections], task: Task, for_thresholds: bool
-) -> tuple[Matches, dict[str, np.ndarray]]:
-    """With the METRICS of each class that has objects. They are negative for a size that it has none of."""
+    `for_thresholds` gives only the matches at IoU 0.5, which is quicker, and counts every detection, as a device does.
+    """
     if len(detections) != len(dataset.photos):
         raise ValueError(f"There are detections for {len(detections)} photos, and {len(dataset.photos)} photos.")
     # COCO breaks ties in score by image id, so the numbers that stand in for ids keep their order.
@@ -79,25 +66,23 @@ def _match(
     found[:, 2:4] = found[:, 2:4].clip(min=0)  # COCO would excuse a false alarm of negative area.
 
     cap = max(1, *map(len, detections)) if for_thresholds else dataset.max_detections
-    scores, matches, alarms = {}, [], [np.zeros(0)]
+    matches, by_class, objects, stats = Matches(dataset.key, len(order), []), {}, {}, []
     # Classes are scored apart anyway, and one at a time takes a fraction of the memory.
     for index in np.union1d(truths[:, CLASS], classes).astype(int):
         own_truths, own_found = truths[truths[:, CLASS] == index], _best(found[classes == index], cap)
-        if not len(own_truths):
-            alarms.append(own_found[:, SCORE])
-            continue
         own = _class_matches(own_truths, own_found, order, cap, task, for_thresholds)
-        if not len(own.objects):
-            alarms.append(own.score[own.counted[0]])
-            continue
-        matches.append(own)
-        if not for_thresholds:
+        (matches.classes if len(own.objects) else matches.absent_classes).append(own)
+        if len(own.objects) and not for_thresholds:
             scorer = _scorer(own_truths, own_found, cap, task)
             scorer.evaluate()
             scorer.accumulate()
-            scorer.summary_lines()  # `summarize` would print them.
-            scores[dataset.classes[index]] = 100 * np.array(scorer.stats)
-    return Matches(dataset.key, len(order), matches, np.concatenate(alarms)), scores
+            scorer.summary_lines()  # It fills `stats`, as `summarize` does, but prints nothing.
+            stats.append(100 * np.array(scorer.stats))
+            by_class[dataset.classes[index]], objects[dataset.classes[index]] = float(stats[-1][0]), len(own.objects)
+    metrics = dict.fromkeys(METRICS)
+    if stats:  # A class without objects of some size has a negative number there.
+        metrics.update(zip(METRICS, np.ma.masked_less(stats, 0).mean(axis=0).tolist(), strict=True))
+    return Evaluation(metrics, by_class, objects, matches)
 
 
 def _id_order(image_id: int | str) -> tuple[int, str]:
@@ -112,9 +97,10 @@ def _numbered(tables: Sequence[np.ndarray | Detections]) -> np.ndarray:
 
 
 def _best(found: np.ndarray, cap: int) -> np.ndarray:
-    """The detections of one class that count, by photo and then by falling score."""
-    found = found[np.lexsort((-found[:, SCORE], found[:, -1]))]
-    return found[rank(found[:, -1]) < cap]
+    """The detections of one class that count, best score first."""
+    found = found[np.argsort(-found[:, SCORE], kind="stable")]
+    by_photo = np.argsort(found[:, -1], kind="stable")
+    return np.delete(found, by_photo[rank(found[by_photo, -1]) >= cap], axis=0)
 
 
 def rank(groups: np.ndarray) -> np.ndarray:
@@ -145,21 +131,15 @@ def _class_matches(
     truths: np.ndarray, found: np.ndarray, order: np.ndarray, cap: int, task: Task, for_thresholds: bool
 ) -> ClassMatches:
     # Matches come as Python lists, which are slow. So they are asked for only in the photos that have this class.
-    asked = np.isin(found[:, -1], truths[:, -1])
+    asked = np.flatnonzero(np.isin(found[:, -1], truths[:, -1]))
     scorer = _scorer(truths, found[asked], cap, task)
     scorer.params.area_rng = scorer.params.area_rng[:1]  # all sizes
     scorer.params.iou_thrs = scorer.params.iou_thrs[: 1 if for_thresholds else None]
     scorer.evaluate()
-    photos = [photo for photo in scorer.eval_imgs if photo]
     matched = np.zeros((len(scorer.params.iou_thrs), len(found)), bool)
     counted = np.tile(found[:, 2] * found[:, 3] <= scorer.params.area_rng[0][1], (len(matched), 1))
-    matched[:, asked] = np.hstack([np.array(photo["dtMatched"], bool) for photo in photos])
-    counted[:, asked] = ~np.hstack([np.array(photo["dtIgnore"], bool) for photo in photos])
-    ranking = np.argsort(-found[:, SCORE], kind="stable")
-    return ClassMatches(
-        photo=order[found[ranking, -1].astype(int)],
-        score=found[ranking, SCORE],
-        hit=(matched & counted)[:, ranking],
-        counted=counted[:, ranking],
-        objects=order[truths[truths[:, CROWD] == 0, -1].astype(int)],
-    )
+    for photo in filter(None, scorer.eval_imgs):
+        own = asked[np.array(photo["dtIds"], int) - 1]
+        matched[:, own], counted[:, own] = photo["dtMatched"], np.logical_not(photo["dtIgnore"])
+    objects = order[truths[truths[:, CROWD] == 0, -1].astype(int)]
+    return ClassMatches(order[found[:, -1].astype(int)], found[:, SCORE].copy(), matched & counted, counted, objects)

@@ -67,10 +67,9 @@ def _evenly(items: np.ndarray, count: int) -> np.ndarray:
 
 def _ranked(matches: Matches) -> tuple[np.ndarray, np.ndarray, int]:
     """The falling scores of the detections that count, the hits up to each, and the number of objects."""
-    scores = np.concatenate([*(each.score[each.counted[0]] for each in matches.classes), matches.other_alarms])
-    hits = np.concatenate(
-        [*(each.hit[0, each.counted[0]] for each in matches.classes), np.zeros(len(matches.other_alarms), bool)]
-    )
+    classes = matches.classes + matches.absent_classes
+    scores = np.concatenate([each.score[each.counted[0]] for each in classes] or [[]])
+    hits = np.concatenate([each.hit[0, each.counted[0]] for each in classes] or [[]])
     ranking = np.argsort(-scores, kind="stable")
     return scores[ranking], hits[ranking].cumsum(), sum(len(each.objects) for each in matches.classes)
 

@@ -1,8 +1,6 @@
 """What scoring a row gave."""
 
-from typing import Any
-
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from workbench.device.schema.notice import Noticed
 
@@ -72,7 +70,8 @@ class Accuracy(Noticed):
     unmatched_model_classes: list[str]
     unmatched_data_classes: list[str]
     notes: list[str]
-    smoke_set: bool = False  # the built-in sample, which cannot rank models
+    # The built-in sample, which cannot rank models. Formats 1 and 2 say it only in a note.
+    smoke_set: bool = Field(default_factory=lambda own: any("is a smoke set" in note for note in own.get("notes", [])))
     max_detections: int = 100
     objects: dict[str, int] = {}  # in each class of `by_class`
     threshold: Threshold | None = None
@@ -82,11 +81,3 @@ class Accuracy(Noticed):
     errors: Errors | None = None
     # The (height, width) of the smallest, the median and the largest photo by area. From format 4 on.
     photo_sizes: tuple[Sides, Sides, Sides] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _smoke_set_from_its_note(cls, fields: Any) -> Any:
-        """Formats 1 and 2 say it only there."""
-        if isinstance(fields, dict) and "smoke_set" not in fields:
-            return fields | {"smoke_set": any("is a smoke set" in note for note in fields.get("notes", []))}
-        return fields
