@@ -19,7 +19,7 @@ from workbench.device.system.progress import in_notebook
 from workbench.device.system.storage import home_expanded
 from workbench.device.system.validation import validated
 from workbench.models.spec import parse_spec
-from workbench.reporting.report_kernel import REPORT
+from workbench.reporting.page import REPORT
 from workbench.reporting.sections import Report
 from workbench.sweeps.given_files import program_files
 from workbench.sweeps.outcome import check_outcome, say_of_earlier_rows

@@ -15,7 +15,7 @@ from workbench.device.schema.row import APART, Row
 from workbench.device.system.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Verdict:
     """On rows that can be ranked together."""
 

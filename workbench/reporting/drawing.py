@@ -27,7 +27,7 @@ from workbench.measure.gallery import Gallery
 from workbench.processing.boxes import BOX, Detections
 from workbench.processing.photos import ExifPolicy, PhotoFile, pixels_of, read_photo
 from workbench.reporting.labels import label_boxes
-from workbench.reporting.style import PALETTE, WIDTH, new_axes, plain
+from workbench.reporting.style import PALETTE, WIDTH, new_axes, new_figure, plain
 from workbench.scoring.agreement import box_overlaps
 
 CONFIDENT = 0.5
@@ -149,7 +149,7 @@ def photo_figure(views: Sequence[View], position: int, width: float = WIDTH) -> 
     pixels = read_photo(views[0].gallery.photos[position].path, views[0].gallery.exif)
     down, across = (len(views), 1) if width < WIDTH else (1, len(views))
     height = min(width / across * pixels.shape[0] / pixels.shape[1], 5) + 0.45
-    figure = Figure((width, height * down + 0.35), layout="constrained")
+    figure = new_figure(width, height * down + 0.35)
     outline = [withStroke(linewidth=3.4, foreground="black", alpha=0.55)]
     keys = [Patch(label=name, fill=False, path_effects=outline, **look) for name, look in LOOKS.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
 
-from workbench.reporting.style import INK
+from workbench.reporting.style import INK, lay_out
 
 NEAR_POINTS = 14  # further than this from its point, a label gets a leader line
 FAR_POINTS = 60  # a longer line is as hard to follow as one that crosses a marker
@@ -17,10 +17,8 @@ NONE = np.empty((0, 2))
 
 def spread_markers(ax: Axes, points: np.ndarray) -> np.ndarray:
     """(n, 2) places in which no marker hides another: each point's own, or the nearest free one. The first stays."""
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    figure.draw_without_rendering()  # the layout must be settled before anything is measured
-    room, frame = MARKER_POINTS * figure.dpi / 72, ax.get_window_extent()
+    lay_out(ax)
+    room, frame = MARKER_POINTS * ax.figure.dpi / 72, ax.get_window_extent()
     # Sideways comes first, and to the point's own side of its neighbour, so that no order of AP or latency changes.
     grid = np.array([(across, up) for across in np.arange(0, 12, 0.25) for up in np.arange(-12, 12, 0.5)])
     offsets, taken = room * grid[np.argsort(np.hypot(grid[:, 0], 4 * grid[:, 1]), kind="stable")], np.empty((0, 2))
@@ -41,10 +39,8 @@ def label_points(
     fontsize: int = 9,
 ) -> None:
     """Give each (text, x, y) the nearest free place. `markers` and `keep_clear` are (n, 2) points not to cover."""
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    figure.draw_without_rendering()  # the layout must be settled before anything is measured
-    point, frame = figure.dpi / 72, ax.get_window_extent()
+    lay_out(ax)
+    point, frame = ax.figure.dpi / 72, ax.get_window_extent()
     dots = ax.transData.transform(markers)
     ends = ax.transData.transform(keep_clear)
     taken = np.vstack(
@@ -67,9 +63,11 @@ def label_points(
         boxes = np.hstack([offsets - half, offsets + half]) + np.tile(ax.transData.transform((x, y)), 2)
         clashes = ((boxes[:, None, :2] < taken[:, 2:]) & (boxes[:, None, 2:] > taken[:, :2])).all(axis=2).sum(axis=1)
         # Without a leader line, a label must lie clearly nearer to its own marker than to any other.
-        gaps = np.linalg.norm(np.maximum(np.maximum(boxes[:, None, :2] - dots, dots - boxes[:, None, 2:]), 0), axis=2)
-        misleads = (radii <= NEAR_POINTS) & ((gaps < NEAR_POINTS * point).sum(axis=1) > 1)
-        crosses = _crossings(ax, (x, y), directions * radii[:, None] * point, taken) | (radii > FAR_POINTS)
+        near, within_reach = boxes[radii <= NEAR_POINTS, None], radii <= FAR_POINTS
+        gaps = np.linalg.norm(np.maximum(np.maximum(near[..., :2] - dots, dots - near[..., 2:]), 0), axis=2)
+        misleads, crosses = np.zeros(len(boxes)), np.ones(len(boxes))
+        misleads[radii <= NEAR_POINTS] = (gaps < NEAR_POINTS * point).sum(axis=1) > 1
+        crosses[within_reach] = _crossings(ax, (x, y), (directions * radii[:, None] * point)[within_reach], taken)
         chosen = int(np.argmin(clashes + misleads + crosses / 2 + 1000 * _outside(boxes, frame)))
         taken = np.vstack([taken, boxes[chosen]])
         offset = offsets[chosen] / point

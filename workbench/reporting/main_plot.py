@@ -1,12 +1,14 @@
 """Latency against AP or, where there is no AP, against input size."""
 
 import contextlib
+import functools
 from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from workbench.analysis.frame import columns_of, frame_of, limits_for, record_of, rows_of
@@ -20,7 +22,17 @@ from workbench.device.system.errors import InputError
 from workbench.device.system.validation import documented_by, validated
 from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points, spread_markers
-from workbench.reporting.style import FAINT, INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
+from workbench.reporting.style import (
+    FAINT,
+    INK,
+    add_legend,
+    label_log_axis,
+    new_axes,
+    new_figure,
+    plain,
+    runtime_style,
+    set_title,
+)
 from workbench.scoring import bootstrap
 
 AP = ("ap", "ap_low", "ap_high")
@@ -70,6 +82,13 @@ def plot_verdict(verdict: Verdict, ax: Axes, title: str = "") -> Axes:
     rows, subject = verdict.measured, verdict.subject
     table = frame_of(rows).assign(ringed=[row is verdict.best for row in rows])
     return _plot(_paired(table, rows, subject), ax, verdict.options, title, subject)
+
+
+@functools.lru_cache(maxsize=2)
+def verdict_figure(verdict: Verdict, width: float) -> Figure:
+    """Kept, because the page's figure is also plot.png and plot.svg."""
+    plot_verdict(verdict, (figure := new_figure(width)).subplots())
+    return figure
 
 
 def _paired(table: pd.DataFrame, rows: list[Row], reference: Row | None) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.reporting import tables
-from workbench.reporting.style import PHONE_WIDTH, WIDTH, PageFigure, image_bytes
+from workbench.reporting.style import PHONE_WIDTH, WIDTH, image_bytes, new_figure
 
 Parts = Iterator[str]  # of HTML
 
@@ -21,7 +21,7 @@ def tag(name: str, text: str, kind: str = "") -> str:
 
 def plot_html(draw: Callable[[Axes], Any], caption: str) -> str:
     def figure_at(width: float) -> Figure:
-        draw((figure := PageFigure((width, 4), layout="constrained")).subplots())
+        draw((figure := new_figure(width)).subplots())
         return figure
 
     return figure_html(figure_at, caption, "png")
@@ -30,8 +30,8 @@ def plot_html(draw: Callable[[Axes], Any], caption: str) -> str:
 def figure_html(figure_at: Callable[[float], Figure], caption: str, kind: str) -> str:
     """Drawn twice, because a figure that is only shrunk to a phone's width cannot be read."""
     wide, narrow = (
-        f"data:image/{kind};base64,{base64.b64encode(image_bytes(figure_at(width), kind, dpi)).decode()}"
-        for width, dpi in ((WIDTH, 170), (PHONE_WIDTH, 220))
+        f"data:image/{kind};base64,{base64.b64encode(image_bytes(figure_at(width), kind)).decode()}"
+        for width in (WIDTH, PHONE_WIDTH)
     )
     source = f'<source media="screen and (max-width: 640px)" srcset="{narrow}" width="440">'
     image = f'<img class="{kind}" alt="{html.escape(caption)}" width="850" src="{wide}">'

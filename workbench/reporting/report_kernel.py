@@ -11,8 +11,7 @@ import pandas as pd
 import workbench
 from workbench.analysis.frame import frame_of
 from workbench.device.system.errors import InputError
-
-REPORT = "_report"  # the variable in which a notebook finds the report that it is to show
+from workbench.reporting.page import REPORT
 
 
 class ReportKernel:

@@ -1,8 +1,9 @@
 """A report: its verdicts, and the sections that notebooks/sweep.ipynb shows. One without data shows nothing."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,15 +17,10 @@ from workbench.analysis.verdict import Verdict, verdicts_of
 from workbench.device.system.sharing import seen_from
 from workbench.reporting import tables
 from workbench.reporting.answers import choice, precisions, provenance, sizes, speed, weakness
-from workbench.reporting.main_plot import plot_height, plot_verdict
+from workbench.reporting.main_plot import plot_height, plot_verdict, verdict_figure
 from workbench.reporting.markup import Parts, tag
-from workbench.reporting.style import WIDTH, image_bytes
+from workbench.reporting.style import WIDTH, image_bytes, new_figure
 from workbench.system.markdown import markdown_text
-
-
-def _show(heading: str, body: str) -> None:
-    if body:
-        display(HTML(f'<div class="section tex2jax_ignore mathjax_ignore">{tag("h2", heading)}{body}</div>'))
 
 
 def _section(heading: str, answer: Callable[[Verdict], Parts], *, desk: bool = False) -> Callable[["Report"], None]:
@@ -33,7 +29,7 @@ def _section(heading: str, answer: Callable[[Verdict], Parts], *, desk: bool = F
     def section(report: "Report") -> None:
         verdicts = [*report.verdicts, *report.on_desk] if desk else report.verdicts
         answers = [(verdict.title, "".join(answer(verdict))) for verdict in verdicts]
-        _show(heading, "".join(tag("h3", title) + body for title, body in answers if body))
+        report._show(heading, "".join(tag("h3", title) + body for title, body in answers if body))
 
     return section
 
@@ -45,6 +41,7 @@ class Report:
         rows, self.damaged = load_rows(folders)
         self.rows, self.options, self.out = [row.shareable() for row in rows], options, out
         self.places = {folder: seen_from(out, folder) for folder in record_folders(folders)}
+        self._collected: list[str] | None = None
         self.verdicts = verdicts_of(self.rows, options)
         desk = [row for row in self.rows if not row.on_device] if any(row.on_device for row in rows) else []
         self.on_desk = [
@@ -69,13 +66,29 @@ class Report:
     distributions = _section("How steady is the latency?", speed.distributions)
 
     def hosts(self) -> None:
-        _show("How do the hosts compare?", "".join(choice.between_hosts(self.rows, self.options.end_to_end)))
+        self._show("How do the hosts compare?", "".join(choice.between_hosts(self.rows, self.options.end_to_end)))
 
     def provenance(self) -> None:
-        _show("How do I repeat this?", "".join(provenance.repeat(self.rows, self.options, self.places)))
+        self._show("How do I repeat this?", "".join(provenance.repeat(self.rows, self.options, self.places)))
 
     def problems(self) -> None:
-        _show("Caveats", "".join(provenance.caveats(self.rows, self.damaged)))
+        self._show("Caveats", "".join(provenance.caveats(self.rows, self.damaged)))
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[list[str]]:
+        """Meanwhile the sections' HTML goes into this list, and not to a notebook's screen."""
+        self._collected = []
+        yield self._collected
+        self._collected = None
+
+    def _show(self, heading: str, body: str) -> None:
+        if not body:
+            return
+        section = f'<div class="section tex2jax_ignore mathjax_ignore">{tag("h2", heading)}{body}</div>'
+        if self._collected is None:
+            display(HTML(section))
+        else:
+            self._collected.append(section)
 
     def save_verdict(self) -> None:
         """Its limits then hold for the folder. The wish for photos does not last, because those are the dataset's."""
@@ -104,9 +117,11 @@ class Report:
 
 
 def _main_figure(verdicts: list[Verdict]) -> Figure | None:
+    if len(verdicts) == 1 and not verdicts[0].title:
+        return verdict_figure(verdicts[0], WIDTH)
     if not (heights := [plot_height(verdict.measured) for verdict in verdicts]):
         return None
-    figure = Figure((WIDTH, sum(heights)), layout="constrained")
+    figure = new_figure(WIDTH, sum(heights))
     # Subfigures are laid out apart, so a later one cannot move the labels of an earlier one.
     parts = figure.subfigures(len(verdicts), squeeze=False, height_ratios=heights).flat
     for part, verdict in zip(parts, verdicts, strict=True):

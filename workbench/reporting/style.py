@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -18,6 +19,7 @@ PALETTE = ["#0072B2", "#D55E00", "#E69F00", "#CC79A7", "#56B4E9", "#009E73", "#5
 MARKERS = "osDvP^X"
 INK, FAINT = "#222222", "#777777"
 WIDTH, PHONE_WIDTH = 8.5, 3.9  # inches
+DPI, PHONE_DPI = 170, 220
 MAX_LABEL = 44
 # How a marker is filled, and the line that joins it to the next.
 PRECISION_STYLES = {FULL: ("full", "-"), "bf16": ("left", "-."), "fp16": ("bottom", ":"), "int8": ("none", "--")}
@@ -25,6 +27,25 @@ PRECISION_STYLES = {FULL: ("full", "-"), "bf16": ("left", "-."), "fp16": ("botto
 
 class PageFigure(Figure):
     """A figure whose width is given, and whose height is left to the plot that is drawn on it."""
+
+
+def new_figure(width: float = WIDTH, height: float | None = None) -> Figure:
+    """One that pyplot does not know. Without a height, the plot that is drawn on it chooses."""
+    kind = Figure if height else PageFigure
+    figure = kind((width, height or 4), DPI if width > PHONE_WIDTH else PHONE_DPI, layout="constrained")
+    FigureCanvasAgg(figure)  # which keeps its renderer, so that each text is measured once
+    return figure
+
+
+def lay_out(ax: Axes) -> None:
+    """Once all is drawn that takes room, and before anything is placed by its size on the screen."""
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+    if isinstance(figure, PageFigure):  # Nothing follows on it, and a layout takes as long as the drawing.
+        figure.set_layout_engine(None)
+    ax.apply_aspect()
 
 
 def runtime_style(runtime: str, precision: str = FULL, **more: Any) -> dict[str, Any]:
@@ -92,10 +113,10 @@ def add_legend(ax: Axes, handles: list[Any]) -> None:
         ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), **look)
 
 
-def image_bytes(figure: Figure, kind: str = "png", dpi: int = 170) -> bytes:
+def image_bytes(figure: Figure, kind: str = "png", dpi: int | None = None) -> bytes:
     buffer = io.BytesIO()
     if layout := figure.get_layout_engine():  # Left to savefig, this would draw the whole figure twice.
         layout.execute(figure)
         figure.set_layout_engine(None)
-    figure.savefig(buffer, format=kind, dpi=dpi, facecolor="white")
+    figure.savefig(buffer, format=kind, dpi=dpi or figure.dpi, facecolor="white")
     return buffer.getvalue()

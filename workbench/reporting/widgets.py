@@ -20,7 +20,7 @@ from workbench.device.system.errors import InputError
 from workbench.device.system.validation import documented_by, validated
 from workbench.reporting.drawing import View, photo_figure, worst_first
 from workbench.reporting.main_plot import plot_height, plot_verdict
-from workbench.reporting.style import WIDTH, image_bytes
+from workbench.reporting.style import WIDTH, image_bytes, new_figure
 from workbench.scoring.mistakes import KINDS
 
 SCREEN_DPI = 100
@@ -80,7 +80,7 @@ def _budget_tab(rows: list[Row], chosen: ReportOptions, on_verdict: Callable[[Ro
             text.value = html.escape(str(error))
             _put(picture, None)
             return
-        plot_verdict(verdict, (figure := Figure((WIDTH, plot_height(rows)), layout="constrained")).subplots())
+        plot_verdict(verdict, (figure := new_figure(WIDTH, plot_height(rows))).subplots())
         text.value = verdict.as_html()
         _put(picture, figure)
         if verdict.subject:

@@ -1,5 +1,6 @@
 """What do I ship, at which threshold, and how do the hosts compare?"""
 
+import functools
 import shlex
 from collections.abc import Sequence
 
@@ -16,8 +17,8 @@ from workbench.device.schema.notice import Kind
 from workbench.device.schema.row import Row, RowId
 from workbench.reporting import tables
 from workbench.reporting.detail_plots import plot_threshold
-from workbench.reporting.main_plot import plot_verdict
-from workbench.reporting.markup import Parts, plot_html, table_html, tag
+from workbench.reporting.main_plot import verdict_figure
+from workbench.reporting.markup import Parts, figure_html, plot_html, table_html, tag
 from workbench.reporting.style import INK
 from workbench.runtimes import RUNTIMES
 from workbench.sweeps.settings import flags_of
@@ -70,7 +71,7 @@ def main_plot(verdict: Verdict) -> Parts:
             "one that clears the dotted line is a sure difference."
         )
     caption += " A marker that would hide another is moved aside, and a dot marks its true place."
-    yield plot_html(lambda ax: plot_verdict(verdict, ax), caption)
+    yield figure_html(functools.partial(verdict_figure, verdict), caption, "png")
 
 
 def main_table(verdict: Verdict) -> Parts:

@@ -1,0 +1,152 @@
+"""A user's notebook as the report: read it, and run it in a kernel that measures nothing."""
+
+import ast
+import functools
+import os
+import pickle
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from IPython.core.inputtransformer2 import TransformerManager
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from latex2mathml.converter import convert
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+
+from workbench.analysis.options import ReportOptions
+from workbench.device.system.errors import InputError
+from workbench.device.system.worker import Worker, WorkerError
+from workbench.reporting.page import FORMS, INJECTED, NOTEBOOK_ONLY, Cell, has_tag, page_of, with_parameters
+from workbench.reporting.sections import Report
+
+INLINE_PLOTS = "module://matplotlib_inline.backend_inline"
+BARE_OBJECT = re.compile(r"\[?<[^\n]*>\]?|\w+Path\(.*\)")  # such as the <Axes: ...> after a plot
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def own_page(report: Report, path: Path) -> tuple[dict[str, Any], str]:
+    """The executed notebook, and its HTML. It runs in its own folder, as in Jupyter."""
+    notebook, folder = _read(path), path.parent.resolve()
+    notebook.cells = nbformat.from_dict(with_parameters(notebook.cells, report))
+    try:
+        with Worker() as worker:  # nbclient would take Ctrl-C for itself, and end in a page of errors
+            notebook.cells = worker.call(_executed, notebook, folder, report, report.out.resolve())
+    except (InputError, WorkerError) as error:
+        raise InputError(f"{path.name} stopped, so the report is as it was. {error}") from None
+    return notebook, page_of(notebook.cells, functools.partial(_markdown_html, folder))
+
+
+def edited_options(path: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not `given`, and that the cell with the tag `parameters` sets to other than their default."""
+    fields, values = ReportOptions.model_fields, dict[str, Any]()
+    source = "\n".join(cell.source for cell in _read(path).cells if has_tag(cell, "parameters"))
+    try:
+        for node in ast.parse(TransformerManager().transform_cell(source)).body:
+            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                names = set(map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target]))
+                values |= {name: ast.literal_eval(node.value) for name in (names & fields.keys()) - given.keys()}
+    except (SyntaxError, ValueError):
+        raise InputError(
+            f"The verdict is made before {path.name} runs, so the limits in its parameter cell must be plain numbers."
+        ) from None
+    return {name: value for name, value in values.items() if value != fields[name].default}
+
+
+def _read(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"There is no notebook {path}.")
+    try:
+        notebook = nbformat.v4.upgrade(nbformat.read(path, 4))
+    except Exception:  # nbformat takes the form for granted, and fails wherever it differs
+        raise InputError(f"{path} is not a Jupyter notebook, or is damaged.") from None
+    notebook.metadata.pop("widgets", None)
+    for number, cell in enumerate(notebook.cells, start=1):
+        if not (isinstance(cell.get("source"), str) and cell.get("cell_type") in ("code", "markdown", "raw")):
+            raise InputError(f"{path} is damaged: its cell {number} has no `source`, or no known `cell_type`.")
+        if cell.cell_type == "code":
+            cell.update(outputs=[], execution_count=None)
+    return notebook
+
+
+class _ThisPython(AsyncKernelManager):
+    """Ignores installed kernels: the user's `python3` may belong to an environment without the workbench."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+
+
+def _executed(notebook: Any, folder: Path, report: Report, out: Path) -> list[Any]:
+    """Its cells, with the outputs that are for readers."""
+    own, code = list(notebook.cells), nbformat.v4.new_code_cell
+    split = next(number for number, cell in enumerate(own, 1) if has_tag(cell, INJECTED))
+    client = NotebookClient(
+        notebook,
+        kernel_name="python3",
+        kernel_manager_class=_ThisPython,
+        skip_cells_with_tag=NOTEBOOK_ONLY,
+        record_timing=False,
+        store_widget_state=False,
+        coalesce_streams=True,
+        timeout=None,
+    )
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        (pickled := Path(scratch, "report")).write_bytes(pickle.dumps(report))
+        start = "from workbench.reporting.report_kernel import ReportKernel as _Kernel\n"
+        start += f"_kernel = _Kernel({str(pickled)!r}, {str(out)!r})"
+        notebook.cells = [code(start), *own[:split], code("globals().update(_kernel.parameters())"), *own[split:]]
+        try:
+            client.execute(cwd=folder, env=os.environ | {"MPLBACKEND": INLINE_PLOTS}, stdout=log, stderr=log)
+        except DeadKernelError:
+            raise InputError("Its kernel died.") from None
+        except CellExecutionError as error:
+            ran = [cell for cell in own if cell.get("execution_count")]
+            where = f"The cell that begins {ran[-1].source.strip().splitlines()[0]!r}" if ran else "It"
+            raise InputError(f"{where} raised {error.ename}: {error.evalue}") from None
+    for cell in own:
+        if "outputs" in cell:
+            cell.outputs = list(filter(_is_for_readers, cell.outputs))
+    return own
+
+
+def _is_for_readers(output: Any) -> bool:
+    if output.output_type == "stream":
+        return output.name == "stdout"  # warnings name the files of this machine
+    data = output.get("data", {})
+    is_bare = data.keys() & FORMS == {"text/plain"} and BARE_OBJECT.fullmatch(data["text/plain"])
+    return WIDGET not in data and not is_bare
+
+
+class _Renderer(IPythonRenderer):
+    """Formulas become MathML, which a browser shows without a script."""
+
+    def inline_math(self, body: str) -> str:
+        return _mathml(body, "inline", super().inline_math)
+
+    def block_math(self, body: str) -> str:
+        return _mathml(body, "block", super().block_math)
+
+    def latex_environment(self, name: str, body: str) -> str:
+        return self.block_math(f"\\begin{{{name}}}{body}\\end{{{name}}}")
+
+
+def _mathml(latex: str, display: str, as_typed: Callable[[str], str]) -> str:
+    if display == "inline" and latex != latex.rstrip():  # as in "from $5 to $10"
+        return as_typed(latex)
+    try:
+        return convert(latex, display=display)
+    except Exception:  # Its errors share no base class.
+        return as_typed(latex)
+
+
+def _markdown_html(folder: Path, text: str, cell: Cell) -> str:
+    attachments = cell.get("attachments", {})
+    renderer = _Renderer(
+        escape=False, attachments=attachments, embed_images=True, path=str(folder), exclude_anchor_links=True
+    )
+    return MarkdownWithMath(renderer=renderer).render(text)
