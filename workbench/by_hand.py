@@ -150,7 +150,7 @@ def time_runners(*runners: Runner, time_budget: float = 20) -> pd.DataFrame:
         if not row.ok:
             raise SweepError(f"{runner.model} on {row.runtime}: {row.cause}")
     runs = frame_of(with_standing(rows))
-    ratios = pd.DataFrame([contrast(row, rows[0]) for row in rows]).iloc[1:, :4]
+    ratios = pd.DataFrame([contrast(row, rows[0]) for row in rows]).loc[1:, "latency_ratio":"latency_verdict"]
     names = [*VARIANT, "threads", "latency_ms", "latency_low", "latency_high", "p90_ms"]
     return runs[names].assign(model=[runner.model for runner in runners]).join(ratios).join(runs.warnings)
 

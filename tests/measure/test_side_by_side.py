@@ -19,6 +19,7 @@ from workbench.device.timing.side_by_side import (
     Until,
     take_turns,
 )
+from workbench.measure.time import time
 
 
 @pytest.fixture
@@ -99,3 +100,18 @@ def test_only_rows_that_could_change_the_verdict_go_on(photo_path, rows, limits,
     counts = [len(row.timing.processes) for row in timed]
     assert [at for at, count in enumerate(counts) if count > MIN_GENERATIONS] == going_on
     assert max(counts) <= GENERATIONS_FOR_A_VERDICT and max(row.timing.latency.relative_error for row in timed) < 0.15
+
+
+def test_a_row_that_failed_and_now_works_is_timed_beside_its_rivals(photo_path, tmp_path):
+    class Flaky:
+        calls = 0
+
+        def take_turns(self, rows, photo, until, show):
+            self.calls += 1
+            timed = [row.having(timing=invented.timing(1, session=str(self.calls))) for row in rows]
+            return [timed[0], timed[1].failing("timing", OSError())] if self.calls == 1 else timed
+
+    rows, machine = [invented.record(name, 1) for name in "ab"], Flaky()
+    runs = [time(rows, machine, photo_file(photo_path), Until(1, 1), tmp_path) for _ in range(3)]
+    assert [row.ok for row in runs[0]] == [True, False]
+    assert runs[1] == runs[2] and latency.took_turns(*(row.timing for row in runs[2]))

@@ -9,7 +9,10 @@ from tests.invented import record, timing
 from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME
 from workbench.analysis.frame import record_of
+from workbench.analysis.standing import with_standing
+from workbench.device.schema.notice import Kind
 from workbench.sweeps.lab import Lab
+from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search import search
 from workbench.sweeps.size_search.forecast import PLAIN, Forecast, Option, size_of
 from workbench.sweeps.size_search.ladders import pixels
@@ -84,7 +87,7 @@ def test_a_draft_is_timed_in_int8_without_the_search_for_float_layers(shared, yo
     runs = wb.sweep(f"{yolo}@auto", data=shared / "yolo", out=tmp_path, **asked)
     draft, real, *_ = (each.export for batch in timed for each in batch if each.precision == "int8")
     assert ("max_ap_loss" in draft, real["max_ap_loss"]) == (False, 100)
-    assert record_of(runs.iloc[0]).artifact.manifest.export == real
+    assert record_of(runs.query("precision == 'int8'").iloc[0]).artifact.manifest.export == real
 
 
 @pytest.mark.parametrize(("size", "words"), [("96,128", "@96+128"), ("100", "Try @96, @128 or @auto")])
@@ -96,6 +99,23 @@ def test_a_wrong_size_is_told_what_to_type(shared, yolo, tmp_path, size, words):
 def test_a_fixed_input_is_told_how_to_free_it(blobs_onnx, blobs_data, tmp_path):
     result = invoke("run", "--models", f"{blobs_onnx}@auto", "--data", blobs_data, "--out", tmp_path)
     assert (result.exit_code, "dynamic" in result.stderr) == (2, True), result.stderr
+
+
+def test_two_searches_of_one_name_are_refused(shared, yolo, tmp_path):
+    models = f"{yolo}@auto,{shutil.copy(yolo, tmp_path)}@auto"
+    result = invoke("run", "--models", models, "--data", shared / "yolo", "--dry-run")
+    assert (result.exit_code, "both called 'yolo11n.onnx'" in result.stderr) == (2, True), result.stderr
+
+
+def test_int8_stays_over_its_budget_when_its_twin_was_not_asked_for():
+    twin, int8 = (
+        record("m", 10, ap, runtime, model_key="w") for ap, runtime in [(50, "onnxruntime"), (46, "executorch")]
+    )
+    int8.artifact.manifest.export["max_ap_loss"] = 0.5
+    [kept] = search._asked_for(
+        [twin, int8.having(precision="int8")], Settings(runtimes="executorch", precisions="int8")
+    )
+    assert with_standing([kept])[0].remarks_on(Kind.OVER_BUDGET)
 
 
 def test_a_dry_run_names_the_sizes(shared, yolo, tmp_path):

@@ -8,10 +8,10 @@ import pytest
 from tests.invented import timing
 from workbench.runtimes import RUNTIMES
 from workbench.sweeps.lab import Lab, connected, open_data
-from workbench.sweeps.plan import models_of, orders_for
+from workbench.sweeps.plan import at_own_size, models_of, orders_for
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search.forecast import PLAIN, Option, size_of
-from workbench.sweeps.size_search.ladders import at_own_size, ladders, pixels
+from workbench.sweeps.size_search.ladders import ladders, pixels
 from workbench.sweeps.size_search.search import SLOW_MS, search_sizes
 
 ORT_INT8, OV_INT8 = Option("onnxruntime", "int8"), Option("openvino", "int8")

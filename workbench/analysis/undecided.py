@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from scipy.special import stdtrit
-
 from workbench.analysis.options import Limit, Limits
 from workbench.analysis.rule import Contest
 from workbench.analysis.standing import with_standing
@@ -52,8 +50,8 @@ def _outcomes(row: Row, limit: Limit) -> list[bool]:
     """Whether the row meets the limit at each end of its interval. More timing moves no other figure."""
     if not (limit.on_speed and limit.estimate and row.timing):
         return [not limit.miss(row)]
-    most = 1000 / limit.value if limit.per_second else limit.value
-    return [bound <= most for bound in _at_every_look(row.estimate(limit.estimate), len(row.timing.processes))[1:]]
+    _, low, high = _at_every_look(row.estimate(limit.estimate), len(row.timing.processes))
+    return [low <= limit.line, high <= limit.line]
 
 
 def _outruns(row: Row, other: Row, end_to_end: bool) -> bool:
@@ -67,6 +65,8 @@ def _outruns(row: Row, other: Row, end_to_end: bool) -> bool:
 
 def _at_every_look(estimate: Estimate, processes: int) -> Estimate:
     """A 95% interval, widened until each of its ends holds at all looks together, by Bonferroni's inequality."""
+    from scipy.special import stdtrit
+
     freedom = max(processes, latency.ENOUGH_PROCESSES) - 1
     margin = math.log(estimate.high / estimate.value) * stdtrit(freedom, 1 - RISK / LOOKS) / stdtrit(freedom, 0.975)
     return Estimate(estimate.value, estimate.value / math.exp(margin), estimate.value * math.exp(margin))

@@ -41,7 +41,7 @@ def _scored(
     try:
         job = AccuracyPass(row.file, row.runtime, peers(row.host, machines.hosts, row.precision), photos, class_map)
         places = [str(photo.path) for photo in photos.photos]  # which the gallery names
-        kept = cache_dir() / "detections" / key_of(job.key, places, photos.findings)
+        kept = cache_dir() / "detections" / key_of(job.key, places)
         accuracy = read_checked(Accuracy, kept / "accuracy.json")
         if accuracy is None or read_gallery(kept, job.key) is None:
             detections = job.detections(machines, f"{row.model} on {row.runtime}, {row.precision}", time_limit)

@@ -56,25 +56,35 @@ def _on_one_host(
     path = folder and folder / "timings" / f"{key}.json"
     known = stored.root if path and (stored := read_checked(_Timings, path)) else {}
     done = [row.having(timing=known[row.slot]) for row in rows if row.slot in known]
-    answers = key_of(key, until.question)
-    if until.undecided and any(timing.key != answers for timing in known.values()) and until.undecided(done):
-        known, done = {}, []  # They were enough for other limits, and are too short for these.
-    if not (untimed := [row for row in rows if row.slot not in known]):
+    # Each timing also notes the question for which it was taken, and serves another only if it decides that too.
+    with_question = key_of(key, until.question)
+    if until.undecided and any(timing.key != with_question for timing in known.values()) and until.undecided(done):
+        done = []
+    if not (untimed := [row for row in rows if all(row.id != each.id for each in done)]):
         return done
 
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
-    with progress(None, f"Timing {len(untimed)} row(s)", 1, bar_format=layout) as bar:
+    timed = _take_turns(untimed, machine, photo, until, watch)
+    if done and any(row.ok for row in timed):  # A row that failed last time works now, and needs its rivals beside it.
+        done, timed = [], _take_turns(rows, machine, photo, until, watch)
+    done += [_keyed(row, with_question) for row in timed]
+    if path:
+        write_text(path, _Timings({row.slot: row.timing for row in done if row.timing}).model_dump_json())
+    return done
+
+
+def _take_turns(rows: list[Row], machine: Timer, photo: PhotoFile, until: Until, watch: Watch | None) -> list[Row]:
+    with progress(
+        None, f"Timing {len(rows)} row(s)", 1, bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+    ) as bar:
 
         def show(share: float, so_far: list[Row]) -> None:
             bar.update(share - bar.n)
             if watch:
                 watch(so_far)
 
-        done += [_keyed(row, answers) for row in machine.take_turns(untimed, photo, until, show)]
+        timed = machine.take_turns(rows, photo, until, show)
         bar.n = bar.total  # timing may end within its budget, and a notebook paints an unfinished bar red
-    if path:
-        write_text(path, _Timings({row.slot: row.timing for row in done if row.ok and row.timing}).model_dump_json())
-    return done
+    return timed
 
 
 def _keyed(row: Row, key: str) -> Row:

@@ -38,7 +38,8 @@ class Device:
     def take_turns(self, rows: Sequence[Row], photo: PhotoFile, until: Until, show: Progress) -> list[Row]:
         """`bench.py` times the rows there, in a shipped folder. A failed check is a notice of the timing."""
         threads = ",".join(map(str, dict.fromkeys(row.threads for row in rows)))
-        options = ["--time-budget", str(until.seconds), "--threads", threads, "--photo", "photo", "--out", "results"]
+        options = ["--time-budget", str(until.seconds), "--time-limit", str(until.time_limit), "--threads", threads]
+        options += ["--photo", "photo", "--out", "results"]
         with tempfile.TemporaryDirectory() as scratch:
             # The requirements follow the rows' host, and the device has this one's.
             write_shipment([row.having(host=describe_host()) for row in rows], folder := Path(scratch) / "shipped")

@@ -11,7 +11,7 @@ from workbench.export.order import Order
 from workbench.models.source import Source
 from workbench.models.spec import size_label
 from workbench.sweeps.lab import Lab, connected, open_data
-from workbench.sweeps.plan import check_size, left_out, models_of, orders_for
+from workbench.sweeps.plan import Start, left_out, plan
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search import ladders
 
@@ -19,11 +19,7 @@ from workbench.sweeps.size_search import ladders
 def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
     """The rows with the state of their files, and sentences on what is left out and what will be downloaded."""
     with connected(settings) as (machines, helper):
-        sized, searched = models_of(settings)
-        orders = orders_for(sized, settings, helper)
-        starts = [ladders.at_own_size(spec, settings, helper) for spec in searched]
-        foreseen = orders + [order for start in starts for order in start.orders]
-        check_size(foreseen, settings, machines.hosts)
+        orders, starts, foreseen = plan(settings, machines.hosts, helper)
         scores = any(order.gets_ap for order in foreseen)
         downloads = pending_downloads(settings.data, settings.images, seed=settings.seed) if scores else []
         dataset = open_data(settings) if scores and not downloads else None
@@ -57,7 +53,7 @@ def _state(order: Order, workshop: Workshop) -> tuple[str, str | None]:
     return "to export", None
 
 
-def _search(start: ladders.Start, settings: Settings, dataset: Dataset | None) -> str:
+def _search(start: Start, settings: Settings, dataset: Dataset | None) -> str:
     squares, *shaped = (" ".join(map(size_label, each)) for each in ladders.ladders(start.side, ladders.STEP, dataset))
     in_shape = f", and in the photos' shape {shaped[0]}" if shaped else ""
     return (

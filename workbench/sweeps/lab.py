@@ -94,16 +94,19 @@ class Lab:
         self.timed_photo = typical_photo(photos)
         installed = {library for host in machines.hosts for library in host.versions}
         possible = [order for order in orders if not order.obstacle(installed)]
+        checked = [PhotoFile(photo.path, photo.sha256, photos.exif) for photo in spread(photos.photos, CHECKED_PHOTOS)]
+        convolution, tuning_threads = tuning(settings, device or machines.hosts[0])
         self.workshop = Workshop(
-            installed,
-            [PhotoFile(photo.path, photo.sha256, photos.exif) for photo in spread(photos.photos, CHECKED_PHOTOS)],
-            calibration_for(possible, settings, dataset),
-            settings.max_ap_loss,
-            settings.class_map,
-            *tuning(settings, device or machines.hosts[0]),
-            self.time_limit,
-            helper,
-            download,
+            installed=installed,
+            photos=checked,
+            calibration=calibration_for(possible, settings, dataset),
+            max_ap_loss=settings.max_ap_loss,
+            class_map=settings.class_map,
+            convolution=convolution,
+            tuning_threads=tuning_threads,
+            time_limit=self.time_limit,
+            helper=helper,
+            download=download,
         )
         if dataset:
             self._check_classes(possible, dataset)
@@ -154,14 +157,16 @@ class Lab:
         return self._telling_failures(list(steps))
 
     def time(self, rows: Sequence[Row], *, briefly: bool = False, machine: Timer | None = None) -> list[Row]:
-        """Until the verdict is known or, with a `time_budget` or on a device, until every row is settled."""
+        """`briefly` is the least that gives an interval. `machine` is the sweep's device."""
         settings = self.settings
-        until = Until(settings.time_budget or USUAL_BUDGET, self.time_limit)
-        if briefly or (settings.device and not machine and not settings.time_budget):
-            until = until._replace(seconds=0)
-        elif not (settings.time_budget or machine):
+        in_full = Until(settings.time_budget or USUAL_BUDGET, self.time_limit)
+        if briefly or (settings.device and not (machine or settings.time_budget)):  # The device will decide.
+            until = in_full._replace(seconds=0)
+        elif machine or settings.time_budget:
+            until = in_full
+        else:  # until the verdict is known
             question = (settings.limits, settings.max_ap_loss, [row.accuracy and row.accuracy.key for row in rows])
-            until = until._replace(undecided=lambda timed: undecided(timed, settings), question=question)
+            until = in_full._replace(undecided=lambda timed: undecided(timed, settings), question=question)
         watch = None if briefly else self.watch
         return self._telling_failures(time(rows, machine or self.machines, self.timed_photo, until, self.folder, watch))
 

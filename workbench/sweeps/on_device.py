@@ -7,14 +7,13 @@ from workbench.device.schema.notice import Kind
 from workbench.device.schema.results_folder import ResultsFolder
 from workbench.device.schema.row import Row
 from workbench.device.shipped.bench import moved
-from workbench.device.system.errors import KEPT, InputError, SweepError
+from workbench.device.system.errors import KEPT, InputError, SweepError, UnavailableError
 from workbench.device.system.host import Host
 from workbench.device.system.progress import say
 from workbench.device.system.sharing import without_login
 from workbench.runtimes import RUNTIMES
 from workbench.shipping.copies import NO_FILE
 from workbench.shipping.device import Device
-from workbench.shipping.ssh import DeviceError
 from workbench.sweeps.lab import Lab
 from workbench.sweeps.settings import Settings
 
@@ -48,11 +47,11 @@ def time_on_device(rows: Sequence[Row], device: Device, lab: Lab, folder: Result
     wanted = [row.having(position=position) for position, row in enumerate(wanted, len(rows))]
     try:
         timed = lab.time(wanted, machine=device)
-    except (DeviceError, KeyboardInterrupt) as error:
+    except (InputError, UnavailableError, KeyboardInterrupt) as error:
         # So that no report takes this machine's verdict for the device's.
         for row in (row for row in wanted if not folder.earlier(row)):
             folder.save(row.failing("device", RuntimeError(str(error) or "Interrupted.")).having(timing=None))
-        if isinstance(error, DeviceError):
+        if isinstance(error, Exception):
             raise SweepError(f"{error} {KEPT}") from None
         raise
     return [folder.save(row.having(accuracy=None) if _failed_its_check(row) else row) for row in timed]

@@ -1,26 +1,55 @@
 """From settings to orders. The user's own files are read and understood, and nothing is downloaded."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from workbench.device.system.errors import InputError
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.system.errors import InputError, SizeError
 from workbench.device.system.host import Host
 from workbench.device.system.worker import StandingWorker
 from workbench.export.order import Order
 from workbench.models.custom import Model
-from workbench.models.source import sources_of, transformers_config
+from workbench.models.source import Source, sources_of, transformers_config
 from workbench.models.spec import Spec, parse_spec
 from workbench.runtimes import RUNTIMES
-from workbench.sweeps.given_files import file_orders, program_files, why_no_row
+from workbench.sweeps.given_files import file_orders, free_size_export, program_files, why_no_row
 from workbench.sweeps.settings import Settings, check_row_count
+
+USUAL_SIDE = 640  # for a model that names no size of its own
+
+
+class Start(NamedTuple):
+    """Of a search of sizes."""
+
+    spec: Spec
+    side: int  # that the model was made for
+    orders: list[Order]  # at that side. Those at any other will be like them
+
+
+def plan(
+    settings: Settings, hosts: Sequence[Host], helper: StandingWorker
+) -> tuple[list[Order], list[Start], list[Order]]:
+    """The orders of the models that have their sizes, the searches of the others, and the orders of both kinds."""
+    sized, searched = models_of(settings)
+    if searched and settings.untrained:
+        raise InputError("@auto goes by AP, which untrained weights do not have. Give sizes, as in @320+480.")
+    orders, starts = orders_for(sized, settings, helper), [at_own_size(spec, settings, helper) for spec in searched]
+    foreseen = orders + [order for start in starts for order in start.orders]
+    check_row_count(len(foreseen) * len(hosts) * max(len(settings.threads), 1))
+    for start in starts:  # Its rows will be called NAME@SIZE, at sizes that cannot be known yet.
+        own = start.orders[0]
+        namesakes = [each for each in foreseen if each.model.partition("@")[0] == own.model.partition("@")[0]]
+        if any(_place(each) != _place(own) for each in namesakes):
+            raise _same_name(own.model.partition("@")[0])
+    return orders, starts, foreseen
 
 
 def models_of(settings: Settings) -> tuple[list[Spec | Model], list[Spec]]:
     """Those that have their sizes, and those with @auto."""
     models = [model if isinstance(model, Model) else parse_spec(model) for model in settings.models]
     searched = [model for model in models if isinstance(model, Spec) and model.auto]
-    if searched and settings.untrained:
-        raise InputError("@auto goes by AP, which untrained weights do not have. Give sizes, as in @320+480.")
     return [model for model in models if model not in searched], searched
 
 
@@ -45,12 +74,47 @@ def orders_for(
             first = orders.setdefault((order.model, order.runtime.name, order.precision), order)
             both_unreadable = isinstance(first.source, Exception) and isinstance(order.source, Exception)
             if first.source != order.source and not both_unreadable:
-                raise InputError(f"Two models are both called {order.model!r}. Name them apart, as in NAME=PATH.")
+                raise _same_name(order.model)
     return list(orders.values())
 
 
-def check_size(orders: Sequence[Order], settings: Settings, hosts: Sequence[Host]) -> None:
-    check_row_count(len(orders) * len(hosts) * max(len(settings.threads), 1))
+def at_own_size(spec: Spec, settings: Settings, helper: StandingWorker) -> Start:
+    """Refuses a model that takes no other."""
+    try:
+        orders = orders_for([replace(spec, auto=False)], settings, helper)
+    except InputError:  # It may only lack a size. Any other fault shows again.
+        try:
+            orders = orders_for([spec.at((USUAL_SIDE, USUAL_SIDE))], settings, helper)
+        except SizeError as error:
+            side = USUAL_SIDE // error.step * error.step
+            orders = orders_for([spec.at((side, side))], settings, helper)
+    if len({order.model for order in orders}) > 1:
+        raise InputError(f"@auto takes one model, and {'+'.join(spec.parts)} holds several. Name each.")
+    return Start(spec, min(_own_side(order.source) for order in orders), orders)
+
+
+def _own_side(source: Source | ArtifactFile | Exception) -> int:
+    if isinstance(source, Exception):
+        raise source
+    if isinstance(source, Source):
+        return max(source.size or [USUAL_SIDE])
+    if source.free_size and not source.method:
+        return max(source.manifest.size)
+    raise InputError(
+        f"{source.path.name} takes only {source.manifest.size[0]}x{source.manifest.size[1]}, so @auto "
+        "has nothing to search. Give an ONNX file with a free input size, or the model that it came from. "
+        f"Ultralytics exports one with\n  {free_size_export(source.path.with_suffix('.pt'))}\n"
+        'and torch.onnx.export with dynamic_axes={"input": {2: "height", 3: "width"}}.'
+    )
+
+
+def _place(order: Order) -> object:
+    source = order.source
+    return source.reference if isinstance(source, Source) else getattr(source, "path", None)
+
+
+def _same_name(name: str) -> InputError:
+    return InputError(f"Two models are both called {name!r}. Name them apart, as in NAME=PATH.")
 
 
 def left_out(orders: Sequence[Order], settings: Settings) -> list[str]:

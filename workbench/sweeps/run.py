@@ -1,9 +1,8 @@
 """The sweep: make, score and time its rows, and save them."""
 
-from collections.abc import Callable
-
 import pandas as pd
 
+from workbench.analysis.folder import check_is_ours
 from workbench.analysis.standing import with_standing
 from workbench.analysis.verdict import verdicts_of
 from workbench.device.schema.notice import Kind, Notice
@@ -16,25 +15,18 @@ from workbench.measure.time import Watch, profile
 from workbench.sweeps import outcome
 from workbench.sweeps.lab import Lab, connected, open_data
 from workbench.sweeps.on_device import reach_device, time_on_device
-from workbench.sweeps.plan import check_size, left_out, models_of, orders_for
+from workbench.sweeps.plan import left_out, plan
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.size_search.ladders import at_own_size
 from workbench.sweeps.size_search.search import search_sizes
 
 
-def run_sweep(
-    settings: Settings, when_decided: Callable[[list[Row]], object] = len, watch: Watch | None = None
-) -> pd.DataFrame:
+def run_sweep(settings: Settings, when_decided: Watch | None = None, watch: Watch | None = None) -> pd.DataFrame:
     """`when_decided` gets the saved rows as soon as the verdict is known, which is before they are profiled."""
-    outcome.check_folder(settings)
+    check_is_ours(settings.folder)
     folder = ResultsFolder(settings.folder)
     with connected(settings) as (machines, helper):
         # Whatever can be refused is refused first.
-        sized, searched = models_of(settings)
-        orders = orders_for(sized, settings, helper)
-        starts = [at_own_size(spec, settings, helper) for spec in searched]
-        foreseen = orders + [order for start in starts for order in start.orders]
-        check_size(foreseen, settings, machines.hosts)
+        orders, starts, foreseen = plan(settings, machines.hosts, helper)
         dataset = open_data(settings) if any(order.gets_ap for order in foreseen) else None
         device = reach_device(settings, machines.hosts)
         with folder.claimed():
@@ -51,7 +43,8 @@ def run_sweep(
             rows = [folder.save(row.having(position=position)) for position, row in enumerate(rows)]
             if device:
                 rows += time_on_device(rows, device, lab, folder)
-            when_decided(rows)
+            if when_decided:
+                when_decided(rows)
             if settings.profile:
                 rows = _with_profiles(rows, lab, folder)
             return outcome.finish(rows, settings)

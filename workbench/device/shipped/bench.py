@@ -19,9 +19,7 @@ from workbench.device.timing.side_by_side import Until
 from workbench.processing.photos import PhotoFile, check_photo
 
 
-def bench(
-    folder: Path, out: Path, time_budget: float, threads: Sequence[int], command: str, photo: Path | None
-) -> list[Row]:
+def bench(folder: Path, out: Path, until: Until, threads: Sequence[int], command: str, photo: Path | None) -> list[Row]:
     """Each row keeps the AP of its bytes, unless this machine fails their check."""
     check_photo(photo := photo or folder / PHOTO)
     results = ResultsFolder(out)
@@ -33,8 +31,8 @@ def bench(
             for count in dict.fromkeys(threads or [min(row.threads, host.cores)]):
                 rows.append(row.having(threads=count, position=len(rows)))
         if ready := [row for row in rows if row.ok]:
-            say(f"Timing {len(ready)} row(s), for about {time_budget * len(ready):g} s.")
-            until, timed_photo = Until(time_budget, STAGE_SECONDS), PhotoFile(photo, file_sha256(photo), "apply")
+            say(f"Timing {len(ready)} row(s), for about {until.seconds * len(ready):g} s.")
+            timed_photo = PhotoFile(photo, file_sha256(photo), "apply")
             for row in machine.take_turns(ready, timed_photo, until, lambda share, so_far: None):
                 rows[row.position] = row
         return list(map(results.save, rows))

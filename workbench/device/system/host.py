@@ -20,7 +20,8 @@ from workbench.device.system.progress import say_once
 from workbench.device.system.storage import cache_dir, key_of, open_shared_lock, read_checked, write_text
 from workbench.runtimes import RUNTIMES
 
-MODEL_LIBRARIES = ("torch", "torchvision", "transformers", "timm", "rfdetr", "rfdetr-plus", "numpy", "pillow")
+MODEL_LIBRARIES = ["torch", "torchvision", "transformers", "timm", "rfdetr", "rfdetr-plus"]
+MODEL_LIBRARIES += ["numpy", "pillow", "opencv-python-headless"]
 LIBRARIES = ["detector-workbench", *(runtime.library for runtime in RUNTIMES.values())]
 LIBRARIES += [*(library for each in FORMATS.values() for library in each.libraries), *MODEL_LIBRARIES, "pycocotools"]
 # The instruction sets that decide which kernels run, spelt without underscores.

@@ -30,7 +30,7 @@ def inputs_for(photo: PhotoFile, processing: Processing) -> list[np.ndarray]:
     return inputs
 
 
-def time_processing(session: Session, photo: PhotoFile, processing: Processing, threads: int) -> dict[str, float]:
+def time_processing(session: Session, photo: PhotoFile, processing: Processing) -> dict[str, float]:
     """All that a camera's loop does around the timed call, timed in such a loop.
 
     There the model leaves the CPU's caches cold and its threads spinning, and its inputs and outputs are copied.
@@ -38,13 +38,14 @@ def time_processing(session: Session, photo: PhotoFile, processing: Processing, 
     pixels, before, after = photo.pixels(), list[float](), list[float]()
 
     def prepare() -> None:
-        session.bind(preprocess(pixels, processing, threads))
+        session.bind(preprocess(pixels, processing))
 
     def decode() -> None:
         postprocess(session.outputs(), pixels.shape[:2], processing, threshold=USUAL_THRESHOLD, as_shipped=True)
 
     decode()  # so that neither is timed on its first call
     prepare()
+    wait_until_idle()  # The first call imports OpenCV, whose threads spin for a moment.
     deadline = time.perf_counter() + LOOP_SECONDS
     while not before or (time.perf_counter() < deadline and len(before) < LOOP_FRAMES):
         before.append(_ms(prepare))

@@ -96,7 +96,9 @@ class ThisMachine(Machines):
         detectors, self._detectors = self._detectors, []
         self._pool.shutdown(wait=False, cancel_futures=True)
         for detector in detectors:
-            detector.close() if detector in self._idle else detector.interrupt()
+            detector.interrupt()
+        for detector in self._idle:  # A busy one's files are its thread's to close.
+            detector.close()
         self._helper.close()
 
 

@@ -125,12 +125,14 @@ class _Batch:
         if before and after and len(self.workers) == started:  # a process that died takes its CPU time with it
             self.generation.spans.append(span_between(before, after))
 
-        yardstick_ms = helper.get(600).call(jobs.yardstick_ms)
+        try:
+            yardstick_ms = helper.get(600).call(jobs.yardstick_ms)
+        except WorkerError:  # The helper was killed, which is no row's fault. It gets a successor.
+            yardstick_ms = helper.get(600).call(jobs.yardstick_ms)
         for index, worker in list(self.workers.items()):
             with self._guarding(index):
-                manifest, threads = self.artifacts[index].manifest, self.configurations[index].threads
                 facts[index] |= worker.call("finish")
-                facts[index] |= worker.call("lend_session", jobs.time_processing, photo, manifest, threads)
+                facts[index] |= worker.call("lend_session", jobs.time_processing, photo, self.artifacts[index].manifest)
                 run = ProcessRun(**facts[index], batch=self.number, yardstick_ms=yardstick_ms)
                 self.generation.runs[index], self.generation.seconds_used[index] = run, worker.seconds_used
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from workbench.device.shipped.bench import bench
 from workbench.device.system.errors import InputError
+from workbench.device.timing.machines import STAGE_SECONDS
+from workbench.device.timing.side_by_side import USUAL_BUDGET, Until
 
 
 def counts(text: str) -> list[int]:
@@ -20,7 +22,8 @@ def counts(text: str) -> list[int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
-    parser.add_argument("--time-budget", type=float, default=20, metavar="S", help="seconds of timing for each row")
+    parser.add_argument("--time-budget", type=float, default=USUAL_BUDGET, metavar="S", help="of timing for each row")
+    parser.add_argument("--time-limit", type=float, default=STAGE_SECONDS, metavar="S", help="past which a row fails")
     parser.add_argument("--threads", type=counts, default=[], help="such as 1,4; the default is as measured")
     parser.add_argument("--photo", type=Path, help="one like your camera's, to time pre- and post-processing on")
     options = parser.parse_args()
@@ -32,14 +35,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:  # so that nothing but the results stays on the device
         os.environ["WORKBENCH_CACHE"] = cache
         try:
-            records = bench(
-                Path(__file__).resolve().parent,
-                options.out,
-                options.time_budget,
-                options.threads,
-                command,
-                options.photo,
-            )
+            until, folder = Until(options.time_budget, options.time_limit), Path(__file__).resolve().parent
+            records = bench(folder, options.out, until, options.threads, command, options.photo)
         except InputError as error:
             parser.error(str(error))
     for record in records:

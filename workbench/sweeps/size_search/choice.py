@@ -6,14 +6,15 @@ from collections.abc import Collection
 
 import numpy as np
 
-from workbench.analysis.options import Limits, limits_of, meets
+from workbench.analysis.options import Limits, limits_of
 from workbench.analysis.rule import DEFAULT_TOLERANCE
 from workbench.analysis.wording import listing, span
 from workbench.device.schema.row import SizeSearch, TriedSize
 from workbench.models.spec import size_label
 from workbench.sweeps.lab import Lab
-from workbench.sweeps.size_search.forecast import PLAIN, Forecast, Option
-from workbench.sweeps.size_search.ladders import USUAL_SIDE, Size, Start, coarse, ladders, pixels
+from workbench.sweeps.plan import USUAL_SIDE, Start
+from workbench.sweeps.size_search.forecast import PLAIN, Costs, Forecast, Option
+from workbench.sweeps.size_search.ladders import Size, coarse, ladders, pixels
 from workbench.sweeps.size_search.race import Race, Scorer
 
 # How far a forecast may be off. A size that misses the limits by less is tried, one that meets them by less gets a
@@ -36,7 +37,8 @@ class Chooser:
         # Two sizes, far enough apart to give the line from which all others are forecast.
         self.sizes_to_probe = list(dict.fromkeys([*coarse(up_to_own), *reversed(coarse(self._usual_squares))]))[:2]
         self.decided_elsewhere = bool(settings.device) or len(lab.machines.hosts) > 1  # so costs here tell nothing
-        self._limits = Limits.model_validate({} if self.decided_elsewhere else settings.limits | {"min_ap": None})
+        self._limits = Limits.model_validate({} if self.decided_elsewhere else settings.limits)
+        self._forecast_limits = [limit for limit in limits_of(self._limits) if limit.column in Costs._fields]
         usual = max(DEFAULT_TOLERANCE, settings.max_ap_loss)
         self._tolerance = usual if settings.ap_tolerance is None else settings.ap_tolerance
         self._race = Race(self._name, scores, len(lab.dataset.photos), self._tolerance)
@@ -68,7 +70,7 @@ class Chooser:
         best = front[-1]
         as_good = [size for size in front if photos[size] == photos[best] and ap(size) >= ap(best) - self._tolerance]
         chosen = [best, as_good[0], *(each[-1] for each in fronts)]
-        if not any(limit.on_speed for limit in limits_of(self._limits)):
+        if not any(limit.on_speed for limit in self._forecast_limits):
             useful = [size for size in front if ap(size) >= ap(best) / 2]
             chosen += [useful[place] for place in np.linspace(0, len(useful) - 1, FRONT_SIZES).round().astype(int)]
             chosen += [size for size in front if self._min_ap and ap(size) >= self._min_ap][:2]
@@ -95,7 +97,8 @@ class Chooser:
     def _fitting(self, size: Size, forecast: Forecast, slack: float = 1) -> list[Option]:
         """Fastest first."""
         options = [] if size in self._race.broken else self._by_speed(size, forecast)
-        return [option for option in options if meets(forecast.costs(size, option).slowed(slack), self._limits)]
+        costs = {option: forecast.costs(size, option).slowed(slack) for option in options}
+        return [option for option in options if not any(limit.miss(costs[option]) for limit in self._forecast_limits)]
 
     def _gains_too_little(self, size: Size, forecast: Forecast) -> bool:
         """Whether it would take minutes to make, and a smaller size that is made and fits is nearly as good."""
@@ -108,7 +111,10 @@ class Chooser:
         return any(self._race.lead(size, other) <= WORTH_QUANTISING for other in smaller)
 
     def _worth_making(self, size: Size, forecast: Forecast) -> list[Option]:
-        """Those never timed, the fastest, the fastest float one that fits, and the plain one to compare with."""
+        """The plain option to compare with, the fastest, and the fastest float one that fits.
+
+        The first size also gets every option that no draft has ruled out, so that each is timed once.
+        """
         if self.decided_elsewhere:
             return self._asked
         fitting = self._fitting(size, forecast, 1 / MARGIN) or self._by_speed(size, forecast)
@@ -118,9 +124,9 @@ class Chooser:
         in_float = [option for option in self._fitting(size, forecast, MARGIN) if not option.calibrated][:1]
         if set(in_float) & set(fastest):  # int8 would gain nothing
             fastest = in_float
-        # A slow model's runner-up must wait, and the first size also gets all that is quick to make.
-        worth = {PLAIN, *fastest[: 1 if forecast.drafts else 2], *in_float}
-        worth |= {each for each in self.options if not (self._made or (forecast.knows(each) and each.calibrated))}
+        worth = {PLAIN, *fastest[: 1 if forecast.drafts else 2], *in_float}  # A slow model's runner-up must wait.
+        if not self._made:
+            worth |= {option for option in self.options if not (option.calibrated and forecast.knows(option))}
         return [option for option in dict.fromkeys([PLAIN, *self._asked]) if option in worth]
 
     def story(self, forecast: Forecast) -> SizeSearch:

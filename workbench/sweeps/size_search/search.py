@@ -7,7 +7,7 @@ from workbench.analysis.standing import with_standing
 from workbench.analysis.wording import counted, listing
 from workbench.datasets.dataset import spread
 from workbench.device.schema.accuracy import Resamples
-from workbench.device.schema.notice import Kind
+from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.precision import FULL
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import SizeError
@@ -16,10 +16,11 @@ from workbench.export.order import Order
 from workbench.models.exported_files import TooSmallError
 from workbench.models.spec import Spec, size_label
 from workbench.sweeps.lab import Lab
-from workbench.sweeps.plan import orders_for
+from workbench.sweeps.plan import Start, orders_for
+from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search.choice import Candidate, Chooser
 from workbench.sweeps.size_search.forecast import PLAIN, Forecast, Option, size_of
-from workbench.sweeps.size_search.ladders import STEP, Size, Start, pixels
+from workbench.sweeps.size_search.ladders import STEP, Size, pixels
 
 ROUNDS = 5  # Most searches end in two. Only a machine whose speed keeps changing needs a limit.
 SLOW_MS = 50  # A slower model takes minutes to quantise, so drafts first show whether that is worth it.
@@ -58,23 +59,38 @@ def _search(start: Start, lab: Lab, step: int) -> list[Row]:
         rows = list({row.id: row for row in [*rows, *lab.score(model.make(wanted))]}.values())
         timed = rows if chooser.decided_elsewhere else lab.time(rows)
         forecast = replace(forecast, rows=_timed_here(timed, lab))
-        chooser = chooser.after(wanted, lost={Option.of(row) for row in with_standing(timed) if _is_lost(row)})
+        lost = {Option.of(row) for row in with_standing(timed) if not row.ok or _spoilt(row)}
+        chooser = chooser.after(wanted, lost)
 
     story = chooser.story(forecast)
     say(f"{start.spec}: {story.stopped}")
-    return [row.having(search=story) for row in rows if model.was_asked_for(row)]
+    return [row.having(search=story) for row in _asked_for(rows, lab.settings)]
 
 
 def _timed_here(rows: Sequence[Row], lab: Lab) -> list[Row]:
-    """The user's own file runs as it is, also in fp16 or int8. If it is all there is, it stands in for fp32."""
+    """For the forecast, the user's own file stands in for fp32, also if it is fp16 or int8."""
     timed = [row for row in rows if row.ok and row.timing and row.host == lab.machines.hosts[0]]
-    return [row if row.model_key or row.precision == "bf16" else row.having(precision=FULL) for row in timed]
+    return [row.having(precision=FULL) if _is_as_given(row) else row for row in timed]
 
 
-def _is_lost(row: Row) -> bool:
-    """Whether its runtime and precision are no use at other sizes either."""
-    is_spoilt = row.precision != FULL and any(each.kind in (Kind.OVER_BUDGET, Kind.COLLAPSED) for each in row.remarks)
-    return not row.ok or is_spoilt
+def _is_as_given(row: Row) -> bool:
+    return row.artifact is not None and not row.model_key and "weights" not in row.artifact.manifest.export
+
+
+def _spoilt(row: Row) -> list[Notice]:
+    """What a row of reduced precision has lost against its fp32 twin, if that rules its option out."""
+    return [each for each in row.remarks if each.kind in (Kind.OVER_BUDGET, Kind.COLLAPSED) and row.precision != FULL]
+
+
+def _asked_for(rows: Sequence[Row], settings: Settings) -> list[Row]:
+    """Without the plain rows that only the search wanted. What they showed of the others stays with those."""
+    kept = [
+        row
+        for row in with_standing(rows)
+        if row.runtime in settings.runtimes and (row.precision in settings.precisions or _is_as_given(row))
+    ]
+    with_twin = {row.model for row in kept if row.ok and row.precision == FULL}
+    return [row if row.model in with_twin else row.having(notices=row.notices + _spoilt(row)) for row in kept]
 
 
 class _AnySize:
@@ -103,10 +119,6 @@ class _AnySize:
         made = {size_of(row): row for row in self.make([(size, PLAIN) for size in sizes], scouting=True) if row.ok}
         scored = {size_of(row): row.accuracy for row in self._lab.score(list(made.values()), part)}
         return [accuracy.resamples if (accuracy := scored.get(size)) else None for size in sizes]
-
-    def was_asked_for(self, row: Row) -> bool:
-        settings, is_given = self._lab.settings, row.ok and not row.model_key and row.precision != "bf16"
-        return row.runtime in settings.runtimes and (row.precision in settings.precisions or is_given)
 
     def _orders(self, size: Size, wanted: Sequence[Candidate]) -> list[Order]:
         if size not in self._opened:
