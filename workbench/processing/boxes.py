@@ -78,8 +78,8 @@ def decode(kept: Candidates, photo_size: tuple[int, int], processing: Processing
     corners = (kept.boxes.reshape(-1, 2, 2) - (inner.left, inner.top)) * (width / inner.width, height / inner.height)
     if processing.clip:
         corners = corners.clip(0, (width, height))
-    boxes = np.hstack([corners[:, 0], corners[:, 1] - corners[:, 0]])
-    return Detections(boxes.astype(np.float32), kept.scores, kept.slots.astype(int))
+    corners[:, 1] -= corners[:, 0]
+    return Detections(corners.reshape(-1, 4).astype(np.float32), kept.scores, kept.slots.astype(int))
 
 
 def draw(pixels: np.ndarray, detections: list[dict[str, Any]]) -> Image.Image:

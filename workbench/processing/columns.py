@@ -1,5 +1,6 @@
 """Outputs as one table, with a row for each box and the columns that a manifest names."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -49,4 +50,5 @@ def named_columns(arrays: Sequence[np.ndarray], columns: Sequence[str], slots: i
     """Each is (n, its width). Without a number of `slots`, the scores take all the columns that are left."""
     table = arrays[0] if len(arrays) == 1 else np.column_stack(arrays)
     widths = widths_of(columns, slots or table.shape[1] - sum(widths_of(columns, 0)))
-    return dict(zip(columns, np.split(table, np.cumsum(widths), axis=1), strict=False))
+    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    return {name: table[:, start:end] for name, (start, end) in zip(columns, edges, strict=True)}

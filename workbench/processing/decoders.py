@@ -1,5 +1,6 @@
 """A program's outputs as detections in the photo's own pixels. A new decoder is a function and a line of DECODERS."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -22,25 +23,27 @@ OwnDecoder = Callable[..., tuple[Any, Any, Any]]
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:
     """Indices of the highest scores, best first."""
-    kept = np.sort(np.argpartition(-scores, count)[:count]) if len(scores) > count else np.arange(len(scores))
-    return kept[np.argsort(-scores[kept], kind="stable")]
+    if len(scores) <= count:
+        return (-scores).argsort(kind="stable")
+    kept = np.sort(np.argpartition(-scores, count)[:count])
+    return kept[_best(scores[kept], count)]
 
 
-def _softmax(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
+def _softmax(processing: Processing, floor: float, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
     """(queries, 4), (queries, classes + 1): one class for each query; the last slot means "no object"."""
     odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
     scores = odds[:, :-1].max(axis=-1) / odds.sum(axis=-1)
     return Candidates(np.arange(len(boxes)), boxes, scores, odds[:, :-1].argmax(axis=-1))
 
 
-def _sigmoid(processing: Processing, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
+def _sigmoid(processing: Processing, floor: float, boxes: np.ndarray, logits: np.ndarray) -> Candidates:
     """(queries, 4), (queries, classes): the best pairs of query and class."""
     count = MAX_CANDIDATES if processing.nms else processing.top_k
     queries, slots = np.divmod(_best(logits.ravel(), count), logits.shape[1])
     return Candidates(queries, boxes[queries], np.exp(-np.logaddexp(0, -logits[queries, slots])), slots)
 
 
-def _rows(processing: Processing, *arrays: np.ndarray) -> Candidates:
+def _rows(processing: Processing, floor: float, *arrays: np.ndarray) -> Candidates:
     """(n, columns) or (n,) each: every likely pair of row and class, or every row that is not padding."""
     table = named_columns(arrays, columns_of(processing), processing.slots)
     table["row"] = np.arange(len(table["box"]))
@@ -49,9 +52,9 @@ def _rows(processing: Processing, *arrays: np.ndarray) -> Candidates:
         table = {name: column[likely] for name, column in table.items()}
         table |= {name: table[name] * table["objectness"] for name in table.keys() & {"score", "scores"}}
     if "scores" in table:
-        above = table["scores"] > MIN_SCORE
+        above = table["scores"] >= floor if floor > MIN_SCORE else table["scores"] > MIN_SCORE
         order: Literal["C", "F"] = "F" if above.flags.f_contiguous else "C"  # as they lie in memory
-        rows, slots = np.unravel_index(np.flatnonzero(above.ravel(order)), above.shape, order)
+        rows, slots = np.unravel_index(above.ravel(order).nonzero()[0], above.shape, order)
         return Candidates(table["row"][rows], table["box"][rows], table["scores"][rows, slots], slots)
     rows = np.flatnonzero(table["score"] > 0)
     labels = table["class"][rows, 0] if "class" in table else np.zeros(len(rows))
@@ -62,17 +65,17 @@ def _rows(processing: Processing, *arrays: np.ndarray) -> Candidates:
     return Candidates(table["row"][rows], table["box"][rows], table["score"][rows, 0], labels)
 
 
-def _transposed_rows(processing: Processing, grid: np.ndarray) -> Candidates:
+def _transposed_rows(processing: Processing, floor: float, grid: np.ndarray) -> Candidates:
     """(columns, n)."""
-    return _rows(processing, grid.T)
+    return _rows(processing, floor, grid.T)
 
 
-def _nothing(processing: Processing) -> Candidates:
+def _nothing(processing: Processing, floor: float) -> Candidates:
     return Candidates(np.zeros(0), np.zeros((0, 4)), np.zeros(0), np.zeros(0))
 
 
 class Decoder(NamedTuple):
-    select: Callable[..., Candidates]
+    select: Callable[..., Candidates]  # It may leave out what scores under `floor`, which will be dropped anyway.
     shapes: tuple[Shape, ...] = ()  # of the outputs that it takes, without the batch; none leaves them to `columns`
     columns: tuple[str, ...] = ()
     box_format: str = "xyxy"
@@ -180,15 +183,15 @@ def postprocess(
         processing = processing.model_copy(update=as_listed | dict.fromkeys(["outputs", "box_format", "box_units"]))
     chosen = chosen_outputs([output.shape for output in outputs], processing)
     arrays = [outputs[at].astype(np.float32, copy=False).reshape(shape) for at, shape in chosen.items()]  # type: ignore[arg-type]
-    if any(np.isnan(array).any() for array in arrays):
+    if any(math.isnan(array.min(initial=0)) for array in arrays):
         raise ValueError("The model's outputs hold NaN.")
-    entry = DECODERS[processing.decoder]
-    found = entry.select(processing, *arrays)
+    entry, needs_nms = DECODERS[processing.decoder], runs_nms(processing)
+    found = entry.select(processing, threshold or 0, *arrays)
     if threshold is not None:  # Before NMS, which is the slow part. A fainter box never suppresses a better one.
         found = found.only(found.scores >= threshold)
-    found = found.only(_best(found.scores, MAX_CANDIDATES if runs_nms(processing) else processing.top_k))
+    found = found.only(_best(found.scores, MAX_CANDIDATES if needs_nms else processing.top_k))
     found = found._replace(boxes=_corners(found.boxes, processing.box_format or entry.box_format))
-    if runs_nms(processing):
+    if needs_nms:
         found = _best_classes(found, processing) if as_shipped else found
         found = found.only(suppress(found.boxes, found.slots, NMS_IOU, processing.top_k))
     if (processing.box_units or entry.box_units) == "fraction":
@@ -199,16 +202,18 @@ def postprocess(
 
 def _best_classes(ranked: Candidates, processing: Processing) -> Candidates:
     """Each box once. A slot without a name is background, and takes no box from a class."""
-    if isinstance(processing, Manifest) and processing.classes:
-        ranked = ranked.only(np.isin(ranked.slots, list(processing.classes)))
-    _, firsts = np.unique(ranked.rows, return_index=True)
-    return ranked.only(np.sort(firsts))
+    named = processing.classes if isinstance(processing, Manifest) else {}
+    firsts: dict[int, int] = {}
+    for rank, (row, slot) in enumerate(zip(ranked.rows.tolist(), ranked.slots.tolist(), strict=True)):
+        if slot in named or not named:
+            firsts.setdefault(row, rank)
+    return ranked.only(np.fromiter(firsts.values(), int))
 
 
 def _corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
     first, second = boxes[:, :2], boxes[:, 2:]
     if box_format == "cxcywh":
-        return np.hstack([first - second / 2, first + second / 2])
+        return np.concatenate([first - second / 2, first + second / 2], 1)
     if box_format == "xywh":
-        return np.hstack([first, first + second])
+        return np.concatenate([first, first + second], 1)
     return boxes[:, [1, 0, 3, 2]] if box_format == "yxyx" else boxes

@@ -36,7 +36,9 @@ def preprocess(photo: np.ndarray, processing: Processing, threads: int | None = 
     """RGB uint8 (H, W, 3) -> the image and any extra inputs, in the program's order. None is a view of the photo."""
     cv2, inner = opencv(), place(photo.shape[:2], processing)
     from_bgr = photo.strides[2] < 0  # as in `frame[..., ::-1]`, which would be copied at full size, byte by byte
-    image = np.full((*processing.size, 3), LETTERBOX_GREY, np.uint8)
+    image = np.empty((*processing.size, 3), np.uint8)
+    image[: inner.top] = image[inner.top + inner.height :] = LETTERBOX_GREY
+    image[:, : inner.left] = image[:, inner.left + inner.width :] = LETTERBOX_GREY
     resize(photo[..., ::-1] if from_bgr else photo, inner.of(image), processing.antialias)
     if processing.channels == "grey":
         image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY if from_bgr else cv2.COLOR_RGB2GRAY)

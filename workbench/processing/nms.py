@@ -9,7 +9,7 @@ CLASS_GAP = 1e6  # Each class is moved this far from the one before, so that its
 
 def suppress(corners: np.ndarray, classes: np.ndarray, iou: float, most: int) -> np.ndarray:
     """Indices of the first `most` boxes that no better one of their class covers. `corners` is (n, 4), best first."""
-    boxes = np.hstack([corners[:, :2], np.maximum(corners[:, 2:] - corners[:, :2], 0)], dtype=float)
+    boxes = np.concatenate([corners[:, :2], np.maximum(corners[:, 2:] - corners[:, :2], 0)], 1, dtype=float)
     boxes[:, 0] += CLASS_GAP * classes
     count = 4 * most  # OpenCV does not stop once it has enough, so it first gets only the best.
     while True:

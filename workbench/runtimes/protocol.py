@@ -62,10 +62,11 @@ def conform(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
         wanted not in (side, None) for side, wanted in zip(array.shape, spec.shape, strict=True)
     ):
         raise InputError(f"The program takes {spec}, but got the shape {array.shape}.")
+    if array.dtype == spec.dtype:
+        return array if array.flags.carray else array.copy()
     with np.errstate(invalid="ignore", over="ignore"):
-        cast = np.require(array, spec.dtype, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"])
-    if cast.dtype != array.dtype:
-        lost = np.isinf(cast) & np.isfinite(array) if cast.dtype.kind == "f" else cast != array
-        if lost.any():
-            raise InputError(f"The program takes {spec}, which cannot hold the value {array[lost].flat[0]}.")
+        cast = np.array(array, dtype=spec.dtype, order="C")
+    lost = np.isinf(cast) & np.isfinite(array) if cast.dtype.kind == "f" else cast != array
+    if lost.any():
+        raise InputError(f"The program takes {spec}, which cannot hold the value {array[lost].flat[0]}.")
     return cast
