@@ -4,6 +4,7 @@ python tests/benchmarks/scoring.py [CHECKOUT] [--photos 5000] [--rows 1]
 
 `git worktree add /tmp/release d336483` makes such a checkout. Each side runs `AccuracyPass.score` in a process of its
 own, on the same synthetic photos with 300 detections each. `--photos 60 --rows 12` is a small sweep.
+The costs of mistakes differ from d336483's, which counted all 300 and not a photo's best 100.
 """
 
 import argparse

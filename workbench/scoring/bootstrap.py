@@ -68,7 +68,7 @@ def weighted_ap(matches: Matches, weights: np.ndarray) -> np.ndarray:
     """AP for each column of (photos, b) weights, as if each photo were there that many times. NaN without objects."""
     total, classes = np.zeros((2, weights.shape[1]))
     for each in matches.classes:
-        objects = np.bincount(each.objects, minlength=matches.photos).astype(weights.dtype) @ weights
+        objects = _weighted_counts(each.objects, np.ones((1, len(each.objects)), bool), weights)[0]
         total += _weighted_class_ap(each, objects, weights)
         classes += objects > 0
     return np.divide(total, classes, out=np.full_like(total, np.nan), where=classes > 0)
@@ -135,7 +135,7 @@ def _weighted_class_ap(each: ClassMatches, objects: np.ndarray, weights: np.ndar
     stops = np.flatnonzero((hit | ~counted).any(axis=0) | (np.arange(len(photo)) % ALARMS_AT_ONCE == 0))
 
     found, reported = (_weighted_counts(photo, marks, weights) for marks in (hit, counted))
-    objects = np.maximum(objects, 1, dtype=float)
+    objects = np.maximum(objects, 1)
     level, area, precision = _level(found / objects), np.zeros(found.shape), np.zeros(found.shape)
     for stop, next_stop in pairwise([*stops[::-1], -1]):
         precision = np.maximum(precision, found / np.maximum(reported, 1))
@@ -148,9 +148,10 @@ def _weighted_class_ap(each: ClassMatches, objects: np.ndarray, weights: np.ndar
 
 
 def _weighted_counts(photo: np.ndarray, marks: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(IoU thresholds, b) sums of the weights of the marked detections."""
+    """(rows of marks, b) sums of the weights of what is marked. Not by `@`, whose threads crawl on a busy machine."""
     by_photo = np.array([np.bincount(photo[row], minlength=len(weights)) for row in marks], weights.dtype)
-    return (by_photo @ weights).astype(float)
+    present = by_photo.any(axis=0)
+    return np.einsum("rp,pb->rb", by_photo[:, present], weights[present]).astype(float)
 
 
 def _level(recall: np.ndarray) -> np.ndarray:

@@ -88,12 +88,13 @@ def costs(dataset: Dataset, detections: Sequence[Detections]) -> dict[str, float
 
 
 def confusions(dataset: Dataset, detections: Sequence[Detections]) -> list[Confusion]:
-    """The commonest. The detections are those that the photos show, best first."""
-    pairs = Counter[tuple[int, int]]()
+    """The commonest, and of equals the most confident. The detections are those that the photos show, best first."""
+    lines = []
     for labels, found in zip(dataset.truths, detections, strict=True):
         own = sort_mistakes(labels, found)
-        confused = (own.kinds == WRONG_CLASS) & ~own.excused
-        pairs.update(zip(labels[own.objects[confused], CLASS].astype(int), found.classes[confused], strict=True))
+        for row in np.flatnonzero((own.kinds == WRONG_CLASS) & ~own.excused):
+            lines.append((found.scores[row], int(labels[own.objects[row], CLASS]), found.classes[row]))
+    pairs = Counter((truth, guess) for _, truth, guess in sorted(lines, reverse=True))
     return [
         Confusion(category=dataset.classes[truth], predicted=dataset.classes[guess], count=count)
         for (truth, guess), count in pairs.most_common(CONFUSIONS)
