@@ -29,7 +29,7 @@ from workbench.scoring.confusion import swapped_names
 
 SUSPECT_AP = 1
 COLLAPSED = "AP has collapsed to near zero. Check the input size, the weights, the manifest and the class names."
-DETECTING_CODE = ["device/detector", "processing/*", "runtimes/protocol", "measure/detection_cache"]
+DETECTING_CODE = ["device/detector", "processing/*", "runtimes/*", "measure/detection_cache"]
 SCORING_CODE = ["datasets/*", "scoring/*", "measure/accuracy_pass", "measure/contradictions", "measure/gallery"]
 SCORING_CODE += ["device/schema/accuracy"]
 
@@ -58,11 +58,13 @@ class AccuracyPass:
 
     @property
     def detections_key(self) -> str:
-        libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow")
-        machines = sorted({(host.cpu.kind, *(host.versions[name] for name in libraries)) for host in self.hosts})
-        code = source_key(*DETECTING_CODE, f"runtimes/{libraries[0]}")
+        libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow", "opencv-python-headless")
+        machines = sorted(
+            {(host.cpu.kind, *(host.versions.get(name, "") for name in libraries)) for host in self.hosts}
+        )
+        code = source_key(*DETECTING_CODE)
         named_slots = sorted(self.artifact.manifest.classes)  # among which a box's best class is chosen
-        return key_of(self.artifact.key, named_slots, libraries, machines, self.dataset.exif, code)
+        return key_of(self.artifact.key, named_slots, self.runtime, machines, self.dataset.exif, code)
 
     @property
     def key(self) -> str:
