@@ -59,12 +59,10 @@ class AccuracyPass:
     @property
     def detections_key(self) -> str:
         libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow", "opencv-python-headless")
-        machines = sorted(
-            {(host.cpu.kind, *(host.versions.get(name, "") for name in libraries)) for host in self.hosts}
-        )
+        machines = {(host.cpu.kind, *(host.versions.get(name, "") for name in libraries)) for host in self.hosts}
         code = source_key(*DETECTING_CODE)
         named_slots = sorted(self.artifact.manifest.classes)  # among which a box's best class is chosen
-        return key_of(self.artifact.key, named_slots, self.runtime, machines, self.dataset.exif, code)
+        return key_of(self.artifact.key, named_slots, self.runtime, sorted(machines), self.dataset.exif, code)
 
     @property
     def key(self) -> str:
