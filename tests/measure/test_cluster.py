@@ -23,6 +23,8 @@ def cluster(tmp_path):
 
 def test_each_host_times_every_row_and_a_killed_worker_costs_no_accuracy(cluster, blobs_onnx, tmp_path, monkeypatch):
     data = write_dataset(tmp_path / "data", count=30)
+    # Timed while both live. Scoring comes first, and a dead host times nothing.
+    wb.sweep(blobs_onnx, data=data, images=1, cluster=cluster.address, out=tmp_path / "out", **ON_ONNX_RUNTIME)
     detections, killed = AccuracyPass.detections, []
 
     def with_a_kill(self, *arguments):

@@ -194,7 +194,8 @@ class Lab:
         if not (self.dataset and file.manifest.trained):
             return []
         dataset, class_map = self.dataset, self.settings.class_map
-        code = source_key("measure/setup_trials", "models/families", "processing/*", "scoring/*")
+        sources = source_key("measure/setup_trials", "models/families", "processing/*", "scoring/*")
+        code = (sources, self.machines.hosts[0].versions)
         key = key_of(file.key, file.manifest.classes, file.manifest.named_size, dataset.key, class_map, code)
         job = (check_setup, file, runtime, usable_cores(), dataset, class_map)
         answer = None

@@ -23,7 +23,7 @@ from workbench.runtimes import RUNTIMES
 MODEL_LIBRARIES = ["torch", "torchvision", "transformers", "timm", "rfdetr", "rfdetr-plus"]
 MODEL_LIBRARIES += ["numpy", "pillow", "opencv-python-headless"]
 LIBRARIES = ["detector-workbench", *(runtime.library for runtime in RUNTIMES.values())]
-LIBRARIES += [*(library for each in FORMATS.values() for library in each.libraries), *MODEL_LIBRARIES, "pycocotools"]
+LIBRARIES += [*(library for each in FORMATS.values() for library in each.libraries), *MODEL_LIBRARIES, "hotcoco"]
 # The instruction sets that decide which kernels run, spelt without underscores.
 KERNEL_FEATURES = {"avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "avx512bf16", "amxint8", "amxbf16"}
 KERNEL_FEATURES |= {"asimd", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme"}
