@@ -26,7 +26,7 @@ def test_case(case, tmp_path, monkeypatch):
         assert check.returncode == 0, check.stdout + check.stderr
         return
     # The page and a .pte are slow, and tested elsewhere.
-    monkeypatch.setattr("workbench.reporting.rendering.write_report", lambda report: None)
+    monkeypatch.setattr("workbench.reporting.rendering.report", lambda folder: None)
     words = shlex.split(expected["command"])[1:]
     printed = invoke(*words, *["--runtimes", "onnxruntime"] * (words[0] == "run" and "--runtimes" not in words)).output
     assert re.search(expected.get("says", ""), printed), printed

@@ -76,7 +76,7 @@ def check_all_agree(page, folder, shipped):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_under_random_limits(tmp_path, monkeypatch, shipped, seed):
-    """The report's own parts, without the seconds that a kernel takes to start."""
+    """The report's own parts, without the seconds that its figures take."""
     monkeypatch.chdir(tmp_path)
     more = random_case(seed, folder := tmp_path / "out")
     report = Report([folder], options_of(folder, **more), folder)

@@ -17,14 +17,7 @@ from workbench.analysis.folder import options_of
 from workbench.analysis.options import Limits, ReportOptions
 from workbench.analysis.wording import listing, row_label
 from workbench.device.schema.row import IDENTITY, Row
-from workbench.device.system.errors import (
-    KEPT,
-    InputError,
-    SweepError,
-    UnavailableError,
-    interruptible,
-    unknown,
-)
+from workbench.device.system.errors import KEPT, InputError, SweepError, UnavailableError, interruptible, unknown
 from workbench.device.system.progress import say
 from workbench.device.system.storage import cache_dir, cache_in_use, home_expanded
 from workbench.device.system.validation import validated
@@ -46,11 +39,8 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             message, code = f"Interrupted. {KEPT}", 130
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            message, code = (
-                f"Error: {error}. " + ("The disk is full: see `workbench cache`. " if full else "") + KEPT,
-                1,
-            )
+            advice = "The disk is full: see `workbench cache`. " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+            message, code = f"Error: {error}. {advice}{KEPT}", 1
         click.echo(message, err=True)
         ctx.exit(code)
 
@@ -111,10 +101,9 @@ def run(preset: Path | None, dry_run: bool, **flags: Any) -> None:
 
     runs = run_sweep(settings, when_decided=lambda rows: _tell_verdict(rows, settings))
     click.echo(RENDERING, err=True)
-    from workbench.reporting.rendering import write_report
-    from workbench.reporting.sections import Report
+    from workbench.reporting import rendering
 
-    click.echo(f"Report: {write_report(Report([settings.folder], options_of(settings.folder), settings.folder))}")
+    click.echo(f"Report: {rendering.report(settings.folder)}")
     if (settings.models, settings.data) == (QUICKSTART_MODELS, "sample"):
         command = "workbench" if shutil.which("workbench") else os.path.relpath(sys.argv[0])
         click.echo("Next, your own model and data:")
@@ -147,9 +136,14 @@ def _tell_verdict(own: list[Row], settings: Settings) -> None:
 @_flags(ReportOptions.model_fields)
 def report(folders: tuple[Path, ...], **flags: Any) -> None:
     """Render the report again from the records in FOLDERS, measuring nothing."""
+    from workbench.analysis.frame import record_folders
+
+    # A mistake is told before matplotlib is imported.
+    record_folders(folders)
+    validated(ReportOptions, _given({name: flags[name] for name in ReportOptions.model_fields}))
+    click.echo(RENDERING, err=True)
     from workbench.reporting import rendering
 
-    click.echo(RENDERING, err=True)
     click.echo(f"Report: {rendering.report(*folders, **_given(flags))}")
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import workbench as wb
 from tests.analysis.test_recommendation import THRESHOLD, scored
-from tests.invented import accuracy, host, record, saved
+from tests.invented import accuracy, host, profile, record, saved
 from workbench import cli
 from workbench.analysis.options import ReportOptions
 from workbench.datasets.dataset import open_dataset
@@ -216,3 +216,18 @@ def test_an_older_command_is_led_to_the_folder_where_it_ran(said):
 def test_only_false_alarms_are_not_called_flawless(said):
     row = scored("a", 10, 0, errors=Errors(costs={"background": 0, "missed": 0}, confusions=[]))
     assert "finds so little" in said("mistakes", row)
+
+
+def test_a_gap_that_only_one_models_profile_explains_names_that_model(said):
+    profiles = [profile("ONNX Runtime CPU", Conv=100), profile("XNNPACK", Conv=150)]
+    rows = [record("a", 100, 40, profile=profiles[0]), record("a", 150, 40, "executorch", profile=profiles[1])]
+    assert "in fp32. It adds" in said("profile", *rows)
+    assert "in fp32. On a it adds" in said("profile", *rows, record("b", 10, 9), record("b", 30, 9, "executorch"))
+
+
+def test_a_row_that_left_the_timing_early_is_compared_in_the_rounds_that_it_shared(said):
+    clock = {"drift": np.array([[1], [1], [3], [3]])}
+    one, two = record("a", 100, 40, threads=1, clock=clock), record("a", 50, 40, threads=2, clock=clock)
+    one = one.having(timing=one.timing.model_copy(update={"processes": one.timing.processes[:2]}))
+    text = said("table thread_scaling", one, two)
+    assert "left the timing early" in text and "2 threads run 2.0 times as fast as 1 thread" in text

@@ -51,15 +51,13 @@ def class_thresholds(accuracy: Accuracy, target: Target) -> list[ClassThreshold]
         curve, objects = accuracy.class_curves.get(category), accuracy.objects.get(category, 0)
         doubt = f"has too few objects to tell ({objects})" if objects < ENOUGH_OBJECTS else ""
         if not (curve and curve.threshold):
-            lines.append(
-                ClassThreshold(category, objects, pooled, None, 0 if objects else None, doubt or "is never found")
-            )
+            recall = 0 if objects else None
+            lines.append(ClassThreshold(category, objects, pooled, None, recall, doubt or "is never found"))
             continue
         kept, hits = np.array(curve.kept), np.array(curve.hits)
-        point = _point(hits / kept, hits / objects, kept, objects, target)
-        line = ClassThreshold(
-            category, objects, curve.threshold[point], hits[point] / kept[point], hits[point] / objects, doubt
-        )
+        precisions, recalls = hits / kept, hits / objects
+        point = _point(precisions, recalls, kept, objects, target)
+        line = ClassThreshold(category, objects, curve.threshold[point], precisions[point], recalls[point], doubt)
         if (reached := getattr(line, target.measure)) < target.value:
             line = line._replace(doubt=" and ".join(filter(None, [f"reaches only {reached:.2f}", doubt])))
         if doubt and (pooled > line.threshold) == (target.measure == "precision"):  # the safer of the two

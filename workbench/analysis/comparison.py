@@ -123,7 +123,7 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Any, li
     return dict(groups)
 
 
-def pairs_along(rows: Sequence[Row], axis: str, baseline: str) -> list[tuple[Row, Row]]:
+def pairs_along(rows: Sequence[Row], axis: str, baseline: str | int) -> list[tuple[Row, Row]]:
     """Each measured row with the one that has `baseline` in the column `axis`, all else being equal."""
     all_else: dict[str, Any] = {axis: None}
     groups = grouped((row for row in rows if row.ok), lambda row: row.id._replace(**all_else))

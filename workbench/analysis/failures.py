@@ -83,9 +83,8 @@ def thresholds_of(row: Row, gallery: Gallery, limits: Limits) -> np.ndarray:
         own = {line.category: line.threshold for line in class_thresholds(accuracy, target)}
         pooled = pooled_threshold(accuracy, target)
         return np.array([own.get(name, pooled) for name in gallery.classes])
-    return np.full(
-        len(gallery.classes), accuracy.threshold.value if accuracy and accuracy.threshold else FALLBACK_THRESHOLD
-    )
+    threshold = accuracy.threshold.value if accuracy and accuracy.threshold else FALLBACK_THRESHOLD
+    return np.full(len(gallery.classes), threshold)
 
 
 def marks_of(gallery: Gallery, position: int, thresholds: np.ndarray) -> list[Mark]:
@@ -96,9 +95,8 @@ def marks_of(gallery: Gallery, position: int, thresholds: np.ndarray) -> list[Ma
     for box, score, guess, kind, label, excused in zip(found.boxes, found.scores, found.classes, *own[:3], strict=True):
         category = names[int(labels[label, 4])] if label >= 0 else None
         if not excused:
-            marks.append(
-                Mark("hit" if kind == HIT else KINDS[kind], category, names[guess], score, box.tolist(), label)
-            )
+            name = "hit" if kind == HIT else KINDS[kind]
+            marks.append(Mark(name, category, names[guess], score, box.tolist(), label))
     for label, (*box, index) in enumerate(photo.truth):
         if not own.found[label]:
             marks.append(Mark("missed" if own.missed[label] else "unfound", names[int(index)], None, None, box, label))

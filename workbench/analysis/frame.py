@@ -45,17 +45,18 @@ def load(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
 def record_folders(folders: Sequence[Path]) -> list[Path]:
     """A folder that holds only a report stands for those that it was made from."""
     found = [[folder.resolve()] if any(folder.glob(RECORDS)) else sources_of(folder) for folder in folders]
-    return list(dict.fromkeys(itertools.chain(*found)))
+    sources = list(dict.fromkeys(itertools.chain(*found)))
+    if empty := [folder for folder in sources if not any(folder.glob(RECORDS))]:
+        raise InputError(f"{empty[0]} holds no results: there are no files in its `records` folder.")
+    return sources
 
 
 def load_rows(folders: Sequence[Path]) -> tuple[list[Row], int]:
     """The rows with their standing, and how many records were damaged."""
     found, damaged = [], []
     for folder in record_folders(folders):
-        if not (files := sorted(folder.glob(RECORDS))):
-            raise InputError(f"{folder} holds no results: there are no files in its `records` folder.")
         rows = []
-        for file in files:
+        for file in sorted(folder.glob(RECORDS)):
             try:
                 rows.append(_read(file))
             except NewerFormatError:

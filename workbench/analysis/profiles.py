@@ -85,8 +85,11 @@ def gap_sentence(pairs: Pairs, *, operators: bool = False) -> str:
     opening = f"{name} takes {span(contrasts.latency_ratio)} times as long as {base.runtime} in {row.precision}"
     if (contrasts.latency_verdict == TOO_CLOSE).all():
         return f"{opening}, which is too close to call."
-    if not (pairs := [(own, theirs) for own, theirs in pairs if own.profile and theirs.profile]):
+    if not (profiled := [(own, theirs) for own, theirs in pairs if own.profile and theirs.profile]):
         return f"{opening}."
+    # Unless it has a time_budget, a sweep profiles only the winner's model.
+    it = "It" if len(profiled) == len(pairs) else f"On {listing(dict.fromkeys(own.model for own, _ in profiled))} it"
+    pairs = profiled
     merged = _merged_groups(pairs)
     # In units of the baseline's latency, so that every model weighs the same.
     excess: pd.Series = sum(
@@ -99,7 +102,7 @@ def gap_sentence(pairs: Pairs, *, operators: bool = False) -> str:
     (share, work), *rest = [(f"{share:.0%}", PLAIN.get(group, group)) for group, share in largest.items()]
     verb = f"adds {share} to" if slower else f"{'wins back' if base.runtime == STOCK else 'saves'} {share} of"
     others = "".join(f", and {share} in {work}" for share, work in rest)
-    sentences = [f"{opening}.", f"It {verb} {base.runtime}'s time in {work}{others}."]
+    sentences = [f"{opening}.", f"{it} {verb} {base.runtime}'s time in {work}{others}."]
     if slower and operators:
         table = pd.concat(operator_table(own) for own, _ in pairs)
         sentences.append(f"The first is chiefly {_chief(table[table.group.replace(merged) == largest.index[0]])}.")

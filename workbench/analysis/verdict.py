@@ -1,7 +1,6 @@
 """The verdict: one value, which the terminal, the page, verdict.json, `wb.recommend` and `ship` each format."""
 
 import html
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -42,10 +41,6 @@ class Verdict:
         return self.best is not None and not self.best.ap_doubt
 
     @property
-    def ap_tolerance(self) -> float | None:
-        return self.contest.tolerance if self.contest and self.best else None
-
-    @property
     def measured(self) -> list[Row]:
         return [row for row in self.rows if row.ok]
 
@@ -66,15 +61,14 @@ class Verdict:
         return f'<div class="{look} tex2jax_ignore mathjax_ignore">{paragraphs}</div>'
 
     def as_stored(self) -> Decision:
-        best = None
-        if (row := self.best) and row.artifact:
+        best, tolerance = None, None
+        if self.contest and (row := self.best) and row.artifact:
             best = row.id._asdict() | {"artifact_sha256": row.artifact.sha256, "measured_at": row.measured_at}
             best |= {"latency_ms": row.latency_ms, "end_to_end_ms": row.end_to_end_ms, "fps": 1000 / row.end_to_end_ms}
-            best["ap"] = None if math.isnan(row.ap) else row.ap
+            best["ap"] = row.ap if row.scored else None
             best["threshold"] = row.accuracy.threshold.value if row.accuracy and row.accuracy.threshold else None
-        return Decision(
-            title=self.title, ship=self.says_ship, best=best, ap_tolerance=self.ap_tolerance, text=str(self)
-        )
+            tolerance = self.contest.tolerance
+        return Decision(title=self.title, ship=self.says_ship, best=best, ap_tolerance=tolerance, text=str(self))
 
 
 def judge(rows: Sequence[Row], options: ReportOptions) -> Verdict:
@@ -111,7 +105,7 @@ def deciding(rows: Sequence[Row]) -> list[Row]:
 def verdicts_of(everything: Sequence[Row], options: ReportOptions) -> list[Verdict]:
     """One for each host and dataset, and for each folder if two hold the same row."""
     rows = deciding(everything)
-    labels = folder_labels(row.folder for row in rows) if len({row.id for row in rows}) < len(rows) else {}
+    labels = folder_labels(rows)
 
     def place(row: Row) -> tuple[str, ...]:
         return (*map(detail, APART, row.arena), labels.get(row.folder, ""))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from workbench.device.schema.precision import FULL
@@ -39,9 +38,9 @@ def row_label(row: Any, among: Sequence[Any]) -> str:
     varying = [name for name in IDENTITY if len({getattr(other, name) for other in others}) > 1]
     details = [own.precision] if own.precision != FULL or "precision" in varying else []
     details += [detail(name, getattr(own, name)) for name in varying if name not in VARIANT]
-    namesakes = {_folder(each) for each, other in zip(among, others, strict=True) if other == own}
-    if len(namesakes) > 1 and _folder(row) in namesakes:
-        details.append(folder_labels(namesakes)[_folder(row)])
+    if isinstance(row, Row):
+        folders = folder_labels([each for each, other in zip(among, others, strict=True) if other == own])
+        details += [folders[row.folder]] if len(folders) > 1 and row.folder in folders else []
     name = " on ".join(filter(None, [own.model, own.runtime]))
     return f"{name} ({', '.join(details)})" if details else name
 
@@ -51,13 +50,14 @@ def detail(column: str, value: Any) -> str:
     return value if isinstance(value, str) else counted(value, column.removesuffix("s"))
 
 
-def _folder(row: Any) -> Path:
-    return (row.folder or Path()) if isinstance(row, Row) else Path(getattr(row, "record", "")).parent.parent
+def folder_labels(rows: Sequence[Row]) -> dict[Any, str]:
+    """Empty, unless two of the rows have one name.
 
-
-def folder_labels(folders: Iterable[Any]) -> dict[Any, str]:
-    """Their names, numbered where two are the same: the folders above them are nobody else's business."""
-    folders = sorted(set(folders))
+    Then each folder's name, numbered where two are the same: the folders above them are nobody else's business.
+    """
+    if len({row.id for row in rows}) == len(rows):
+        return {}
+    folders = sorted({row.folder for row in rows if row.folder})
     labels = {}
     for folder in folders:
         namesakes = [other for other in folders if other.name == folder.name]

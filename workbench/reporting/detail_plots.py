@@ -7,34 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 
 from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
 from workbench.analysis.failures import error_costs
-from workbench.analysis.frame import as_stored
+from workbench.analysis.frame import as_stored, columns_of
 from workbench.analysis.profiles import PLAIN
 from workbench.analysis.wording import rounded, row_label
 from workbench.device.schema import latency
-from workbench.device.schema.precision import FULL
 from workbench.device.schema.row import IDENTITY, Row, RowId
 from workbench.device.system.errors import InputError
+from workbench.reporting import style
 from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points
-from workbench.reporting.style import (
-    FAINT,
-    INK,
-    PALETTE,
-    add_legend,
-    label_log_axis,
-    new_axes,
-    on_phone,
-    plain,
-    runtime_style,
-    set_title,
-    shortened,
-)
+from workbench.reporting.main_plot import draw_series
+from workbench.reporting.style import FAINT, INK, PALETTE, add_legend, label_log_axis, new_axes, plain, runtime_style
 
 CLASSES_SHOWN = 20
+HATCHES = ["", "///", "...", "xx"]
 
 
 def plot_distributions(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -43,7 +32,7 @@ def plot_distributions(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def plot_calls(rows: list[Row], ax: Axes | None) -> Axes:
-    phone = on_phone(ax)
+    phone = style.on_phone(ax)
     ax = new_axes(ax, 1.1 + (0.42 if phone else 0.24) * len(rows))
     jitter, marks = np.random.default_rng(0), []
     for place, row in enumerate(rows):
@@ -55,7 +44,7 @@ def plot_calls(rows: list[Row], ax: Axes | None) -> Axes:
     handles = ax.plot(medians, places, "|", color=INK, markersize=13, markeredgewidth=1.6, label="median")
     handles += ax.plot(p90s, places, "3", color=INK, markersize=8, label="p90")
     ax.set(xscale="log", xlabel="One call (ms, log scale)", ylim=(len(rows) - 0.4, -0.6))
-    names = [row.having(model=shortened(row.model, 20)) for row in rows]
+    names = [row.having(model=style.shortened(row.model, 20)) for row in rows]
     labels = [plain(row_label(row, names), 62) for row in names]
     if phone:  # above each row, or they would leave the plot a third of the width
         ax.set(yticks=[], ylim=(len(rows) - 0.6, -0.8))
@@ -70,24 +59,19 @@ def plot_calls(rows: list[Row], ax: Axes | None) -> Axes:
 
 def plot_thread_scaling(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """`latency_ms` at each count of `threads`, with 95% intervals."""
-    runs = drawable(runs, "threads", "latency_ms", intervals=[("latency_ms", "latency_low", "latency_high")])
+    time = columns_of("latency_ms")
+    runs = drawable(runs, "threads", "latency_ms", intervals=[time])
     ax = new_axes(ax, 3.8 + 0.08 * runs.model.nunique())
-    handles = {}
-    for (runtime, precision, *_), line in runs.sort_values("threads").groupby(
-        ["runtime", "precision", "model", "host"]
-    ):
-        style = runtime_style(runtime, precision, markersize=5, linewidth=1.1)
-        spread = np.abs([line.latency_ms - line.latency_low, line.latency_high - line.latency_ms])
-        ax.errorbar(line.threads, line.latency_ms, spread, elinewidth=0.8, **style)
-        name = runtime if precision == FULL else f"{runtime}, {precision}"
-        handles[name] = Line2D([], [], label=plain(name), **style)
+    handles = draw_series(ax, runs, ["threads"] * 3, time, joined=["model", "host"])
+    for row in runs.itertuples():
+        ax.plot(row.threads, row.latency_ms, **runtime_style(row.runtime, row.precision, markersize=5))
     ax.set(xscale="log", yscale="log", xlabel="Threads", ylabel="Latency, median (ms, log scale)")
     counts = sorted(runs.threads.unique())
     ax.set_xticks(counts, list(map(str, counts)))
     ax.set_xticks([], minor=True)
     ax.margins(x=0.25)
     label_log_axis(ax.yaxis)
-    add_legend(ax, list(handles.values()))
+    add_legend(ax, handles)
     ends = runs.sort_values("threads", kind="stable").drop_duplicates("model")
     labels = [(plain(row.model, 30), row.threads, row.latency_ms) for row in ends.itertuples() if row.model]
     label_points(ax, labels, runs[["threads", "latency_ms"]].to_numpy())
@@ -137,7 +121,8 @@ def plot_classes(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes
     ax.set_yticks(places, [plain(str(name), 24) + n for name, n in zip(shown.index, counts, strict=True)], fontsize=8.5)
     ax.set_ylabel("Class (objects)" if len(objects) else "")
     if len(shown) < len(by_class):
-        set_title(ax, f"The {len(shown)} {'most unlike' if len(rows) > 1 else 'worst'} of {len(by_class)} classes")
+        which = "most unlike" if len(rows) > 1 else "worst"
+        style.set_title(ax, f"The {len(shown)} {which} of {len(by_class)} classes")
     if len(rows) > 1:
         add_legend(ax, handles)
     return ax
@@ -148,9 +133,8 @@ def plot_errors(runs: pd.DataFrame | pd.Series, ax: Axes | None = None) -> Axes:
     lines = drawable(runs if "kind" in runs else error_costs(runs), "kind", "ap50_gain")
     _name_rows(lines)
     gains = lines.pivot_table("ap50_gain", "kind", "row", sort=False).rename(columns=lambda name: plain(name, 60))
-    return _bars(
-        gains, dict(zip(gains, itertools.cycle([INK, "#999999"]))), "AP50 that mending it would gain", "{:.1f}", ax
-    )
+    colours = dict(zip(gains, itertools.cycle([INK, "#999999"])))
+    return _bars(gains, colours, "AP50 that mending it would gain", "{:.1f}", ax)
 
 
 def _name_rows(lines: pd.DataFrame) -> list[str]:
@@ -174,11 +158,7 @@ def _bars(table: pd.DataFrame, colours: dict[str, str], measure: str, figures: A
     places, thickness = np.arange(len(table)), 0.8 / table.shape[1]
     handles = []
     for index, name in enumerate(table):
-        look: dict[str, Any] = {
-            "color": colours[name],
-            "hatch": ["", "///", "...", "xx"][index % 4],
-            "edgecolor": "white",
-        }
+        look: dict[str, Any] = {"color": colours[name], "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
         bars = ax.barh(places - 0.4 + (index + 0.5) * thickness, table[name], thickness, label=name, **look)
         ax.bar_label(bars, fmt=figures, padding=2, fontsize=8)
         handles.append(bars)

@@ -1,6 +1,6 @@
 """Boxes on photos: a row's detections, its hits and mistakes, or what two rows see differently."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,10 +56,9 @@ def show(
     found = found.as_shipped().above(min_score)
     if manifest.classes:  # the other slots are padding or background
         found = found[np.isin(found.classes, list(manifest.classes))]
-    title = (
-        f"{record.model} on {record.runtime} ({record.precision}){'' if manifest.trained else ', untrained weights'}"
-    )
-    return draw_boxes(new_axes(ax), pixels, found, manifest.classes, title)
+    title = f"{record.model} on {record.runtime} ({record.precision}){', untrained weights' * record.untrained}"
+    names = [manifest.classes.get(int(slot), int(slot)) for slot in found.classes]
+    return _draw_found(new_axes(ax), pixels, found, names, title)
 
 
 def draw(
@@ -73,19 +72,16 @@ def draw(
     """Boxes on a photo, from a table such as `Runner.detect` gives: category, score, x, y, width and height."""
     if missing := [name for name in ("category", "score", *BOX) if name not in found]:
         raise InputError(f"Drawing needs the column `{missing[0]}`.")
-    slots, names = pd.factorize(found.category, sort=True)
+    slots, _ = pd.factorize(found.category, sort=True)
     boxes = Detections(found[BOX].to_numpy(float), found.score.to_numpy(float), slots)
-    return draw_boxes(new_axes(ax), pixels_of(photo, exif), boxes, dict(enumerate(names)), title)
+    return _draw_found(new_axes(ax), pixels_of(photo, exif), boxes, list(found.category), title)
 
 
-def draw_boxes(ax: Axes, pixels: np.ndarray, found: Detections, classes: Mapping[int, str], title: str) -> Axes:
-    _show_photo(ax, pixels, title)
-    labels = []
-    for x, y, width, height, score, slot in np.asarray(found[np.argsort(-found.scores, kind="stable")]):
-        colour = PALETTE[int(slot) % len(PALETTE)]
-        ax.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.6))
-        labels.append((plain(f"{classes.get(int(slot), int(slot))} {score:.2f}"), (x, y)))
-    label_boxes(ax, labels[:MOST_LABELS])
+def _draw_found(ax: Axes, pixels: np.ndarray, found: Detections, names: Sequence[Any], title: str) -> Axes:
+    looks = [{"edgecolor": PALETTE[int(slot) % len(PALETTE)], "linewidth": 1.6} for slot in found.classes]
+    _show_photo(ax, pixels, zip(found.boxes, looks, strict=True), title)
+    surest = np.argsort(-found.scores, kind="stable")[:MOST_LABELS]
+    label_boxes(ax, [(plain(f"{names[each]} {found.scores[each]:.2f}"), found.boxes[each]) for each in surest])
     return ax
 
 
@@ -155,10 +151,8 @@ def photo_figure(views: Sequence[View], position: int, width: float = WIDTH) -> 
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
     panes = list(zip(figure.subplots(down, across, squeeze=False).flat, views, marks_at(views, position), strict=True))
     for ax, view, marks in panes:
-        _show_photo(ax, pixels, view.name, f"threshold {span(view.thresholds, '.3g')}")
-        for mark in marks:
-            x, y, *size = mark.bbox
-            ax.add_patch(Rectangle((x, y), *size, fill=False, path_effects=outline, **LOOKS[look_of(mark)]))
+        boxes = [(mark.bbox, LOOKS[look_of(mark)] | {"path_effects": outline}) for mark in marks]
+        _show_photo(ax, pixels, boxes, view.name, f"threshold {span(view.thresholds, '.3g')}")
     for ax, _, marks in panes:  # only now does the layout stand still
         wrong = [mark for mark in marks if mark.kind not in ("hit", "unfound")]
         largest = sorted(wrong, key=lambda mark: -mark.bbox[2] * mark.bbox[3])[:MOST_CAPTIONS]
@@ -170,7 +164,10 @@ def _caption(mark: Mark) -> str:
     return f"missed {mark.category}" if mark.score is None else f"{mark.kind}: {mark.predicted} {mark.score:.2f}"
 
 
-def _show_photo(ax: Axes, pixels: np.ndarray, *title: str) -> None:
+def _show_photo(ax: Axes, pixels: np.ndarray, boxes: Iterable[tuple[Any, dict[str, Any]]], *title: str) -> None:
+    """Each box comes with its look."""
     ax.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))  # boxes count from pixel corners
+    for (x, y, width, height), look in boxes:
+        ax.add_patch(Rectangle((x, y), width, height, fill=False, **look))
     ax.set_axis_off()
     ax.set_title("\n".join(plain(line, 60) for line in title), fontsize=9)

@@ -43,24 +43,18 @@ def label_points(
     point, frame = ax.figure.dpi / 72, ax.get_window_extent()
     dots = ax.transData.transform(markers)
     ends = ax.transData.transform(keep_clear)
-    taken = np.vstack(
-        [np.hstack([dots - 5 * point, dots + 5 * point]), np.hstack([ends - 2 * point, ends + 2 * point])]
-    )
+    taken = np.vstack([_around(dots, 5 * point), _around(ends, 2 * point)])
     angles = np.radians([135, 45, -45, -135, 0, 180, 90, -90, 20, 160, -20, -160, 70, 110, -70, -110])
     radii = np.repeat(np.array([7, *range(NEAR_POINTS + 1, 400, 5)]), len(angles))
     directions = np.tile(np.column_stack([np.cos(angles), np.sin(angles)]), (len(radii) // len(angles), 1))
-    style: dict[str, Any] = {
-        "fontsize": fontsize if len(labels) <= 15 else 7,
-        "color": INK,
-        "ha": "center",
-        "va": "center",
-    }
+    size = fontsize if len(labels) <= 15 else 7
+    style: dict[str, Any] = {"fontsize": size, "color": INK, "ha": "center", "va": "center"}
     for text, x, y in labels:
         probe = ax.text(x, y, text, **style)
         half = np.array(probe.get_window_extent().size) / 2 + 1.5 * point
         probe.remove()
         offsets = directions * radii[:, None] * point + np.sign(directions.round(3)) * half
-        boxes = np.hstack([offsets - half, offsets + half]) + np.tile(ax.transData.transform((x, y)), 2)
+        boxes = _around(ax.transData.transform((x, y)) + offsets, half)
         clashes = ((boxes[:, None, :2] < taken[:, 2:]) & (boxes[:, None, 2:] > taken[:, :2])).all(axis=2).sum(axis=1)
         # Without a leader line, a label must lie clearly nearer to its own marker than to any other.
         near, within_reach = boxes[radii <= NEAR_POINTS, None], radii <= FAR_POINTS
@@ -94,6 +88,11 @@ def _crossings(ax: Axes, start: tuple[float, float], reaches: np.ndarray, taken:
     others = taken[~((taken[:, :2] <= origin) & (origin <= taken[:, 2:])).all(axis=1)]
     along = origin + reaches[:, None, None] * np.linspace(0.2, 1, 6)[:, None, None]
     return ((others[:, :2] < along) & (along < others[:, 2:])).all(axis=3).any(axis=(1, 2))
+
+
+def _around(centres: np.ndarray, half: Any) -> np.ndarray:
+    """(n, 4) boxes."""
+    return np.hstack([centres - half, centres + half])
 
 
 def _outside(boxes: np.ndarray, frame: Bbox) -> np.ndarray:

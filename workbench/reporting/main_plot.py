@@ -1,14 +1,12 @@
 """Latency against AP or, where there is no AP, against input size."""
 
 import contextlib
-import functools
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from workbench.analysis.frame import columns_of, frame_of, limits_for, record_of, rows_of
@@ -22,26 +20,20 @@ from workbench.device.system.errors import InputError
 from workbench.device.system.validation import documented_by, validated
 from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points, spread_markers
-from workbench.reporting.style import (
-    FAINT,
-    INK,
-    add_legend,
-    label_log_axis,
-    new_axes,
-    new_figure,
-    plain,
-    runtime_style,
-    set_title,
-)
+from workbench.reporting.style import FAINT, INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
 from workbench.scoring import bootstrap
 
 AP = ("ap", "ap_low", "ap_high")
 PLACE = ["latency_ms", "end_to_end_ms", "ap"]  # by which a highlight is found in a table without records
 PALE = 0.35
-_OVERLAY: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "zorder": 5}
-RING: dict[str, Any] = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3, "color": INK}
-MISSES: dict[str, Any] = _OVERLAY | {"marker": "x", "markersize": 6, "markeredgewidth": 0.9, "color": FAINT}
-STALE: dict[str, Any] = _OVERLAY | {"marker": "+", "markersize": 13, "color": INK}
+_OVERLAY: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "zorder": 5, "color": INK}
+RING = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3}
+# Drawn over the marker of a line that has True in the column.
+OVERLAYS = {
+    "ringed": RING | {"label": "the verdict's pick"},
+    "misses": _OVERLAY | {"label": "does not fit", "marker": "x", "markersize": 6, "mew": 0.9, "color": FAINT},
+    "stale": _OVERLAY | {"label": "out of date", "marker": "+", "markersize": 13},
+}
 
 
 @documented_by(Limits)
@@ -84,13 +76,6 @@ def plot_verdict(verdict: Verdict, ax: Axes, title: str = "") -> Axes:
     return _plot(_paired(table, rows, subject), ax, verdict.options, title, subject)
 
 
-@functools.lru_cache(maxsize=2)
-def verdict_figure(verdict: Verdict, width: float) -> Figure:
-    """Kept, because the page's figure is also plot.png and plot.svg."""
-    plot_verdict(verdict, (figure := new_figure(width)).subplots())
-    return figure
-
-
 def _paired(table: pd.DataFrame, rows: list[Row], reference: Row | None) -> pd.DataFrame:
     """With bounds on AP from each row's difference to the reference. `rows` are those behind the table's lines."""
     if not (reference and reference.scored and reference.accuracy):
@@ -129,7 +114,7 @@ def _plot(runs: pd.DataFrame, ax: Axes | None, chosen: Limits, title: str | None
         subject = ["Latency only: untrained weights" if (runs.weights == "untrained").all() else "Latency only"]
     set_title(ax, title, *subject)
 
-    handles = _draw_series(ax, runs, x, y)
+    handles = draw_series(ax, runs, x, y, joined=["family", "host", "threads"])
     if scored and runs.host.nunique() == 1 and (~runs.stale).sum() > 1:
         front = pareto_front(runs[~runs.stale], latency[0])
         shape: dict[str, Any] = {"color": "#dddddd", "linewidth": 4, "zorder": 1, "solid_capstyle": "round"}
@@ -137,7 +122,7 @@ def _plot(runs: pd.DataFrame, ax: Axes | None, chosen: Limits, title: str | None
     if reference and reference.scored:
         handles.append(ax.axhline(reference.ap, label="bars are paired to this AP", color=FAINT, ls=":", linewidth=1))
     handles += _draw_limits(ax, chosen, x[0], y[0])
-    handles += _keys(runs)
+    handles += [Line2D([], [], **look) for column, look in OVERLAYS.items() if runs[column].any()]
     ax.margins(0.12, 0.12)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
     label_log_axis(ax.xaxis if scored else ax.yaxis)
@@ -157,12 +142,6 @@ def _draw_limits(ax: Axes, chosen: Limits, x: str, y: str) -> list[Any]:
     return handles
 
 
-def _keys(runs: pd.DataFrame) -> list[Line2D]:
-    looks = [(RING, "the verdict's pick", runs.ringed.any()), (MISSES, "does not fit", runs.misses.any())]
-    looks.append((STALE, "out of date", runs.stale.any()))
-    return [Line2D([], [], label=label, **look) for look, label, used in looks if used]
-
-
 def _draw_markers(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str, ...]) -> None:
     """Last, once the axes stand still. Each can be seen, and has a label for what the legend cannot tell."""
     runs = runs.sort_values("ringed", ascending=False, kind="stable")
@@ -171,15 +150,13 @@ def _draw_markers(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str
     for row, point, place in zip(runs.itertuples(), points, places, strict=True):
         style = runtime_style(row.runtime, row.precision, markersize=7, linestyle="none", zorder=4)
         style["alpha"] = PALE if row.misses else 1
-        moved = not np.allclose(point, place, rtol=1e-6)
-        if moved:
-            ax.plot(
-                *np.transpose([point, place]), ".-", color=INK, linewidth=0.5, markersize=2.5, markevery=[0], zorder=6
-            )
-        ax.plot(*(place if moved else point), **style)
-        for look, applies in ((RING, row.ringed), (MISSES, row.misses), (STALE, row.stale)):
-            if applies:
-                ax.plot(*place, **look)
+        if not np.allclose(point, place, rtol=1e-6):
+            ax.plot(*np.transpose([point, place]), ".-", color=INK, lw=0.5, markersize=2.5, markevery=[0], zorder=6)
+            point = place
+        ax.plot(*point, **style)
+        for column, look in OVERLAYS.items():
+            if getattr(row, column):
+                ax.plot(*place, **look | {"label": None})
     labels = [(text, across, up) for text, (across, up) in zip(_labels(runs), places, strict=True) if text]
     # A label over the end of a bar would make a tie look like a sure difference.
     ends = [runs[pair].to_numpy(float) for pair in ([x[0], y[1]], [x[0], y[2]], [x[1], y[0]], [x[2], y[0]])]
@@ -208,19 +185,13 @@ def pareto_front(runs: pd.DataFrame, latency: str = "latency_ms") -> pd.DataFram
     return ordered[ordered.ap > ordered.ap.cummax().shift(fill_value=-1) + 0.05]
 
 
-def _draw_series(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str, ...]) -> list[Any]:
-    """Lines and bars, at the rows' true places."""
-    handles: list[Any] = []
+def draw_series(ax: Axes, runs: pd.DataFrame, x: Sequence[str], y: Sequence[str], joined: list[str]) -> list[Any]:
+    """Bars, and a line through rows that agree in the columns `joined`. `x` and `y` name a column and its bounds."""
+    handles = []
     for (runtime, precision), series in runs.groupby(["runtime", "precision"], sort=False):
         style = runtime_style(runtime, precision, linewidth=0.9)
-        for _, line in series.sort_values(x[0]).groupby(["family", "host", "threads"]):
-            ax.plot(
-                line[x[0]],
-                line[y[0]],
-                zorder=2,
-                alpha=0.4,
-                **runtime_style(runtime, precision, linewidth=0.9, marker=""),
-            )
+        for _, line in series.sort_values(x[0]).groupby(joined):
+            ax.plot(line[x[0]], line[y[0]], zorder=2, alpha=0.4, **style | {"marker": ""})
         xerr, yerr = ([(series[v] - series[low]).abs(), (series[high] - series[v]).abs()] for v, low, high in (x, y))
         ax.errorbar(series[x[0]], series[y[0]], yerr, xerr, "none", ecolor=style["color"], elinewidth=0.9, alpha=0.55)
         name = ", ".join(filter(None, [runtime, "" if precision == FULL else precision]))

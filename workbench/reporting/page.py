@@ -43,14 +43,18 @@ def standard_page(report: Report) -> tuple[dict[str, Any], str]:
     code = [cell for cell in cells if cell["cell_type"] == "code" and not has_tag(cell, NOTEBOOK_ONLY)]
     variables: dict[str, Any] = {REPORT: report}
     for count, cell in enumerate(code, 1):
-        # Loading the rows has given its warnings once already.
-        with report.collecting() as sections, warnings.catch_warnings(action="ignore"):
+        report.collected = []
+        with warnings.catch_warnings(action="ignore"):  # Loading the rows has given its warnings once already.
             exec(cell["source"], variables)
         if has_tag(cell, INJECTED):
             variables["results"] = list(report.places)
-        outputs = [{"output_type": "display_data", "metadata": {}, "data": {"text/html": each}} for each in sections]
+        outputs = [_as_output(section) for section in report.collected]
         cell.update(outputs=outputs, execution_count=count)
     return notebook | {"cells": cells}, page_of(cells, lambda text, _: str(mistune.html(text)))
+
+
+def _as_output(html: str) -> dict[str, Any]:
+    return {"output_type": "display_data", "metadata": {}, "data": {"text/html": html}}
 
 
 def page_of(cells: list[Cell], markdown: Callable[[str, Cell], str]) -> str:

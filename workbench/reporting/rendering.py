@@ -1,8 +1,6 @@
 """`wb.report`: a verdict on stored records, and a notebook that shows it, as one HTML file that needs no network."""
 
-import functools
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,30 +32,29 @@ def report(
     """
     if not (paths := list(map(home_expanded, folders))):
         raise InputError("Give at least one results folder.")
-    edited, render = {}, standard_page
-    if notebook:
+    source, edited = home_expanded(notebook) if notebook else None, {}
+    if source:
         from workbench.reporting import own_notebook  # Jupyter's libraries take seconds to import.
 
-        edited = own_notebook.edited_options(home_expanded(notebook), options)
-        render = functools.partial(own_notebook.own_page, path=home_expanded(notebook))
+        edited = own_notebook.edited_options(source, options)
     chosen = validated(ReportOptions, options_of(paths[0], **edited).overridden(options))
     target = home_expanded(out) if out else paths[0] if len(paths) == 1 else Path("results/merged")
-    return write_report(Report(paths, chosen, target), render)
+    report = Report(paths, chosen, target)
+    _check(report)
+    target.mkdir(parents=True, exist_ok=True)
+    with matplotlib.style.context("default"):  # and not the style of the notebook that asks for it
+        executed, page = own_notebook.own_page(report, source) if source else standard_page(report)
+        report.save_verdict()
+        write_output(target, NOTEBOOK, json.dumps(executed, indent=1))
+        write_output(target, "report.html", page)
+        report.save_side_files()
+    return Written.at(target / "report.html", "Report")
 
 
-@matplotlib.style.context("default")  # and not the one of the notebook that asks for it
-def write_report(report: Report, render: Callable[[Report], tuple[Any, str]] = standard_page) -> Path:
-    """The executed notebook and its page, which `render` gives, and the files beside them."""
+def _check(report: Report) -> None:
     out, options = report.out, report.options
     check_is_ours(out)
     if any(out.glob(RECORDS)) and out.resolve() not in report.places:
         raise InputError(f"{out} holds other results, whose verdict this would replace. Give another `out`.")
     if Target.of(options) and not any(row.accuracy and row.accuracy.class_curves for row in report.rows):
         raise InputError("These records have no curves by class, which each class's threshold needs. Sweep with data.")
-    out.mkdir(parents=True, exist_ok=True)
-    notebook, page = render(report)
-    report.save_verdict()
-    write_output(out, NOTEBOOK, json.dumps(notebook, indent=1))
-    write_output(out, "report.html", page)
-    report.save_side_files()
-    return Written.at(out / "report.html", "Report")

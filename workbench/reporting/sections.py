@@ -1,9 +1,8 @@
 """A report: its verdicts, and the sections that notebooks/sweep.ipynb shows. One without data shows nothing."""
 
-import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,21 +16,26 @@ from workbench.analysis.verdict import Verdict, verdicts_of
 from workbench.device.system.sharing import seen_from
 from workbench.reporting import tables
 from workbench.reporting.answers import choice, precisions, provenance, sizes, speed, weakness
-from workbench.reporting.main_plot import plot_height, plot_verdict, verdict_figure
-from workbench.reporting.markup import Parts, tag
+from workbench.reporting.main_plot import plot_height, plot_verdict
+from workbench.reporting.markup import Parts, html_of, tag
 from workbench.reporting.style import WIDTH, image_bytes, new_figure
 from workbench.system.markdown import markdown_text
 
 
 def _section(heading: str, answer: Callable[[Verdict], Parts], *, desk: bool = False) -> Callable[["Report"], None]:
-    """An answer for each verdict. With `desk`, also for the machine that prepared a device's rows."""
+    """An answer for each verdict with a measured row. With `desk`, also for the machine that prepared a device's."""
 
     def section(report: "Report") -> None:
         verdicts = [*report.verdicts, *report.on_desk] if desk else report.verdicts
-        answers = [(verdict.title, "".join(answer(verdict))) for verdict in verdicts]
-        report._show(heading, "".join(tag("h3", title) + body for title, body in answers if body))
+        report._show(heading, _under_titles(answer, [verdict for verdict in verdicts if verdict.measured]))
 
     return section
+
+
+def _under_titles(answer: Callable[[Verdict], Parts], verdicts: list[Verdict]) -> Parts:
+    for verdict in verdicts:
+        if body := html_of(answer(verdict)):
+            yield tag("h3", verdict.title) + body
 
 
 class Report:
@@ -41,7 +45,7 @@ class Report:
         rows, self.damaged = load_rows(folders)
         self.rows, self.options, self.out = [row.shareable() for row in rows], options, out
         self.places = {folder: seen_from(out, folder) for folder in record_folders(folders)}
-        self._collected: list[str] | None = None
+        self.collected: list[str] | None = None  # if a list, it takes the sections' HTML in place of the screen
         self.verdicts = verdicts_of(self.rows, options)
         desk = [row for row in self.rows if not row.on_device] if any(row.on_device for row in rows) else []
         self.on_desk = [
@@ -49,7 +53,6 @@ class Report:
             for verdict in verdicts_of(desk, ReportOptions.model_validate({}))
         ]
 
-    verdict = _section("What do I ship?", choice.what_to_ship)
     main_plot = _section("", choice.main_plot)
     table = _section("", choice.main_table)
     sizes = _section("Which input size?", sizes.searches)
@@ -65,30 +68,26 @@ class Report:
     thread_scaling = _section("Do more threads help?", speed.thread_scaling)
     distributions = _section("How steady is the latency?", speed.distributions)
 
+    def verdict(self) -> None:
+        self._show("What do I ship?", _under_titles(choice.what_to_ship, self.verdicts))
+
     def hosts(self) -> None:
-        self._show("How do the hosts compare?", "".join(choice.between_hosts(self.rows, self.options.end_to_end)))
+        self._show("How do the hosts compare?", choice.between_hosts(self.rows, self.options.end_to_end))
 
     def provenance(self) -> None:
-        self._show("How do I repeat this?", "".join(provenance.repeat(self.rows, self.options, self.places)))
+        self._show("How do I repeat this?", provenance.repeat(self.rows, self.options, self.places))
 
     def problems(self) -> None:
-        self._show("Caveats", "".join(provenance.caveats(self.rows, self.damaged)))
+        self._show("Caveats", provenance.caveats(self.rows, self.damaged))
 
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[list[str]]:
-        """Meanwhile the sections' HTML goes into this list, and not to a notebook's screen."""
-        self._collected = []
-        yield self._collected
-        self._collected = None
-
-    def _show(self, heading: str, body: str) -> None:
-        if not body:
+    def _show(self, heading: str, parts: Parts) -> None:
+        if not (body := html_of(parts)):
             return
         section = f'<div class="section tex2jax_ignore mathjax_ignore">{tag("h2", heading)}{body}</div>'
-        if self._collected is None:
+        if self.collected is None:
             display(HTML(section))
         else:
-            self._collected.append(section)
+            self.collected.append(section)
 
     def save_verdict(self) -> None:
         """Its limits then hold for the folder. The wish for photos does not last, because those are the dataset's."""
@@ -118,7 +117,7 @@ class Report:
 
 def _main_figure(verdicts: list[Verdict]) -> Figure | None:
     if len(verdicts) == 1 and not verdicts[0].title:
-        return verdict_figure(verdicts[0], WIDTH)
+        return choice.verdict_figure(verdicts[0], WIDTH)
     if not (heights := [plot_height(verdict.measured) for verdict in verdicts]):
         return None
     figure = new_figure(WIDTH, sum(heights))

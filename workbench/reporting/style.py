@@ -118,5 +118,6 @@ def image_bytes(figure: Figure, kind: str = "png", dpi: int | None = None) -> by
     if layout := figure.get_layout_engine():  # Left to savefig, this would draw the whole figure twice.
         layout.execute(figure)
         figure.set_layout_engine(None)
-    figure.savefig(buffer, format=kind, dpi=dpi or figure.dpi, facecolor="white")
+    quick: dict[str, Any] = {"pil_kwargs": {"compress_level": 2}} if kind == "png" else {}
+    figure.savefig(buffer, format=kind, dpi=dpi or figure.dpi, facecolor="white", **quick)
     return buffer.getvalue()

@@ -77,7 +77,7 @@ def table(runs: pd.DataFrame, *, end_to_end: bool = False) -> Styler:
 def side_by_side(rows: Sequence[Row], end_to_end: bool = False) -> pd.DataFrame:
     if len({(row.id, row.folder) for row in rows}) < len(rows):
         raise InputError("This table holds the same row twice. Drop the duplicates first.")
-    folders = folder_labels(row.folder for row in rows) if len({row.id for row in rows}) < len(rows) else {}
+    folders = folder_labels(rows)
     only_full = all(row.precision == FULL for row in rows)
     keys = ["model"] if only_full else ["model", "precision"]
     keys += [name for name in IDENTITY if name not in VARIANT and len({getattr(row.id, name) for row in rows}) > 1]

@@ -93,7 +93,7 @@ class Settings(ReportOptions):
     convolution: Annotated[str, one_of("convolution", ["auto", *CHOICES])] = Field(
         "auto", description=f"The form of a tuned .pte's layers: auto times each, or {', '.join(CHOICES)}."
     )
-    profile: bool = Field(True, description="Also profile each row, in a run of its own.")
+    profile: bool = Field(True, description="Also profile the winner's model or, with time_budget, every row.")
     time_budget: Positive | None = Field(
         None, description="Seconds of timing for each row, whatever the verdict. The default stops once that is known."
     )

@@ -1,1 +1,1 @@
-"""The report's answers, one file for each of the reader's questions. Each yields HTML, and nothing without data."""
+"""The report's answers, one file for each of the reader's questions. Each yields a section's parts, or none."""

@@ -4,7 +4,9 @@ import functools
 import shlex
 from collections.abc import Sequence
 
+from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from workbench.analysis.breakdown import curve_lines
 from workbench.analysis.class_thresholds import Target, class_thresholds
@@ -17,34 +19,34 @@ from workbench.device.schema.notice import Kind
 from workbench.device.schema.row import Row, RowId
 from workbench.reporting import tables
 from workbench.reporting.detail_plots import plot_threshold
-from workbench.reporting.main_plot import verdict_figure
-from workbench.reporting.markup import Parts, figure_html, plot_html, table_html, tag
-from workbench.reporting.style import INK
+from workbench.reporting.main_plot import plot_verdict
+from workbench.reporting.markup import Parts, command, figure_html, note, plot_html, problem, table_html
+from workbench.reporting.style import INK, new_figure
 from workbench.runtimes import RUNTIMES
 from workbench.sweeps.settings import flags_of
 
 
 def what_to_ship(verdict: Verdict) -> Parts:
-    yield verdict.as_html()
+    yield Markup(verdict.as_html())
     if not ((best := verdict.best) and best.artifact):
         return
-    yield tag("p", preparation(best.artifact.manifest), "note")
+    yield note(preparation(best.artifact.manifest))
     if not (form := RUNTIMES[best.runtime].format).inspector:
-        yield tag("p", "Eager PyTorch runs no exported file, so there is none to take away.")
+        yield "Eager PyTorch runs no exported file, so there is none to take away."
         return
     sha256 = best.artifact.sha256
     name = best.file.path.name if best.file and best.file.path.stem != sha256 else f"its {form.suffix} file"
     where = f"Measured on {best.host.name}, from {name} ({rounded(best.size_mb)} MB, SHA-256 {sha256[:12]}…)."
     if not verdict.passes:
-        yield tag("p", f"{where} While its AP is in doubt, this ships it only with --anyway.")
+        yield f"{where} While its AP is in doubt, this ships it only with --anyway."
     elif best.scored and best.accuracy and not best.accuracy.smoke_set:
-        yield tag("p", f"{where} This puts it in a folder that runs on the device.")
+        yield f"{where} This puts it in a folder that runs on the device."
     else:
-        yield tag("p", f"{where} This makes a folder that times it on a device.")
+        yield f"{where} This makes a folder that times it on a device."
     # It names the row and the limits, so that no later sweep can lead it to another.
     flags = flags_of(best.id._asdict() | verdict.options.limits)
-    yield tag("pre", shlex.join(["workbench", "ship", ".", *flags, "--out", "deploy"]), "command")
-    yield tag("p", "Run the commands in the folder that holds this page.", "note")
+    yield command(shlex.join(["workbench", "ship", ".", *flags, "--out", "deploy"]))
+    yield note("Run the commands in the folder that holds this page.")
 
 
 def preparation(manifest: Manifest) -> str:
@@ -61,8 +63,6 @@ def preparation(manifest: Manifest) -> str:
 
 
 def main_plot(verdict: Verdict) -> Parts:
-    if not verdict.measured:
-        return
     caption = "Lower is better. Bars are 95% intervals."
     if verdict.subject and verdict.subject.scored:
         caption = (
@@ -74,10 +74,16 @@ def main_plot(verdict: Verdict) -> Parts:
     yield figure_html(functools.partial(verdict_figure, verdict), caption, "png")
 
 
+@functools.lru_cache(maxsize=2)
+def verdict_figure(verdict: Verdict, width: float) -> Figure:
+    """Kept, because the page's figure is also plot.png and plot.svg."""
+    figure = new_figure(width)
+    plot_verdict(verdict, figure.subplots())
+    return figure
+
+
 def main_table(verdict: Verdict) -> Parts:
-    if not (rows := verdict.measured):
-        return
-    end_to_end, ratios, lines = verdict.options.end_to_end, _ratios(verdict), []
+    rows, end_to_end, ratios, lines = verdict.measured, verdict.options.end_to_end, _ratios(verdict), []
     for row in (row for own in grouped(rows, lambda row: row.model).values() for row in own):
         mark = "★ " if row is verdict.best else "" if row.stale or fits(row, verdict.options) else "✕ "
         name = f"{mark}{verdict.label(row)}{' · out of date' if row.stale else ''}"
@@ -90,11 +96,15 @@ def main_table(verdict: Verdict) -> Parts:
         if any(row.scored for row in rows):
             line["AP"] = tables.ap_cell(row)
         lines.append(line | {"Memory, MB": rounded(row.peak_memory_mb), "File, MB": rounded(row.size_mb)})
-    ratio = " The ratio is to the same model in fp32 on ONNX Runtime (ORT), round by round, and so is the ranking."
-    yield table_html(lines, f"{tables.table_legend(lines)}{ratio if ratios else ''} results.csv has every column.")
+    legend = tables.table_legend(lines)
+    if ratios:
+        legend += " Ratios, like the ranking, go round by round. Each is to the model in fp32 on ONNX Runtime (ORT)."
+    if len({len(row.timing.processes) for row in rows if row.timing}) > 1:
+        legend += " Some rows left the timing early, so their ranges rest on fewer processes."
+    yield table_html(lines, f"{legend} results.csv has every column.")
     by_status = grouped(verdict.rows, lambda row: row.status)
     if lacking := [f"{len(own)} {status}" for status, own in by_status.items() if status != "ok"]:
-        yield tag("p", f"Rows that are not in the table: {listing(lacking)}. The caveats say why.", "problem")
+        yield problem(f"Rows that are not in the table: {listing(lacking)}. The caveats say why.")
 
 
 def _ratios(verdict: Verdict) -> dict[RowId, Contrast]:
@@ -128,7 +138,7 @@ def between_hosts(rows: Sequence[Row], end_to_end: bool) -> Parts:
                     line[f"{each.host.name}, ms"] = f"{time}\n{counted(each.threads, 'thread')}"
                 lines.append(line | {"Ratio": f"{ratios[-1]:.2f}\n{against.ratio_low:.2f}–{against.ratio_high:.2f}"})
         if lines:
-            yield tag("p", f"{host} takes {span(ratios)} times as long as {first}.")
+            yield f"{host} takes {span(ratios)} times as long as {first}."
             yield table_html(lines, "Ranges are 95% intervals. Hosts cannot take turns, so the ratios are not paired.")
 
 
@@ -136,7 +146,7 @@ def threshold(verdict: Verdict) -> Parts:
     if not ((row := verdict.subject) and (accuracy := row.accuracy) and (best := accuracy.threshold)):
         return
     if (target := Target.of(verdict.options)) and accuracy.class_curves:
-        yield tag("p", f"For {target} in each class, {verdict.label(row)} runs at these thresholds.")
+        yield f"For {target} in each class, {verdict.label(row)} runs at these thresholds."
         lines = [
             {
                 "Class": f"{line.category}\n{line.doubt}".strip(),
@@ -147,20 +157,17 @@ def threshold(verdict: Verdict) -> Parts:
             }
             for line in class_thresholds(accuracy, target)
         ]
-        yield table_html(
-            lines, "At IoU 0.5, on the scored photos. Each clears the target by a standard error if it can."
-        )
-    yield tag(
-        "p",
+        caption = "At IoU 0.5, on the scored photos. Each clears the target by a standard error if it can."
+        yield table_html(lines, caption)
+    yield (
         f"{verdict.label(row)} has its best F1, {best.f1:.2f}, at one threshold of {best.value:.7g}. There "
-        f"{best.precision:.0%} of its detections are right, and it finds {best.recall:.0%} of the objects.",
+        f"{best.precision:.0%} of its detections are right, and it finds {best.recall:.0%} of the objects."
     )
-    yield tag("p", best.doubt or "", "problem")
+    yield problem(best.doubt or "")
 
     def draw(ax: Axes) -> None:
         plot_threshold(curve_lines([row]), ax).axvline(best.value, color=INK, linewidth=1)
 
     if accuracy.curve and accuracy.curve.threshold:
-        yield plot_html(
-            draw, "A higher threshold gives fewer false alarms and more misses. The line marks the best F1."
-        )
+        caption = "A higher threshold gives fewer false alarms and more misses. The line marks the best F1."
+        yield plot_html(draw, caption=caption)

@@ -15,7 +15,7 @@ from workbench.device.schema.precision import FULL, PRECISIONS
 from workbench.device.schema.row import FROM_FILE, Row
 from workbench.device.system.host import Cpu
 from workbench.reporting import tables
-from workbench.reporting.markup import Parts, table_html, tag
+from workbench.reporting.markup import Parts, command, table_html
 from workbench.runtimes import RUNTIMES
 
 BF16 = {"avx512bf16", "amxbf16"}
@@ -36,10 +36,9 @@ def promising(cpu: Cpu) -> dict[Option, str]:
     if features & BF16:
         options[Option("openvino", "bf16")] = "bf16 instructions"
     if features & VNNI:
-        # ExecuTorch's XNNPACK has kernels for AVX512-VNNI alone.
-        runtimes = (
-            ["onnxruntime", "executorch", "openvino"] if "avx512vnni" in features else ["onnxruntime", "openvino"]
-        )
+        runtimes = ["onnxruntime", "executorch", "openvino"]
+        if "avx512vnni" not in features:  # ExecuTorch's XNNPACK has kernels for no other VNNI.
+            runtimes.remove("executorch")
         options |= {Option(runtime, "int8"): "int8 instructions (VNNI)" for runtime in runtimes}
     if features & ARM_DOT_PRODUCTS or cpu.name.startswith("Apple M"):
         options |= {Option(runtime, "int8"): "int8 dot products" for runtime in ("onnxruntime", "executorch")}
@@ -72,9 +71,9 @@ def worth_trying(verdict: Verdict) -> Parts:
         return
     names = listing(f"{option.precision} on {option.runtime}" for option in left)
     features = listing(dict.fromkeys(left.values()))
-    yield tag("p", f"Not tried for {row.model}, and likely to beat {FULL} on a CPU with {features}: {names}.")
+    yield f"Not tried for {row.model}, and likely to beat {FULL} on a CPU with {features}: {names}."
     if not convertible:
-        yield tag("p", "A .pte cannot be converted. To try them, give the model as a checkpoint or a float ONNX file.")
+        yield "A .pte cannot be converted. To try them, give the model as a checkpoint or a float ONNX file."
         return
     options = [*(Option(each.runtime, each.precision) for each in verdict.rows), *left]
     runtimes = dict.fromkeys(option.runtime for option in options)
@@ -84,8 +83,8 @@ def worth_trying(verdict: Verdict) -> Parts:
     if "int8" in precisions and row.accuracy and not row.accuracy.smoke_set and "--calibration" not in row.command:
         flags += ["--calibration", "PHOTOS"]
     photos = ", where PHOTOS is a folder of photos like the scored ones" if "PHOTOS" in flags else ""
-    yield tag("p", f"Add these flags to the sweep{photos}:")
-    yield tag("pre", shlex.join(flags), "command")
+    yield f"Add these flags to the sweep{photos}:"
+    yield command(shlex.join(flags))
 
 
 def trade(verdict: Verdict) -> Parts:
@@ -108,8 +107,8 @@ def trade(verdict: Verdict) -> Parts:
         if changes := [each.ap_difference for each in own if not math.isnan(each.ap_difference)]:
             sure = any(each.ap_verdict in ("worse", "better") for each in own)
             doubt = "" if sure else ", which these photos cannot tell from no change"
-            yield tag("p", f"{speed} as {FULL}, and changes AP by {span(changes, '+z.1f')}{doubt}.")
+            yield f"{speed} as {FULL}, and changes AP by {span(changes, '+z.1f')}{doubt}."
         else:
-            yield tag("p", f"{speed} as {FULL}. Its accuracy is untested.")
+            yield f"{speed} as {FULL}. Its accuracy is untested."
     caption = f"Each row against the same model and runtime in {FULL}: the difference in AP, and ratios of the rest."
     yield table_html(lines, f"{caption} {tables.table_legend(lines)}")

@@ -1,6 +1,5 @@
 """Which input size?"""
 
-import functools
 import math
 
 import pandas as pd
@@ -13,7 +12,7 @@ from workbench.device.schema.row import SizeSearch
 from workbench.models.spec import size_label
 from workbench.reporting.labels import label_points
 from workbench.reporting.main_plot import RING
-from workbench.reporting.markup import Parts, plot_html, tag
+from workbench.reporting.markup import Parts, plot_html
 from workbench.reporting.style import INK, PALETTE, add_legend, label_log_axis, new_axes
 
 
@@ -21,23 +20,22 @@ def searches(verdict: Verdict) -> Parts:
     rows, best = sorted(verdict.current, key=lambda row: row.measured_at), verdict.best
     latest = {row.search.model: row.search for row in rows if row.search}
     if latest and best and best.artifact:
-        yield tag("p", f"{size_label(best.artifact.manifest.size)} px wins, as {verdict.label(best)}.")
+        yield f"{size_label(best.artifact.manifest.size)} px wins, as {verdict.label(best)}."
     for search in latest.values():
         scored = f"{search.model} scored {counted(len(search.tried), 'size')}"
-        yield tag("p", f"{scored}{_under(search, verdict.options)}. {search.stopped}")
+        yield f"{scored}{_under(search, verdict.options)}. {search.stopped}"
         if search.tried:
             caption = "AP in fp32."
             if len({each.images for each in search.tried}) > 1:
                 caption += " A hollow size was clearly worse, and was dropped after fewer photos."
-            yield plot_html(functools.partial(_plot_ap, search), caption)
+            yield plot_html(_plot_ap, search, caption=caption)
         if search.tried and not any(row.scored_on for row in rows):  # It forecast no device's times.
             caption = "On the fastest runtime and precision, as forecast from a few short timings."
-            yield plot_html(functools.partial(_plot_latency, search), caption)
+            yield plot_html(_plot_latency, search, caption=caption)
     if (row := verdict.subject) and row.accuracy and row.artifact and row.artifact.free_size and not row.search:
-        yield tag(
-            "p",
+        yield (
             f"{row.model.partition('@')[0]} takes other input sizes, which often matter more than the runtime. To "
-            "search them, give it with @auto in place of a size, and a budget such as --min-fps 30.",
+            "search them, give it with @auto in place of a size, and a budget such as --min-fps 30."
         )
 
 

@@ -1,7 +1,5 @@
 """Why is one runtime slower, and what else takes time?"""
 
-import functools
-
 import pandas as pd
 
 from workbench.analysis.comparison import BASELINE, contrast, pairs_along
@@ -11,7 +9,7 @@ from workbench.analysis.verdict import Verdict
 from workbench.analysis.wording import counted, rounded, row_label, span
 from workbench.device.schema.precision import FULL
 from workbench.reporting import detail_plots, tables
-from workbench.reporting.markup import Parts, plot_html, table_html, tag
+from workbench.reporting.markup import Parts, plot_html, table_html
 
 ROWS_IN_FIGURE = 30  # so that one fits a printed page
 # The table that this project set out to reproduce. None of these numbers was measured by the workbench.
@@ -33,7 +31,7 @@ SOURCE = (
 def gaps(verdict: Verdict) -> Parts:
     if not any(row.profile for row in verdict.current):
         return  # the table has the ratios, and nothing tells why
-    yield from (tag("p", sentence) for sentence in gap_sentences(verdict.current))
+    yield from gap_sentences(verdict.current)
     if not (rows := [row for row in verdict.current if row.precision == FULL and row.profile]):
         return
     subject = verdict.subject
@@ -41,13 +39,13 @@ def gaps(verdict: Verdict) -> Parts:
     rows = at_most_threads([row for row in rows if row.model == model])
     groups = pd.DataFrame({row.runtime: group_shares(row) * row.latency_ms for row in rows})
     if len(rows) == 1:
-        yield tag("p", f"Only {rows[0].runtime} was profiled on {model}. This is where its time goes.")
+        yield f"Only {rows[0].runtime} was profiled on {model}. This is where its time goes."
     caption = f"{model} in {FULL}: its measured latency, divided as in a separate profiling run."
     if TUNED in groups or STOCK in groups:
         caption += " ExecuTorch runs 1×1 convolutions as matrix products, and a tuned layer norm as small operations."
     if "openvino" in groups:
         caption += " OpenVINO's fused attention counts as small operations."
-    yield plot_html(functools.partial(detail_plots.plot_groups, groups), caption)
+    yield plot_html(detail_plots.plot_groups, groups, caption=caption)
 
 
 def published(verdict: Verdict) -> Parts:
@@ -62,13 +60,10 @@ def published(verdict: Verdict) -> Parts:
 def costs(verdict: Verdict) -> Parts:
     if not ((row := verdict.subject) and row.timing):
         return
-    prepare, decode, load = (
-        rounded(row.timing.typical(f"{step}_ms")) for step in ("preprocess", "postprocess", "load")
-    )
-    yield tag(
-        "p",
+    prepare, decode, load = map(rounded, map(row.timing.typical, ["preprocess_ms", "postprocess_ms", "load_ms"]))
+    yield (
         f"For {verdict.label(row)}, preparing a photo adds {prepare} ms and decoding the outputs {decode} ms, "
-        f"which makes {rounded(row.end_to_end_ms)} ms end to end. Loading takes {load} ms, once.",
+        f"which makes {rounded(row.end_to_end_ms)} ms end to end. Loading takes {load} ms, once."
     )
     headings = {"preprocess_ms": "Prepare", "latency_ms": "Inference", "postprocess_ms": "Decode"}
     headings |= {"load_ms": "Load", "first_call_ms": "First call"}
@@ -82,20 +77,15 @@ def thread_scaling(verdict: Verdict) -> Parts:
     rows = verdict.current
     if len(counts := sorted({row.threads for row in rows})) < 2:
         return
-    fewest = {row.variant: row.latency_ms for row in rows if row.threads == counts[0]}
-    if gains := [fewest[row.variant] / row.latency_ms for row in at_most_threads(rows) if row.variant in fewest]:
-        yield tag(
-            "p", f"{counts[-1]} threads run {span(gains, '.1f')} times as fast as {counted(counts[0], 'thread')}."
-        )
-    yield plot_html(functools.partial(detail_plots.plot_thread_scaling, frame_of(rows)), "Bars are 95% intervals.")
+    pairs = [(row, base) for row, base in pairs_along(rows, "threads", counts[0]) if row.threads == counts[-1]]
+    if gains := [contrast(base, row).latency_ratio for row, base in pairs]:
+        yield f"{counts[-1]} threads run {span(gains, '.1f')} times as fast as {counted(counts[0], 'thread')}."
+    yield plot_html(detail_plots.plot_thread_scaling, frame_of(rows), caption="Bars are 95% intervals.")
 
 
 def distributions(verdict: Verdict) -> Parts:
-    if not (rows := verdict.measured):
-        return
-    yield tag(
-        "p", f"One call in ten takes over {span(row.p90_ms / row.latency_ms for row in rows)} times its row's median."
-    )
+    rows = verdict.measured
+    yield f"One call in ten takes over {span(row.p90_ms / row.latency_ms for row in rows)} times its row's median."
     for start in range(0, len(rows), ROWS_IN_FIGURE):
-        draw = functools.partial(detail_plots.plot_calls, rows[start : start + ROWS_IN_FIGURE])
-        yield plot_html(draw, "Each dot is one call, from all rounds and processes.")
+        caption = "Each dot is one call, from all rounds and processes. A row that left the timing early has fewer."
+        yield plot_html(detail_plots.plot_calls, rows[start : start + ROWS_IN_FIGURE], caption=caption)

@@ -14,7 +14,7 @@ from workbench.device.schema.precision import FULL
 from workbench.device.schema.row import Row
 from workbench.reporting.detail_plots import plot_classes, plot_errors
 from workbench.reporting.drawing import View, photo_figure, worst_first
-from workbench.reporting.markup import Parts, figure_html, plot_html, table_html, tag
+from workbench.reporting.markup import Parts, figure_html, note, plot_html, table_html
 
 WORST_CLASSES = 5
 MEANINGS = {
@@ -43,14 +43,14 @@ def weak_spots(verdict: Verdict) -> Parts:
     sentences = [f"{verdict.label(row)} scores zero on {listing(zero, len(zero))}."] if zero else []
     if low:
         sentences.append(f"Next worst: {low}." if zero else f"{verdict.label(row)} does worst on {low}.")
-    yield tag("p", " ".join(sentences))
+    yield " ".join(sentences)
     sizes = {size: row.metric(column) for column, size in SIZES.items() if not math.isnan(row.metric(column))}
     by_size = listing(f"{ap:.1f} AP on {size}" for size, ap in sizes.items())
     absent = "" if "small" in sizes else " The photos have no small ones."
-    yield tag("p", f"It scores {by_size} objects.{absent} Small is under 32 × 32 pixels, and large is over 96 × 96.")
+    yield f"It scores {by_size} objects.{absent} Small is under 32 × 32 pixels, and large is over 96 × 96."
     caption = "A class with few objects has a very uncertain AP."
     caption += "" if accuracy.objects else " These records do not say how many each has: a new sweep does."
-    yield plot_html(functools.partial(plot_classes, class_lines([row])), caption)
+    yield plot_html(plot_classes, class_lines([row]), caption=caption)
     if len(rows := _distinct_in_accuracy(verdict)) > 1:
         headings = {"ap": "AP", "ap50": "AP50"} | {column: size.capitalize() for column, size in SIZES.items()}
         lines = [
@@ -66,20 +66,20 @@ def mistakes(verdict: Verdict) -> Parts:
     if not ((row := verdict.subject) and row.scored and (accuracy := row.accuracy)):
         return
     if not (errors := accuracy.errors):
-        yield tag("p", "These records are from a release that did not sort mistakes. A new sweep does.", "note")
+        yield note("These records are from a release that did not sort mistakes. A new sweep does.")
         return
     worst = max(errors.costs, key=errors.costs.__getitem__)
     if errors.costs[worst] < ZERO:
         flawless = "makes no mistake that costs it anything"
         hopeless = "finds so little that mending any one kind of mistake would gain nothing"
-        yield tag("p", f"At IoU 0.5, {verdict.label(row)} {flawless if row.metric('ap50') > 99 else hopeless}.")
+        yield f"At IoU 0.5, {verdict.label(row)} {flawless if row.metric('ap50') > 99 else hopeless}."
         return
     text = f"{MEANINGS[worst].capitalize()} cost {verdict.label(row)} most: "
     text += f"mending them would gain {errors.costs[worst]:.1f} AP50."
     confused = listing(
         f"{each.category} for {each.predicted} ({counted(each.count, 'time')})" for each in errors.confusions[:3]
     )
-    yield tag("p", f"{text} At the threshold of its best F1 it takes {confused or 'no class for another'}.")
+    yield f"{text} At the threshold of its best F1 it takes {confused or 'no class for another'}."
     shown = [row]
     if (other := _counterpart(verdict)) and costs_of(other):
         shown.append(other)
@@ -87,26 +87,26 @@ def mistakes(verdict: Verdict) -> Parts:
         if (against := contrast(poorer, better)).added_error:
             names = [verdict.label(each) for each in (poorer, better)]
             added = f"{MEANINGS[against.added_error]}, which cost it {against.added_error_ap50:.1f} AP50 more"
-            yield tag("p", f"Against {names[1]}, {names[0]} chiefly adds {added}.")
+            yield f"Against {names[1]}, {names[0]} chiefly adds {added}."
     caption = "Both: a wrong class on a loose box. The gains do not add up."
-    yield plot_html(functools.partial(plot_errors, cost_lines(shown)), caption)
+    yield plot_html(plot_errors, cost_lines(shown), caption=caption)
 
 
 def worst_photos(verdict: Verdict) -> Parts:
     if not ((count := verdict.options.photos) and (row := verdict.subject)):
         return
     if not (own := View.of(row, verdict.label(row), verdict.options)):
-        yield tag("p", "This row has no scored photos on this machine.", "note")
+        yield note("This row has no scored photos on this machine.")
         return
     if not (positions := worst_first([own])):
-        yield tag("p", f"At the thresholds that ship, {own.name} makes no mistake in any photo.")
+        yield f"At the thresholds that ship, {own.name} makes no mistake in any photo."
     if row.format < 4 and own.thresholds.min() < own.gallery.lowest_score:
-        yield tag("p", f"Detections under {own.gallery.lowest_score:.2g} ship too, but were not kept to draw.", "note")
+        yield note(f"Detections under {own.gallery.lowest_score:.2g} ship too, but were not kept to draw.")
     yield from _photos([own], positions[:count], "")
     if (other := _counterpart(verdict)) and (theirs := View.of(other, verdict.label(other), verdict.options)):
         both = [own, theirs._replace(thresholds=own.thresholds)]
         positions = worst_first(both)
-        yield tag("p", f"At the same thresholds, it differs from {theirs.name} in {counted(len(positions), 'photo')}.")
+        yield f"At the same thresholds, it differs from {theirs.name} in {counted(len(positions), 'photo')}."
         yield from _photos(both, positions[:count], ": only what differs is marked")
 
 
