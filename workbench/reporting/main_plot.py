@@ -27,9 +27,9 @@ AP = ("ap", "ap_low", "ap_high")
 PLACE = ["latency_ms", "end_to_end_ms", "ap"]  # by which a highlight is found in a table without records
 PALE = 0.35
 _OVERLAY: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "zorder": 5, "color": INK}
-RING = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3}
+RING: dict[str, Any] = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3}
 # Drawn over the marker of a line that has True in the column.
-OVERLAYS = {
+OVERLAYS: dict[str, dict[str, Any]] = {
     "ringed": RING | {"label": "the verdict's pick"},
     "misses": _OVERLAY | {"label": "does not fit", "marker": "x", "markersize": 6, "mew": 0.9, "color": FAINT},
     "stale": _OVERLAY | {"label": "out of date", "marker": "+", "markersize": 13},
@@ -156,7 +156,7 @@ def _draw_markers(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str
         ax.plot(*point, **style)
         for column, look in OVERLAYS.items():
             if getattr(row, column):
-                ax.plot(*place, **look | {"label": None})
+                ax.plot(*place, **dict(look, label=None))
     labels = [(text, across, up) for text, (across, up) in zip(_labels(runs), places, strict=True) if text]
     # A label over the end of a bar would make a tie look like a sure difference.
     ends = [runs[pair].to_numpy(float) for pair in ([x[0], y[1]], [x[0], y[2]], [x[1], y[0]], [x[2], y[0]])]
@@ -191,7 +191,7 @@ def draw_series(ax: Axes, runs: pd.DataFrame, x: Sequence[str], y: Sequence[str]
     for (runtime, precision), series in runs.groupby(["runtime", "precision"], sort=False):
         style = runtime_style(runtime, precision, linewidth=0.9)
         for _, line in series.sort_values(x[0]).groupby(joined):
-            ax.plot(line[x[0]], line[y[0]], zorder=2, alpha=0.4, **style | {"marker": ""})
+            ax.plot(line[x[0]], line[y[0]], zorder=2, alpha=0.4, **runtime_style(runtime, precision, lw=0.9, marker=""))
         xerr, yerr = ([(series[v] - series[low]).abs(), (series[high] - series[v]).abs()] for v, low, high in (x, y))
         ax.errorbar(series[x[0]], series[y[0]], yerr, xerr, "none", ecolor=style["color"], elinewidth=0.9, alpha=0.55)
         name = ", ".join(filter(None, [runtime, "" if precision == FULL else precision]))

@@ -7,18 +7,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from workbench.analysis.folder import OPTIONS, RECORDS, check_is_ours, note, notes_of, write_output
+from workbench.analysis.folder import OPTIONS, RECORDS, note, notes_of, write_output
 from workbench.analysis.frame import csv_of, frame_of, load_rows
 from workbench.analysis.standing import with_standing
 from workbench.analysis.verdict import verdicts_of
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import SweepError
 from workbench.sweeps.settings import Settings
-
-
-def check_folder(settings: Settings) -> None:
-    """Before anything is written."""
-    check_is_ours(settings.folder)
 
 
 def begin(settings: Settings) -> None:
