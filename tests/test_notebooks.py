@@ -117,6 +117,15 @@ def test_a_shared_notebook_ships_nothing_and_shows_its_formulas(results, tmp_pat
     assert page == results / "report.html" and 'href="results/report.html"' in page._repr_html_()
 
 
+def test_each_kind_of_output_reaches_the_page_but_a_script(results, tmp_path):
+    shows = "display(Markdown('**md**'), Latex('$a^2$'), SVG('<svg/>'), Javascript('alert(1)'))"
+    cells = [code(f"from IPython.display import *\n{shows}\nprint('\\x1b[31mred')\n41 + 1")]
+    page = wb.report(results, notebook=written(tmp_path / "a.ipynb", *cells, nbformat.v4.new_raw_cell("<raw>")))
+    for part in ("<strong>md", "<msup>", "data:image/svg+xml", "<pre>red", "<pre>42", "&lt;raw&gt;"):
+        assert part in page.read_text()
+    assert not re.search("alert|Javascript", page.read_text())
+
+
 def test_stored_results_and_a_notebook_give_a_report_without_out(results, tmp_path):
     written(tmp_path / "a.ipynb", markdown("Our note."))
     after({}, "results = 'results'\nnotebook = 'a.ipynb'").conclude(wb.load(results))

@@ -30,10 +30,11 @@ _OVERLAY: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "zor
 RING: dict[str, Any] = _OVERLAY | {"marker": "o", "markersize": 14, "markeredgewidth": 1.3}
 # Drawn over the marker of a line that has True in the column.
 OVERLAYS: dict[str, dict[str, Any]] = {
-    "ringed": RING | {"label": "the verdict's pick"},
-    "misses": _OVERLAY | {"label": "does not fit", "marker": "x", "markersize": 6, "mew": 0.9, "color": FAINT},
-    "stale": _OVERLAY | {"label": "out of date", "marker": "+", "markersize": 13},
+    "ringed": RING,
+    "misses": _OVERLAY | {"marker": "x", "markersize": 6, "markeredgewidth": 0.9, "color": FAINT},
+    "stale": _OVERLAY | {"marker": "+", "markersize": 13},
 }
+MEANINGS = {"ringed": "the verdict's pick", "misses": "does not fit", "stale": "out of date"}
 
 
 @documented_by(Limits)
@@ -122,7 +123,7 @@ def _plot(runs: pd.DataFrame, ax: Axes | None, chosen: Limits, title: str | None
     if reference and reference.scored:
         handles.append(ax.axhline(reference.ap, label="bars are paired to this AP", color=FAINT, ls=":", linewidth=1))
     handles += _draw_limits(ax, chosen, x[0], y[0])
-    handles += [Line2D([], [], **look) for column, look in OVERLAYS.items() if runs[column].any()]
+    handles += [Line2D([], [], label=MEANINGS[name], **look) for name, look in OVERLAYS.items() if runs[name].any()]
     ax.margins(0.12, 0.12)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
     label_log_axis(ax.xaxis if scored else ax.yaxis)
@@ -156,7 +157,7 @@ def _draw_markers(ax: Axes, runs: pd.DataFrame, x: tuple[str, ...], y: tuple[str
         ax.plot(*point, **style)
         for column, look in OVERLAYS.items():
             if getattr(row, column):
-                ax.plot(*place, **dict(look, label=None))
+                ax.plot(*place, **look)
     labels = [(text, across, up) for text, (across, up) in zip(_labels(runs), places, strict=True) if text]
     # A label over the end of a bar would make a tie look like a sure difference.
     ends = [runs[pair].to_numpy(float) for pair in ([x[0], y[1]], [x[0], y[2]], [x[1], y[0]], [x[2], y[0]])]
