@@ -131,3 +131,22 @@ def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results(
         assert error(found, wanted) < 1e-6
     with pytest.raises(RefusedError, match="Did you mean 'head'"):
         model.lower(["haed"])
+
+
+@pytest.mark.parametrize(("spread", "fired"), [(3, 1), (100, 0)])
+def test_a_mean_over_bins_needs_no_softmax_unless_its_scores_could_overflow(spread, fired):
+    layers = nn.Conv2d(16, 1, 1), nn.Conv2d(16, 16, 1)
+    module = Call(lambda x, mean, other: [mean(x.softmax(1)), other(x)], *layers).eval().requires_grad_(False)
+    x = spread * torch.randn(1, 16, 4, 9)
+    lowered = lower({"forward": (module, (x,))}, "tuned", calibration=[x])
+    assert lowered.notes["passes"]["average_bins"] == fired
+    assert error(run(lowered.buffer, [2 * x])[0], module(2 * x)[0]) < 1e-4
+    assert torch.as_tensor(run(lowered.buffer, [1000 * x])[0]).isfinite().all()
+
+
+def test_int8_goes_through_upsampling_and_up_to_a_narrow_head():
+    layers = [nn.Conv2d(16, 16, 1), nn.Upsample(scale_factor=2), nn.Conv2d(16, 16, 1), nn.SiLU(), nn.Conv2d(16, 3, 1)]
+    module, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 16, 8, 8)
+    lowered = lower({"forward": (module, (x,))}, "tuned", calibration=[x])
+    assert (lowered.notes["passes"]["static_layers"], lowered.notes["float_layers"]) == (2, ["4"])
+    assert error(run(lowered.buffer, [x])[0], module(x)) < 0.05

@@ -271,3 +271,29 @@ def test_attention_is_recognised_with_its_scales(axis, fired):
 
     count, left = rewrite(passes.recognise_idioms, spelt, (4, 512, 4))
     assert (count, "scaled_dot_product_attention" in left) == (fired, bool(fired))
+
+
+@pytest.mark.parametrize(
+    ("function", "slices"),
+    [
+        (lambda x: torch.cat([x[:, :2], x[:, 2:], x.sin()], 1), 0),
+        (lambda x: torch.cat([x.sin(), x[:, 1:2], x[:, 2:-1]], 1), 1),
+        (lambda x: torch.cat([x[:, 2:], x[:, :2]], 1), 2),
+        (lambda x: torch.cat([x[:, :2], x.sin()[:, 2:]], 1), 2),
+        (lambda x: torch.cat([x[:, :3], x[:, 3:]], 0), 2),
+        (lambda x: torch.cat([x[:, :2], x[:, 2::2]], 1), 2),
+    ],
+)
+def test_only_neighbouring_parts_are_joined_again_without_being_cut(function, slices):
+    assert rewrite(passes.remove_copies, function, (2, 6))[1].count("slice") == slices
+
+
+def test_attentions_map_is_made_the_left_factor():
+    fired, left = rewrite(passes.restate_operators, lambda x: x[:, :2] @ x.softmax(-1).transpose(1, 2), (3, 5, 5))
+    assert (fired, left[-2:]) == (1, ["matmul", "permute"])
+
+
+@pytest.mark.parametrize(("bias", "groups", "folds"), [(False, 1, 1), (True, 1, 0), (False, 3, 0)])
+def test_a_mixing_of_channels_folds_forwards_unless_it_would_change_the_padding(bias, groups, folds):
+    layers = nn.Conv2d(3, 3, 1, bias=bias), nn.Conv2d(3, 6, 3, padding=1, groups=groups)
+    assert rewrite(passes.fold_affine, lambda x, mix, stem: stem(mix(x)), (1, 3, 5, 5), *layers)[0] == folds

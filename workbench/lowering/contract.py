@@ -1,5 +1,7 @@
 """What a graph must be like to run again and again on buffers that were written once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
@@ -16,8 +18,10 @@ DEPENDS_ON_DATA = (
 )
 
 
-def capture(module: torch.nn.Module, inputs: tuple[Tensor, ...], *, functional: bool = True) -> ExportedProgram:
+def capture(module: Any, inputs: tuple[Tensor, ...], *, functional: bool = True) -> ExportedProgram:
     """The module's graph, once it is known to keep the contract. A functional one has no in-place operators."""
+    if isinstance(module, ExportedProgram):  # what an earlier call gave
+        return module
     try:
         traced = torch.export.export(module, inputs, strict=False)
     except GuardOnDataDependentSymNode:

@@ -18,7 +18,7 @@ from workbench.lowering.equalization import Factors, equalize
 from workbench.lowering.passes.affine import weights
 from workbench.lowering.passes.graph import Graph, arguments, aten, reachable, shape
 from workbench.lowering.rounding import Grid
-from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, is_supported
+from workbench.lowering.xnnpack.operators import CLAMPS, LAYERS, PRODUCTS, WIDEN, is_supported
 from workbench.lowering.xnnpack.subgraph import Step
 
 # These only move or pick values, so their result lies on their operand's grid.
@@ -26,6 +26,7 @@ MOVES = (aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.max
 # XNNPACK turns these into a table of 256 entries, and so also SiLU's `x * sigmoid(x)`.
 TABLES = (aten.sigmoid.default, aten.gelu.default, aten.hardswish.default, aten.tanh.default)
 JOINS = (aten.add.Tensor, aten.mul.Tensor, aten.cat.default)
+BYTES = Grid(1.0, -128)  # which holds a photo exactly
 MAX_ERROR = 0.08  # that a grid may cause, over the mean size of the tensor's values
 MAX_LAST_ERROR = 0.025  # for a result that goes back to float at once, which gains less
 MIN_WORK = 16  # multiplications for each input value of a dynamic layer. With fewer, rounding it costs what they save.
@@ -66,7 +67,9 @@ class Quantizer:
         layers = {node for node, name in self.names.items() if name not in float_layers}
         weights_only = {node for node in layers if self.forms[node] == WEIGHTS_ONLY}
         layers -= weights_only
-        wanted = self._wanted(layers)
+        # A last convolution that is too narrow for int8 still lets those before it be static.
+        heads = {node for node in self.narrow if node not in self.names and node.target is aten.conv2d.default}
+        wanted = self._wanted(layers | heads)
         feeding = [source for node in layers - set(self.narrow) for source in node.all_input_nodes]
         inner = reachable(feeding, lambda node: node.all_input_nodes)
         steps = {node: Step(mean=self._mean(node), float_input=True) for node in weights_only - set(self.narrow)}
@@ -81,6 +84,8 @@ class Quantizer:
                 if not step and node.target in LAYERS and node not in self.narrow:
                     step = Step()
                 step = step and step._replace(mean=self._mean(node))
+            elif node.target is WIDEN and node in self._wanted(layers):
+                step = Step(result=BYTES)
             elif fed and node in self.carriers and (node.target in MOVES or node in wanted):
                 step = self._static(node, grids, MAX_ERROR)
             if step:
@@ -118,7 +123,7 @@ class Quantizer:
             ratios = [max(ratios[0] * self.peaks[node] / 127, 2**-16)]
         elif node.target in (aten.mul.Tensor, *PRODUCTS):
             ratios = [math.prod(operands[each].scale for each in arguments(node)) / result.scale]
-        least = 2**-10 if node.target is aten.add.Tensor else 2**-17
+        least = 2**-10 if node.target in (aten.add.Tensor, aten.sub.Tensor) else 2**-17
         return Step(list(operands.values()), result) if all(least <= ratio < 2**7 for ratio in ratios) else None
 
     def _destination(self, node: fx.Node) -> fx.Node:
@@ -133,6 +138,8 @@ class Quantizer:
 
     def _grid(self, node: fx.Node, limit: float = MAX_ERROR) -> Grid | None:
         """The grid for `node`, unless it would lose too much."""
+        if (constant := self.graph.value(node)) is not None:
+            return Grid.over(float(constant.min()), float(constant.max()))
         if node not in self.statistics:
             return None
         lows, highs, values, _ = self.statistics[node]
@@ -153,6 +160,10 @@ class Quantizer:
         )
 
     def _is_carrier(self, node: fx.Node) -> bool:
+        if node.target is aten.sub.Tensor:  # only the centring of a photo's bytes
+            moved, centre, _ = arguments(node)
+            is_photo = moved.target is aten.permute.default and moved.args[0].target is WIDEN
+            return is_photo and self.graph.value(centre) is not None
         if node.target in (aten.add.Tensor, aten.mul.Tensor) and not all(isinstance(a, fx.Node) for a in node.args):
             return False
         return node.target in (*MOVES, *TABLES, *JOINS) and self._is_variable(node)
@@ -172,7 +183,7 @@ class Quantizer:
         names, uses = {}, Counter[str]()
         for node in self.nodes:
             path = node.meta["module"] or "model"
-            if weights(self.graph, node):
+            if weights(self.graph, node) and node.all_input_nodes[0].target is not aten.exp.default:  # of any range
                 uses[path] += 1
                 names[node] = path if uses[path] == 1 else f"{path}#{uses[path]}"
             elif node.target in PRODUCTS and self._is_variable(node) and multiplications(node) >= MIN_PRODUCT:

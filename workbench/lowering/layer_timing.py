@@ -19,14 +19,14 @@ from torch import fx
 from workbench.lowering import convolution_forms
 from workbench.lowering.convolution_forms import AUTO, DIRECT, INTEGERS, ON_PATCHES, WEIGHTS_ONLY, WINOGRAD
 from workbench.lowering.int8 import multiplications
-from workbench.lowering.passes.affine import weights
+from workbench.lowering.passes.affine import is_linear, weights
 from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
 from workbench.lowering.passes.needless import remove_copies
 from workbench.lowering.passes.patches import multiply_patches, suits_patches
 from workbench.lowering.passes.winograd import suits_winograd, winograd
 from workbench.lowering.rounding import Grid
 from workbench.lowering.xnnpack import execution, regions
-from workbench.lowering.xnnpack.operators import is_linear, is_supported
+from workbench.lowering.xnnpack.operators import is_supported
 from workbench.lowering.xnnpack.subgraph import Step
 
 ROUNDS = 15

@@ -18,13 +18,14 @@ from workbench.lowering.calibration import fitted
 from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS
 from workbench.lowering.equalization import Factors
 from workbench.lowering.layer_timing import Cores, Forms
+from workbench.lowering.passes.bins import average_bins
 from workbench.lowering.passes.graph import Graph
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.subgraph import Step
 
 RECIPES = ("tuned", "stock", "portable", "cpu")
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
-PASSES = (*passes.NAMES, "delegate_regions")
+PASSES = (*passes.NAMES, "average_bins", "delegate_regions")
 COPIES = {
     f"{name}.default" for name in ("view_copy", "unsqueeze_copy", "clone", "_clone_dim_order", "_to_dim_order_copy")
 }
@@ -97,6 +98,8 @@ class Int8Lowering:
             samples = [
                 [sample if each is image else each for each in examples] for sample in fitted(calibration, image)
             ]
+            if "average_bins" not in skip:
+                self._fired["average_bins"] += average_bins(graphs[name], samples)
             self._quantizers[name] = int8.Quantizer(graphs[name], samples, factors)
             self._fired["calibration_images"] = max(self._fired["calibration_images"], len(samples))
             for layer, count in self._quantizers[name].layers().items():

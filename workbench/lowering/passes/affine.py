@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, rewriting, shape
+from workbench.lowering.passes.graph import Graph, arguments, aten, is_float, pair, rewriting, shape
 
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor)
@@ -15,7 +15,7 @@ ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor
 def fold_affine(graph: Graph) -> int:
     """Batch norms, layer scales and constant factors vanish into the convolution or linear layer beside them."""
     # A layer norm's shift and then its scale go into the layers that read it, one in each round.
-    return _fold_backwards(graph) + _fold_forwards(graph) + _fold_forwards(graph)
+    return _fold_backwards(graph) + _fold_forwards(graph) + _fold_forwards(graph) + _fold_mixing(graph)
 
 
 @rewriting(*ARITHMETIC, aten.batch_norm.default, operator.getitem)
@@ -38,6 +38,14 @@ def weights(graph: Graph, layer: fx.Node) -> tuple[Tensor, Tensor] | None:
         return None
     bias = torch.zeros(len(weight)) if bias is None else graph.value(bias)
     return None if bias is None or bias.shape != weight.shape[:1] else (weight, bias)
+
+
+def is_linear(node: fx.Node) -> bool:
+    """Whether it is a linear layer, or a convolution that does the same to each pixel."""
+    if node.target is not aten.conv2d.default:
+        return node.target is aten.linear.default
+    _, weight, _, stride, padding, _, groups = arguments(node)
+    return [*shape(weight)[2:], *pair(stride), groups] == [1] * 5 and not any(pair(padding))
 
 
 def rescaled(graph: Graph, node: fx.Node, scale: Tensor, shift: Tensor) -> fx.Node | None:
@@ -80,6 +88,19 @@ def _fold_forwards(graph: Graph, layer: fx.Node) -> fx.Node | None:
         return None
     weight, bias = own
     return graph.call(layer.target, source, weight * scale.flatten(), bias + (weight * shift.flatten()).sum(1))
+
+
+@rewriting(aten.conv2d.default)
+def _fold_mixing(graph: Graph, layer: fx.Node) -> fx.Node | None:
+    """`layer` applied before a 1x1 convolution that keeps the number of channels, and zero padding as zeros."""
+    step, _, _, *options = arguments(layer)
+    if not ((mixing := weights(graph, step)) and is_linear(step) and (own := weights(graph, layer))):
+        return None
+    source = arguments(step)[0]
+    if step.target is not layer.target or shape(source) != shape(step) or mixing[1].any() or options[-1] != 1:
+        return None
+    weight = torch.einsum("oihw,ij->ojhw", own[0], mixing[0].flatten(1))
+    return graph.call(layer.target, source, weight, own[1], *options)
 
 
 def _along(tensor: Tensor, dim: int) -> bool:

@@ -1,5 +1,6 @@
 """Work that need not be done at run time: what does not depend on the input's values, and copies."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -53,8 +54,22 @@ def remove_copies(graph: Graph) -> int:
 
     Drops copies that change nothing, and merges chains of views, until none is left.
     """
-    fired = _without_copy(graph)
+    fired = _without_copy(graph) + _without_seam(graph)
     return fired + remove_copies(graph) if fired else 0
+
+
+@rewriting(aten.cat.default)
+def _without_seam(graph: Graph, node: fx.Node) -> fx.Node | None:
+    """Two parts that were cut apart only to be joined again are copied as one."""
+    parts, dim = arguments(node)
+    for position, pair in enumerate(itertools.pairwise(parts)):
+        if all(part.target is aten.slice.Tensor and arguments(part)[1::3] == [dim, 1] for part in pair):
+            source, other = (arguments(part)[0] for part in pair)
+            first, second = (range(shape(source)[dim])[slice(*arguments(part)[2:])] for part in pair)
+            if source is other and first and first.stop == second.start:
+                whole = graph.narrow(source, dim, first.start, len(first) + len(second))
+                return graph.cat([*parts[:position], whole, *parts[position + 2 :]], dim)
+    return None
 
 
 @rewriting(*IDENTITIES, aten.permute.default, aten.masked_fill.Scalar)

@@ -36,6 +36,9 @@ def restate_operators(graph: Graph, node: fx.Node) -> fx.Node | None:
         return None
     if node.target is operator.getitem:
         return _part(graph, node)
+    if node.target is aten._to_copy.default and (moved := arguments(node)[0]).target is aten.permute.default:
+        source, order = arguments(moved)  # A photo's bytes, say. Once they are in a delegate, this costs nothing.
+        return graph.permute(graph.call(node.target, source, dtype=torch.float32), order)
     if not isinstance(node.target, torch._ops.OpOverload) or not all(map(is_float, node.all_input_nodes)):
         return None
     match node.target, arguments(node):
@@ -60,6 +63,8 @@ def restate_operators(graph: Graph, node: fx.Node) -> fx.Node | None:
             return graph.reshape(graph.call(node.target, source, graph.reshape(weight, [1, -1])), shape(node))
         case aten.matmul.default, [source, weight] if len(shape(weight)) == 2 and graph.value(weight) is not None:
             return graph.call(aten.linear.default, source, graph.permute(weight, [1, 0]))
+        case aten.matmul.default, [left, right] if right.target is aten.permute.default:
+            return _mirrored(graph, left, right)
         case aten.upsample_nearest2d.vec, [source, _, factors] if all(factor % 1 == 0 for factor in factors or ()):
             return _enlarged(graph, source, shape(node))
         case aten.upsample_bilinear2d.vec, [source, None, False, factors] if any(
@@ -86,6 +91,15 @@ def restate_operators(graph: Graph, node: fx.Node) -> fx.Node | None:
         case aten.cat.default, [parts, dim] if not 1 < len(parts) <= MOST_PARTS:
             return graph.cat(parts, dim)
     return None
+
+
+def _mirrored(graph: Graph, left: fx.Node, right: fx.Node) -> fx.Node | None:
+    """AB as (B'A')', where B is attention's large map: XNNPACK repacks the right factor on every call."""
+    if arguments(right)[0].target is not aten.softmax.int or len(shape(left)) != len(shape(right)):
+        return None
+    *batch, rows, columns = range(len(shape(right)))
+    turn = [*batch, columns, rows]
+    return graph.permute(graph.call(aten.matmul.default, graph.permute(right, turn), graph.permute(left, turn)), turn)
 
 
 def _part(graph: Graph, node: fx.Node) -> fx.Node | None:
@@ -115,7 +129,7 @@ def _enlarged(graph: Graph, image: fx.Node, size: list[int]) -> fx.Node | None:
     if size[2] % height or size[3] % width:
         return None
     pixels = graph.reshape(graph.permute(image, [0, 2, 3, 1]), [batch * height, 1, width, 1, channels])
-    blocks = graph.call(aten.mul.Tensor, pixels, torch.ones(size[2] // height, 1, size[3] // width, 1))
+    blocks = graph.cat([graph.cat([pixels] * (size[3] // width), 3)] * (size[2] // height), 1)  # which int8 can do too
     return graph.permute(graph.reshape(blocks, [batch, *size[2:], channels]), [0, 3, 1, 2])
 
 

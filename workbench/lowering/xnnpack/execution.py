@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +10,11 @@ import torch
 from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.tensor import scalar_type_enum
 from executorch.runtime import Runtime
 from torch import Tensor
 
-from workbench.lowering.passes.graph import Graph, arguments, shape
+from workbench.lowering.passes.graph import Graph, arguments
 from workbench.lowering.xnnpack.regions import REGION
 
 ALIGNMENT = 64
@@ -27,7 +27,7 @@ def as_module(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Any:
         *(g.find_nodes(op="call_function", target=REGION) for g in (graph.fx, module.graph)), strict=True
     ):
         inputs, index, shapes = arguments(node)
-        buffer = _program(delegates[index], [shape(each) or [1] for each in inputs], json.loads(shapes))
+        buffer = _program(delegates[index], [each.meta["val"] for each in inputs], json.loads(shapes))
         module.add_module(name := f"region_{index}", _Region(buffer))
         call.op, call.target, call.args = "call_module", name, call.args[:1]
     module.recompile()
@@ -45,12 +45,12 @@ class _Region(torch.nn.Module):
         return [torch.from_numpy(np.asarray(output).copy()) for output in self.method.execute(inputs)]
 
 
-def _program(delegate: LoweredBackendModule, inputs: list[list[int]], outputs: list[list[int]]) -> bytes:
+def _program(delegate: LoweredBackendModule, inputs: list[Tensor], outputs: list[list[int]]) -> bytes:
     """A `.pte` that only calls `delegate`. All tensors lie in the arena, with room for XNNPACK to read past them."""
-    sizes = [*inputs, *outputs]
-    offsets = [0, *itertools.accumulate((4 * math.prod(size) // ALIGNMENT + 2) * ALIGNMENT for size in sizes)]
-    values = [schema.EValue(_tensor(size, offset)) for size, offset in zip(sizes, offsets, strict=False)]
-    ids = list(range(len(sizes)))
+    tensors = [*inputs, *(torch.empty(size, device="meta") for size in outputs)]
+    offsets = [0, *itertools.accumulate((tensor.nbytes // ALIGNMENT + 2) * ALIGNMENT for tensor in tensors)]
+    values = [schema.EValue(_tensor(tensor, offset)) for tensor, offset in zip(tensors, offsets, strict=False)]
+    ids = list(range(len(tensors)))
     ends = {"inputs": ids[: len(inputs)], "outputs": ids[len(inputs) :]}
     blob = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
     plan = schema.ExecutionPlan(
@@ -69,6 +69,7 @@ def _program(delegate: LoweredBackendModule, inputs: list[list[int]], outputs: l
     return bytes(serialize_pte_binary(file, extract_delegate_segments=True))
 
 
-def _tensor(size: list[int], offset: int) -> Any:
+def _tensor(like: Tensor, offset: int) -> Any:
+    size, kind = list(like.shape) or [1], scalar_type_enum(like.dtype)
     place, static = schema.AllocationDetails(1, offset % 2**32, offset >> 32), schema.TensorShapeDynamism.STATIC
-    return schema.Tensor(schema.ScalarType.FLOAT, 0, size, list(range(len(size))), False, 0, 0, place, static)
+    return schema.Tensor(kind, 0, size, list(range(len(size))), False, 0, 0, place, static)

@@ -11,6 +11,7 @@ from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from workbench.lowering.passes.affine import is_linear
 from workbench.lowering.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, is_static, pair, shape
 from workbench.lowering.rounding import LARGEST_BIAS, Grid, mean_error, round_kernels
 from workbench.lowering.xnnpack.subgraph import Step, Subgraph, natural, size_in
@@ -43,6 +44,7 @@ BINARY: dict[Any, Any] = {
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 LAYERS = (aten.linear.default, aten.conv2d.default)
 PRODUCTS = (aten.matmul.default, aten.bmm.default)
+WIDEN = aten._to_copy.default  # of an input's bytes
 DEPTH = 8  # channels that the int8 kernels multiply at once
 WIDTH = 16  # and those that they write
 CACHED_WEIGHTS = 2**17  # bytes
@@ -54,6 +56,8 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
     if node.target not in WRITERS:
         return False
     source, *rest = arguments(node)
+    if node.target is WIDEN:
+        return is_float(node) and source.meta["val"].dtype == torch.uint8 and source.op == "placeholder"
     for each in (node, source) if node.target in LAYERS else (node, *node.all_input_nodes):
         if not (is_float(each) and is_static(each.meta["val"])) or 0 in shape(each):
             return False
@@ -87,14 +91,6 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
     return True
 
 
-def is_linear(node: fx.Node) -> bool:
-    """Whether it is a linear layer, or a convolution that does the same to each pixel."""
-    if node.target is not aten.conv2d.default:
-        return node.target is aten.linear.default
-    _, weight, _, stride, padding, _, groups = arguments(node)
-    return [*shape(weight)[2:], *pair(stride), groups] == [1] * 5 and not any(pair(padding))
-
-
 def write(subgraph: Subgraph, node: fx.Node, step: Step | None) -> None:
     subgraph.begin(node, step)
     WRITERS[node.target](subgraph, node, *arguments(node))
@@ -104,6 +100,10 @@ def _unary(subgraph: Subgraph, node: fx.Node, source: fx.Node, approximate: str 
     operator = schema.XNNApproxGelu if approximate == "tanh" else UNARY[node.target]
     order = subgraph.order(source)
     subgraph.hold(node, subgraph.emit(operator, size_in(node, order), input_id=subgraph.fetch(source, order)), order)
+
+
+def _widen(subgraph: Subgraph, node: fx.Node, source: fx.Node, *_: Any) -> None:
+    subgraph.hold(node, subgraph.emit(schema.XNNConvert, shape(node), input_id=subgraph.fetch(source)))
 
 
 def _clamp(subgraph: Subgraph, node: fx.Node, source: fx.Node, low: Any = 0, high: Any = None) -> None:
@@ -336,6 +336,7 @@ WRITERS: dict[Any, Callable[..., None]] = {
     **dict.fromkeys(BINARY, _binary),
     **dict.fromkeys(CLAMPS, _clamp),
     **dict.fromkeys(PRODUCTS, _matmul),
+    WIDEN: _widen,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.conv2d.default: _convolution,

@@ -27,7 +27,7 @@ REGION = torch.ops.workbench.region.default
 
 @torch.library.register_fake("workbench::region")
 def _blank_results(inputs: list[Tensor], index: int, shapes: str) -> list[Tensor]:
-    return [inputs[0].new_empty(size) for size in json.loads(shapes)]
+    return [inputs[0].new_empty(size, dtype=torch.float32) for size in json.loads(shapes)]
 
 
 @dataclass

@@ -1,20 +1,26 @@
 """One XNNPACK subgraph under construction, in ExecuTorch's own schema."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
+import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
     CONSTANT_TENSOR_ALIGNMENT,
     serialize_xnnpack_binary,
 )
 from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
+from executorch.exir._serialize import _dataclass
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import Tensor, fx
 
 from workbench.lowering.passes.graph import Graph, shape
 from workbench.lowering.rounding import Grid
+
+# ExecuTorch's serialiser asks again for each field of each object, which takes a third of an int8 export's time.
+_dataclass.get_type_hints = functools.cache(get_type_hints)
 
 Order = tuple[int, ...]
 """A tensor's axes as they lie in memory, outermost first."""
@@ -81,6 +87,7 @@ class Subgraph:
         size, (first_order, first_grid) = size_in(node, order), self._first(node)
         if (constant := self.graph.value(node)) is not None:
             value = self.input(constant.reshape(size_in(node, tuple(sorted(order)))).permute(order))
+            value = self.emit(schema.XNNConvert, self.activation(size, grid), input_id=value) if grid else value
         elif (order, grid) == (first_order, first_grid):
             value = self.input(node)
         elif order == first_order or (first_grid and not grid):  # Of the two ways round, transpose the int8.
@@ -99,7 +106,9 @@ class Subgraph:
 
     def input(self, source: fx.Node | Tensor) -> int:
         """An argument of the delegate. Constants come this way unless XNNPACK packs them, as the rest are freed."""
-        value = self.value(shape(source) if isinstance(source, fx.Node) else source.shape)
+        like = source.meta["val"] if isinstance(source, fx.Node) else source
+        in_bytes = like.dtype == torch.uint8
+        value = self.value(like.shape, "quint8", schema.PerTensorQuant(1.0, 0)) if in_bytes else self.value(like.shape)
         self.inputs[value] = source
         return value
 
