@@ -1,17 +1,19 @@
 """Run exports side by side, one to a core."""
 
 import contextlib
+import itertools
 import queue
 import shutil
 import threading
 from collections.abc import Generator, Iterator, Sequence
+from typing import Any
 
 import filelock
 
 from workbench.device.system.hardware import usable_cores, usable_memory
 from workbench.device.system.host import using_host
+from workbench.device.system.storage import function_named
 from workbench.device.system.worker import StandingWorker, Worker
-from workbench.export.build import steps
 from workbench.export.recipe import Recipe
 from workbench.processing.photos import PhotoFile
 
@@ -22,17 +24,25 @@ Event = tuple[Recipe, str | Exception | None]  # a recipe's progress or, as it e
 
 def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile], time_limit: float) -> Generator[Event]:
     """Put each recipe's file into the cache, once it has passed its check on `photos`."""
-    waiting: queue.SimpleQueue[Recipe] = queue.SimpleQueue()
-    # The slow ones first.
-    for recipe in sorted(recipes, key=lambda recipe: (not recipe.budget, recipe.suffix != ".pte")):
-        waiting.put(recipe)
+    waiting = sorted(recipes, key=lambda recipe: (not recipe.budget, recipe.name == "onnx"))  # the slow ones first
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    stopped = threading.Event()
+    stopped, choosing = threading.Event(), threading.Lock()
 
-    def serve(standing: StandingWorker) -> None:
-        with contextlib.closing(standing), contextlib.suppress(queue.Empty):
-            while not stopped.is_set():
-                recipe = waiting.get_nowait()
+    def turns(suffix: str) -> Iterator[Recipe]:
+        """A worker keeps to the libraries that it has imported, and then to the model that it has traced."""
+        source = None
+        while not stopped.is_set():
+            with choosing:
+                if not waiting:
+                    return
+                likeness = [(recipe.suffix == suffix, recipe.source == source) for recipe in waiting]
+                recipe = waiting.pop(likeness.index(max(likeness)))
+            suffix, source = recipe.suffix, recipe.source
+            yield recipe
+
+    def serve(standing: StandingWorker, first_suffix: str) -> None:
+        with contextlib.closing(standing):
+            for recipe in turns(first_suffix):
                 try:
                     with filelock.FileLock(recipe.index_path.with_suffix(".lock")), using_host(alone=False):
                         if not stopped.is_set() and recipe.cached() is None:  # another sweep may have made it since
@@ -44,7 +54,8 @@ def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile], time_limi
 
     count = min(len(recipes), usable_cores(), max(1, int(usable_memory().available / BYTES_PER_EXPORT)))
     workers = [StandingWorker() for _ in range(count)]
-    threads = [threading.Thread(target=serve, args=[standing], daemon=True) for standing in workers]
+    starts = zip(workers, itertools.cycle([".pte", ".onnx"]))
+    threads = [threading.Thread(target=serve, args=start, daemon=True) for start in starts]
     try:
         for thread in threads:
             thread.start()
@@ -66,9 +77,13 @@ def _export(recipe: Recipe, photos: Sequence[PhotoFile], worker: Worker, threads
     scratch.mkdir(exist_ok=True)
     try:
         with recipe.watching_weights():
-            for step in worker.stream(steps, recipe, photos, scratch / f"model{recipe.suffix}", threads):
+            for step in worker.stream(_steps, recipe, photos, scratch / f"model{recipe.suffix}", threads):
                 if isinstance(step, str):
                     yield step
         recipe.store(step)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _steps(*arguments: Any) -> Iterator[Any]:
+    yield from function_named("export.build:steps")(*arguments)  # by name, so that only the child imports its libraries
