@@ -10,8 +10,8 @@ from workbench.models.source import weights_key, weights_path
 from workbench.processing.photos import read_photo
 
 
-def recipe_of(module, name="onnx"):
-    source = Model("blobs", module, manifest()).source(trained=True)
+def recipe_of(module, name="onnx", fields=None):
+    source = Model("blobs", module, fields or manifest()).source(trained=True)
     return Recipe(source, weights_path(source), weights_key(source, weights_path(source)), name, "fp32", "direct", ())
 
 

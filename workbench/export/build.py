@@ -13,11 +13,14 @@ from workbench.device.schema.precision import PRECISIONS
 from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.storage import function_named
 from workbench.export.checking import Check
-from workbench.export.int8.quantize import Job, quantize
-from workbench.export.recipe import Recipe
+from workbench.export.int8.quantize import quantize
+from workbench.export.pixels import on_pixels
+from workbench.export.recipe import Job, Recipe
 from workbench.models.exported_files import artifact_of
 from workbench.models.signature import Signature, read_signatures
 from workbench.processing.photos import PhotoFile
+
+OUR_RECIPES = ("tuned", "onnx", "nncf")
 
 
 @contextlib.contextmanager
@@ -37,10 +40,16 @@ def steps(recipe: Recipe, photos: Sequence[PhotoFile], path: Path, threads: int)
     with our_errors():
         model, checks = _originals(recipe, photos)  # first, so that a manifest that does not fit fails early
         started = time.perf_counter()
+        manifests = {method: check.manifest for method, check in checks.items()}
+        folded = dict(manifests) if _folds(recipe) else {}
+        manifests |= {method: on_pixels(manifest) for method, manifest in folded.items()}
+        job = Job(recipe, model, folded, next(iter(manifests.values())), path, threads)
         if PRECISIONS[recipe.precision].calibrated:
-            notes, notices = yield from quantize(Job(recipe, model, checks["forward"].manifest, path, threads))
+            notes, notices = yield from quantize(job)
         else:
-            notes, notices = function_named(recipe.runtime.format.exporter)(recipe, model, path), []
+            notes, notices = function_named(recipe.runtime.format.exporter)(job), []
+    if settings := job.manifest.export.get("folded"):  # now, or by the export that made the source
+        notes["folded"] = settings
     notes = {"recipe": recipe.name, **notes, "seconds": round(time.perf_counter() - started, 1)}
     inherited = source.notices if isinstance(source, ArtifactFile) else []
     free_size = source.free_size if isinstance(source, ArtifactFile) else source.loader != "module"
@@ -53,11 +62,21 @@ def steps(recipe: Recipe, photos: Sequence[PhotoFile], path: Path, threads: int)
             raise InputError(f"The program cannot be run repeatedly on fixed buffers: {refusal}.")
         if (precision := signatures[method].precision) != recipe.precision:
             raise UnavailableError(f"This model cannot be exported in {recipe.precision}: its file is {precision}.")
-        manifest = check.manifest.model_copy(update={"precision": precision, "export": notes})
+        manifest = manifests[method].model_copy(update={"precision": precision, "export": notes})
         artifact = artifact_of(path, signatures[method], manifest, inherited + notices)
         artifact.notices = list(dict.fromkeys(artifact.notices + check.notices(artifact, recipe.runtime.name)))
         artifacts.append(artifact.model_copy(update={"free_size": free_size}))
     yield artifacts
+
+
+def _folds(recipe: Recipe) -> bool:
+    """A vendor's recipe keeps its inputs, and so does a file that takes integers already."""
+    if (recipe.name, recipe.precision) == ("tuned", "fp32"):  # whose byte input `pte_signature` would take for int8
+        return False
+    if not isinstance(source := recipe.source, ArtifactFile):
+        return recipe.name in OUR_RECIPES and source.loader != "module"  # on whose file other scales are tried
+    image = read_signatures(source.path)[0].inputs[source.manifest.image_input]
+    return recipe.name in OUR_RECIPES and image.dtype in ("float32", "float16")
 
 
 def _originals(recipe: Recipe, photos: Sequence[PhotoFile]) -> tuple[Any, dict[str, Check]]:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from workbench.device.detector import Arrays, Detector
 from workbench.device.schema.artifact import ArtifactFile
@@ -36,15 +35,14 @@ class Check:
     def __init__(self, source: str, original: Detector, photos: Arrays) -> None:
         self._source, self.manifest = source, original.manifest
         mirrored = [photos[0][:, ::-1].copy()] if len(photos) == 1 else []  # it takes two to tell chance from a fault
-        self._photos = [original.prepare(photo) for photo in photos + mirrored]
-        self._expected = [list(original.run(photo.inputs)) for photo in self._photos]
+        self._photos = photos + mirrored
+        self._expected = self._outputs(original)
         self._wanted = self._decoded(self._expected)
 
     def notices(self, artifact: ArtifactFile, runtime: str) -> list[Notice]:
         """Raises MismatchError if a float file differs. A reduced precision gets only a notice."""
         try:
-            run = Detector.load(artifact, runtime, 1).run
-            outputs = [list(run(photo.inputs)) for photo in self._photos]
+            outputs = self._outputs(Detector.load(artifact, runtime, 1))
         except UnavailableError:
             return _unchecked(self._source, "its backend was missing")
         if PRECISIONS[precision := artifact.manifest.precision].reduced:
@@ -55,9 +53,13 @@ class Check:
         compared = any(output.size for each in self._expected for output in each)
         return [] if compared else _unchecked(self._source, "its outputs were empty on every photo")
 
+    def _outputs(self, detector: Detector) -> list[Arrays]:
+        """Each prepares the photos by its own manifest, so that what was folded into a file is checked too."""
+        return [list(detector.run(detector.prepare(photo).inputs)) for photo in self._photos]
+
     def _decoded(self, outputs: list[Arrays]) -> list[Detections]:
         pairs = zip(outputs, self._photos, strict=True)
-        return [postprocess(arrays, photo.photo_size, self.manifest) for arrays, photo in pairs]
+        return [postprocess(arrays, photo.shape[:2], self.manifest) for arrays, photo in pairs]
 
     def _difference(self, outputs: list[Arrays]) -> str | None:
         photos = [_errors(*pair, floor=1e-3) for pair in zip(self._expected, outputs, strict=True)]
@@ -126,6 +128,8 @@ def _rows(output: np.ndarray) -> np.ndarray:
 
 
 def _row_errors(pairs: list[tuple[np.ndarray, np.ndarray]], floor: float) -> np.ndarray:
+    from scipy.spatial import KDTree  # here, because a sweep's own process imports this file too
+
     expected, found = (np.hstack(outputs) for outputs in zip(*pairs, strict=True))
     second, first = sorted([found, expected], key=len)  # After NMS either may have more rows.
     if not second.size or first.shape[1] != second.shape[1]:

@@ -13,7 +13,7 @@ from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.export.checking import Check
 from workbench.export.onnx import load_float
-from workbench.export.recipe import Recipe
+from workbench.export.recipe import Job, Recipe
 from workbench.lowering.onnx.graph_tools import feeds_of, session_of
 from workbench.lowering.onnx.to_torch import OnnxModule
 from workbench.models.loading import load_module
@@ -25,25 +25,23 @@ def from_source(recipe: Recipe, photos: Arrays) -> tuple[dict[str, Any], dict[st
     for size in recipe.sizes:
         module, manifest = _load(pickle.dumps((recipe.source, recipe.weights, size)), recipe.weights_key)
         name = "forward" if len(recipe.sizes) == 1 else "forward_{}x{}".format(*manifest.size)
-        methods[name] = module, (torch.from_numpy(prepare(photos[0], manifest).inputs[0]),)
+        methods[name] = module, (torch.from_numpy(prepare(photos[0], manifest).inputs[0]).float(),)
         checks[name] = Check("eager PyTorch", Detector(manifest, functools.partial(_run, module)), photos)
     return methods, checks
 
 
 def from_onnx(given: ArtifactFile, photos: Arrays) -> tuple[dict[str, Any], dict[str, Check]]:
     torch.set_num_threads(1)
-    model = load_float(given.path, inputs := prepare(photos[0], given.manifest).inputs)
-    example = tuple(map(torch.from_numpy, feeds_of(model, inputs).values()))
-    module = OnnxModule(model, example).eval()
+    model, module, example = _convert(given.path, given.sha256, pickle.dumps(prepare(photos[0], given.manifest).inputs))
     # An fp16 file is widened, and the `.pte` is not meant to repeat its rounding.
     session = session_of(model.SerializeToString() if given.manifest.precision == "fp16" else given.path)
     original = Detector(given.manifest, lambda inputs: session.run(None, feeds_of(model, inputs)))
     return {"forward": (module, example)}, {"forward": Check("the ONNX file", original, photos)}
 
 
-def write(recipe: Recipe, methods: dict[str, Any], path: Path) -> dict[str, Any]:
-    [(module, (example,))] = methods.values()
-    torch.save((module, tuple(example.shape)), path, pickle_module=cloudpickle)
+def write(job: Job) -> dict[str, Any]:
+    [(module, (example,))] = job.model.values()
+    torch.save((module, tuple(example.shape)), job.path, pickle_module=cloudpickle)
     return {}
 
 
@@ -52,6 +50,13 @@ def _load(pickled_arguments: bytes, weights_key: str) -> tuple[torch.nn.Module, 
     return load_module(*pickle.loads(pickled_arguments))
 
 
+@functools.lru_cache(maxsize=1)
+def _convert(path: Path, sha256: str, pickled_inputs: bytes) -> tuple[Any, torch.nn.Module, tuple[torch.Tensor, ...]]:
+    model = load_float(path, inputs := pickle.loads(pickled_inputs))
+    example = tuple(map(torch.from_numpy, feeds_of(model, inputs).values()))
+    return model, OnnxModule(model, example).eval(), example
+
+
 @torch.no_grad()
 def _run(module: torch.nn.Module, inputs: Arrays) -> Arrays:
-    return [output.numpy() for output in module(torch.tensor(inputs[0]))]
+    return [output.numpy() for output in module(torch.tensor(inputs[0], dtype=torch.float32))]

@@ -1,19 +1,20 @@
 """The lowering as the workbench calls it: with our errors, and our cores. `lower` is public under this path."""
 
+import functools
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.extension.pybindings import portable_lib
 
 from workbench.device.detector import Arrays
+from workbench.device.schema.manifest import Manifest
 from workbench.device.system.hardware import usable_cores
 from workbench.device.system.quiet import cores_to_myself
 from workbench.export.build import our_errors
-from workbench.export.int8.quantize import Job
-from workbench.export.recipe import Recipe
-from workbench.lowering import program
+from workbench.export.pixels import on_pixels, preparation
+from workbench.export.recipe import Job
+from workbench.lowering import contract, program
 from workbench.lowering.layer_timing import Cores
 
 
@@ -23,10 +24,45 @@ def lower(methods: program.Methods, recipe: str, *, threads: int | None = None, 
     return program.lower(methods, recipe, cores=_cores(threads), **options)
 
 
-def write(recipe: Recipe, methods: program.Methods, path: Path) -> dict[str, Any]:
-    lowered = lower(methods, recipe.name, convolution=recipe.convolution or "direct", threads=recipe.threads)
-    path.write_bytes(lowered.buffer)
+def write(job: Job) -> dict[str, Any]:
+    recipe = job.recipe
+    lowered = lower(_methods(job), recipe.name, convolution=recipe.convolution or "direct", threads=recipe.threads)
+    job.path.write_bytes(lowered.buffer)
     return lowered.notes
+
+
+class OnPixels(torch.nn.Module):
+    """`model` for the inputs of `on_pixels(manifest)`."""
+
+    def __init__(self, model: torch.nn.Module, manifest: Manifest) -> None:
+        super().__init__()
+        self.on_floats, self.manifest = model, manifest
+        self.centre, self.mixing = map(torch.from_numpy, preparation(manifest))
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        arguments, position = list(inputs), self.manifest.image_input
+        image = arguments[position].permute(0, 3, 1, 2).float()
+        image = torch.conv2d(image - self.centre if any(self.manifest.mean) else image, self.mixing)
+        image = image if self.manifest.layout == "nchw" else image.permute(0, 2, 3, 1)
+        arguments[position] = image.contiguous().view(self.manifest.image_shape)
+        return self.on_floats(*arguments)
+
+
+def _methods(job: Job) -> program.Methods:
+    methods = dict(job.model)
+    for name, manifest in job.folded.items():
+        module, examples = methods[name]
+        others = examples[: manifest.image_input] + examples[manifest.image_input + 1 :]
+        methods[name] = _traced_on_pixels(module, manifest.model_dump_json(), others)
+    return methods
+
+
+@functools.lru_cache(maxsize=1)  # The next export is often of the same module, in another precision.
+@torch.no_grad()
+def _traced_on_pixels(module: torch.nn.Module, manifest_json: str, others: tuple[torch.Tensor, ...]) -> Any:
+    manifest, inputs = Manifest.model_validate_json(manifest_json), list(others)
+    inputs.insert(manifest.image_input, torch.zeros(on_pixels(manifest).image_shape, dtype=torch.uint8))
+    return contract.capture(OnPixels(module, manifest), tuple(inputs)), tuple(inputs)
 
 
 def _cores(threads: int | None) -> Cores:
@@ -37,9 +73,10 @@ class PteQuantizer:
     def __init__(self, job: Job, samples: list[Arrays]) -> None:
         portable_lib._unsafe_reset_threadpool(job.threads)
         self._path, convolution, cores = job.path, job.recipe.convolution or "direct", _cores(job.recipe.threads)
-        [(_, self._example)] = job.model.values()
+        methods = _methods(job)
+        [(_, self._example)] = methods.values()
         images = [self._tensors(sample)[job.manifest.image_input] for sample in samples]
-        self._lowering = program.Int8Lowering(job.model, images, (), convolution, cores)
+        self._lowering = program.Int8Lowering(methods, images, (), convolution, cores)
         self.layers = self._lowering.layers
 
     def runner(self, float_layers: Collection[str]) -> Callable[[Arrays], Arrays]:
@@ -49,7 +86,8 @@ class PteQuantizer:
     def write(self, float_layers: Collection[str]) -> dict[str, Any]:
         lowered = self._lowering.lower(float_layers)
         self._path.write_bytes(lowered.buffer)
-        return lowered.notes
+        paths = [name.removeprefix("on_floats.") for name in lowered.notes["float_layers"]]  # as in the user's module
+        return lowered.notes | {"float_layers": paths}
 
     def _tensors(self, inputs: Arrays) -> list[torch.Tensor]:
         return [torch.tensor(array, dtype=like.dtype) for array, like in zip(inputs, self._example, strict=True)]

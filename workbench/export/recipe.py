@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from workbench.datasets.dataset import Dataset, Photo
 from workbench.device.schema.artifact import Artifact, ArtifactFile
 from workbench.device.schema.format import ONNX
-from workbench.device.schema.manifest import manifest_path
+from workbench.device.schema.manifest import Manifest, manifest_path
 from workbench.device.schema.precision import PRECISIONS
 from workbench.device.system.errors import InputError
 from workbench.device.system.host import MODEL_LIBRARIES, library_versions, this_cpu
@@ -147,3 +147,14 @@ class Recipe:
         model = self.source.name.partition("@")[0] if isinstance(self.source, Source) else self.source.path.stem
         words = [model, size_label(artifact.manifest.size), self.name, self.precision, artifact.sha256[:12]]
         return file_stem(*words) + self.suffix
+
+
+class Job(NamedTuple):
+    """What a format's exporter or quantiser works from."""
+
+    recipe: Recipe
+    model: Any  # the methods of a PyTorch module, or the path of a float file
+    folded: dict[str, Manifest]  # the source's own manifest, for each method that is to take a photo's bytes
+    manifest: Manifest  # of the file's first method
+    path: Path  # to write
+    threads: int

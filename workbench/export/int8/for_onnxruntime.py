@@ -40,6 +40,8 @@ class OnnxRuntimeInt8:
         convolved = {node.input[0] for node in region.values() if node.op_type == "Conv"}
         ranges, means = statistics(model, sorted(maps), sorted(convolved), calibration)
         self._grids = {name: grid_over(*extremes) for name, extremes in ranges.items()}
+        self._bytes = _widened_bytes(model.graph)
+        self._grids |= dict.fromkeys(self._bytes, grid_over(0, 255))
         for node in region.values():
             if node.op_type in MOVES:
                 self._grids |= dict.fromkeys(self._results(node), self._grids[node.input[0]])
@@ -47,6 +49,7 @@ class OnnxRuntimeInt8:
             self._add(f"{name}/step", step)
             self._add(f"{name}/zero", zero)
         self._add("int8/zero", np.int8(0))
+        self._add("int8/planes", np.array([0, 0, -1], np.int64))
         for node in model.graph.node:
             if node.name in self.layers:
                 self._round_weights(node, means.get(node.input[0]))
@@ -62,10 +65,18 @@ class OnnxRuntimeInt8:
             return output
 
         def integer(name: str) -> list[str]:
+            if name in self._bytes:
+                return [self._bytes[name], *_stored(name)[1:]]
             if name not in rounded:
                 rounded.add(name)
                 emit("QuantizeLinear", [name, *_stored(name)[1:]], f"{name}/uint8")
             return _stored(name)
+
+        def padded(image: str, layer: str) -> str:
+            """As flat planes. Otherwise the runtime pads in NHWC, which takes longer than the layer."""
+            size = emit("Add", [emit("Shape", [image], f"{layer}/size"), f"{layer}/extra"], f"{layer}/padded_size")
+            planes = emit("Reshape", [image, "int8/planes"], f"{layer}/planes")
+            return emit("Reshape", [emit("Pad", [planes, f"{layer}/pads"], f"{layer}/flat"), size], f"{layer}/padded")
 
         for node in self._model.graph.node:
             if node.name in region:
@@ -75,7 +86,7 @@ class OnnxRuntimeInt8:
                     twin.op_type, twin.output[0] = "QLinearConv", f"{results[0]}/uint8"
                     twin.input[:] = [*integer(node.input[0]), *weights, *_stored(results[0])[1:], f"{node.name}/bias"]
                     if f"{node.name}/pads" in self._constants:
-                        twin.input[0] = emit("Pad", [twin.input[0], f"{node.name}/pads"], f"{node.name}/padded")
+                        twin.input[0] = padded(twin.input[0], node.name)
                     nodes.append(twin)
                 else:  # the runtime fuses an operator with the conversions on both its sides
                     for index, name in enumerate(self._sources(node)):
@@ -156,12 +167,20 @@ class OnnxRuntimeInt8:
             self._add(f"{node.name}/bias", np.rint(bias / steps.ravel() / input_step).astype(np.int32))
             if len(mean_input) == weight.shape[1] and (missing := -weight.shape[1] % CHANNEL_BLOCK):
                 codes = np.pad(codes, [(0, 0), (0, missing), (0, 0), (0, 0)])
-                self._add(f"{node.name}/pads", np.array([0, 0, 0, 0, 0, missing, 0, 0], np.int64))
+                self._add(f"{node.name}/pads", np.array([0, 0, 0, 0, missing, 0], np.int64))
+                self._add(f"{node.name}/extra", np.array([0, missing, 0, 0], np.int64))
         self._add(f"{node.name}/int8", codes.astype(np.int8))
         self._add(f"{node.name}/steps", steps.ravel().astype(np.float32))
 
     def _add(self, name: str, value: np.ndarray | np.generic) -> None:
         self._constants[name] = numpy_helper.from_array(np.asarray(value), name)
+
+
+def _widened_bytes(graph: onnx.GraphProto) -> dict[str, str]:
+    """The bytes from which each tensor was cast, if it was. They need no rounding."""
+    kinds = {value.name: value.type.tensor_type.elem_type for value in [*graph.input, *graph.value_info]}
+    casts = [node for node in graph.node if node.op_type == "Cast"]
+    return {node.output[0]: node.input[0] for node in casts if kinds.get(node.input[0]) == onnx.TensorProto.UINT8}
 
 
 def _stored(name: str) -> list[str]:

@@ -141,12 +141,15 @@ class OpenVinoInt8:
 
 def _quantize(model: onnx.ModelProto, calibration: Sequence[Feeds]) -> onnx.ModelProto:
     nncf.set_log_level(logging.ERROR)
+    layers = find_layers(model.graph)
+    only_convolutions = all(node.op_type == "Conv" for node in model.graph.node if node.name in layers)
     options = nncf.AdvancedQuantizationParameters(
         overflow_fix=nncf.OverflowFix.ENABLE,  # 7-bit weights, which x86 without VNNI needs
         # NNCF's default, the mean of each photo's extremes, clips the objects that a detector looks for.
         activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
         # SmoothQuant magnifies channels that were quiet in calibration, and ruins the photos in which they fire.
         smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
+        disable_bias_correction=only_convolutions,  # whose biases we correct ourselves
     )
     return nncf.quantize(
         copy.deepcopy(model),

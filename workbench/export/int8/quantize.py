@@ -1,8 +1,7 @@
 """A recipe's int8 file, within its budget of AP. Whatever differs between runtimes is behind `Quantizer`."""
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from workbench.datasets.dataset import spread
 from workbench.device.detector import Arrays, Detector, Prepared, prepare
@@ -11,7 +10,7 @@ from workbench.device.schema.notice import Kind, Notice
 from workbench.device.system.storage import function_named
 from workbench.export.int8.drift import reference_of
 from workbench.export.int8.float_layers import search
-from workbench.export.recipe import Budget, Recipe
+from workbench.export.recipe import Budget, Job
 from workbench.processing.boxes import Detections
 from workbench.processing.photos import PhotoFile
 
@@ -37,16 +36,6 @@ class Quantizer(Protocol):
 
     def write(self, float_layers: Collection[str]) -> dict[str, Any]:
         """Returns notes for the manifest."""
-
-
-class Job(NamedTuple):
-    """What a format's quantiser is made from."""
-
-    recipe: Recipe
-    model: Any  # the methods of a PyTorch module, or the path of a float file
-    manifest: Manifest
-    path: Path  # to write, in a folder that is free for scratch files
-    threads: int
 
 
 def quantize(job: Job) -> Generator[str, None, tuple[dict[str, Any], list[Notice]]]:
