@@ -29,16 +29,17 @@ def export_all(recipes: Sequence[Recipe], photos: Sequence[PhotoFile], time_limi
     stopped, choosing = threading.Event(), threading.Lock()
 
     def turns(suffix: str) -> Iterator[Recipe]:
-        """A worker keeps to the libraries that it has imported, and then to the model that it has traced."""
-        source = None
+        """A worker keeps to the libraries that it has imported. One trace serves it for all precisions of a model."""
         while not stopped.is_set():
             with choosing:
                 if not waiting:
                     return
-                likeness = [(recipe.suffix == suffix, recipe.source == source) for recipe in waiting]
-                recipe = waiting.pop(likeness.index(max(likeness)))
-            suffix, source = recipe.suffix, recipe.source
-            yield recipe
+                first = next((recipe for recipe in waiting if recipe.suffix == suffix), waiting[0])
+                alike = [(recipe.name, recipe.source) == (first.name, first.source) for recipe in waiting]
+                mine = list(itertools.compress(waiting, alike))
+                waiting[:] = [recipe for recipe, taken in zip(waiting, alike, strict=True) if not taken]
+            suffix = first.suffix
+            yield from mine
 
     def serve(standing: StandingWorker, first_suffix: str) -> None:
         with contextlib.closing(standing):
