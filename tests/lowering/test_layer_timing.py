@@ -25,6 +25,7 @@ def test_every_form_is_timed_on_the_real_kernels():
     wide, linear = Layer((1, 32, 16, 16), (32, 32, 3, 3), padding=(1, 1)), Layer((1, 50, 64), (32, 64))
     trials = [(wide, form) for form in ("direct", "winograd", "matmul", "integers")]
     trials += [(linear, form) for form in ("direct", "integers", "weights only")]
+    trials += [(Layer((1, 3, 32, 48), (16, 3, 3, 3), (2, 2), (1, 1)), form) for form in ("direct", "integers")]
     with Worker() as worker:
         seconds = worker.call(layer_timing.time_forms, trials, Cores(1))
     assert (list(seconds), len(set(seconds.values()))) == (trials, len(trials))

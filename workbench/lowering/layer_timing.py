@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from executorch.extension.pybindings import portable_lib
 from torch import fx
@@ -63,14 +64,16 @@ class Layer(NamedTuple):
         return cls(tuple(shape(source)), tuple(shape(weight)), *extents, *options[3:])
 
     def alone(self) -> tuple[Graph, fx.Node]:
-        """A graph that blows one pixel up to the layer's input, and keeps one of its output.
+        """A graph that blows a few values up to the layer's input, and keeps one pixel of its output.
 
         So the layer's own tensors lie in the delegate, in its own type and channels last, as they do in a model.
         """
         graph, channel = Graph(), 1 if len(self.weight) == 4 else len(self.source) - 1
         size = [side for axis, side in enumerate(self.source) if axis != channel]
-        pixel = graph.placeholder([1] * len(size) + [self.source[channel]])
-        widths = [0, 0, *(width for side in reversed(size) for width in (0, side - 1))]
+        # An image starts from a whole row: padding 3 bytes at a time takes several times as long as a stem.
+        seed = [1, 1, size[-1]] if len(self.weight) == 4 else [1] * len(size)
+        pixel = graph.placeholder([*seed, self.source[channel]])
+        widths = [0, 0, *(width for margin in reversed(np.subtract(size, seed).tolist()) for width in (0, margin))]
         source = graph.call(aten.constant_pad_nd.default, pixel, widths, 0.0)
         parameters = [torch.full(self.weight, 0.01), torch.ones(self.weight[0])]
         if len(self.weight) == 4:
