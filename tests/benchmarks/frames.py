@@ -23,8 +23,8 @@ import torch
 
 from workbench.device.system.host import this_cpu
 from workbench.device.system.storage import PACKAGE, file_sha256, key_of
+from workbench.processing.inputs import resize
 from workbench.processing.photos import read_photo
-from workbench.processing.resizing import resize
 
 THREADS, VIDEO_FRAMES = 2, 150
 TURN = Path(__file__).with_name("frames_turn.py")

@@ -10,8 +10,7 @@ from PIL import Image
 
 from workbench.device.schema.artifact import TensorSpec
 from workbench.device.schema.manifest import Processing
-from workbench.processing.inputs import preprocess
-from workbench.processing.resizing import opencv
+from workbench.processing.inputs import opencv, preprocess
 from workbench.runtimes.protocol import conform
 
 BYTES = {"decoder": "none", "layout": "nhwc", "scale": 1}

@@ -181,6 +181,7 @@ def test_a_shipment_names_no_folder_and_no_login(tmp_path, older):
             rb"secret.project|carol@lab|" + bytes(tmp_path), bytes(file.relative_to(deploy)) + file.read_bytes()
         ), file
     assert not older or "such as .../1.png" in (deploy / "README.md").read_text().replace("\\", "")
+    assert ("AP was measured with another resize" in (deploy / "README.md").read_text()) == older
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ from workbench.device.schema.manifest import Manifest
 from workbench.device.shipped.detector import ShippedDetector
 from workbench.device.shipped.inputs import WRITTEN_PHOTOS, WRITTEN_VIDEOS, jobs_for, save_drawn
 from workbench.device.shipped.video import _Reader, detect_video
-from workbench.shipping import requirements
+from workbench.shipping import device_files
 from workbench.shipping.device_files import TEMPLATES
 
 
@@ -312,12 +312,12 @@ def test_only_video_needs_pyav(deploy, pixels, blobs_data, tmp_path):
 
 
 def test_a_pin_that_needs_a_newer_python_leaves_older_ones_an_earlier_release(monkeypatch):
-    real = requirements.importlib.metadata.metadata
+    real = device_files.importlib.metadata.metadata
     newer = message_from_string("Requires-Python: >=3.12")
     monkeypatch.setattr(
-        requirements.importlib.metadata, "metadata", lambda name: newer if name == "numpy" else real(name)
+        device_files.importlib.metadata, "metadata", lambda name: newer if name == "numpy" else real(name)
     )
-    lines = requirements.requirements(["onnxruntime"], {"onnxruntime": "1.32.0", "numpy": "2.5.0"}).splitlines()
+    lines = device_files.requirements(["onnxruntime"], {"onnxruntime": "1.32.0", "numpy": "2.5.0"}).splitlines()
     pins = [Requirement(line) for line in lines if line.startswith("numpy")]
     for python, allowed in (("3.11", "<=2.5.0"), ("3.13", "==2.5.0")):
         assert [str(pin.specifier) for pin in pins if pin.marker.evaluate({"python_version": python})] == [allowed]

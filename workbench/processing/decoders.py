@@ -70,10 +70,6 @@ def _transposed_rows(processing: Processing, floor: float, grid: np.ndarray) -> 
     return _rows(processing, floor, grid.T)
 
 
-def _nothing(processing: Processing, floor: float) -> Candidates:
-    return Candidates(np.zeros(0), np.zeros((0, 4)), np.zeros(0), np.zeros(0))
-
-
 class Decoder(NamedTuple):
     select: Callable[..., Candidates]  # It may leave out what scores under `floor`, which will be dropped anyway.
     shapes: tuple[Shape, ...] = ()  # of the outputs that it takes, without the batch; none leaves them to `columns`
@@ -91,7 +87,7 @@ DECODERS = {
     "yolo-raw": Decoder(_transposed_rows, ((None, None),), ("box", "scores"), "cxcywh", nms=True),
     "yolo-end-to-end": Decoder(_rows, ((None, 6),), ("box", "score", "class")),
     "boxes-scores-labels": Decoder(_rows, ((None, 4), (None,), (None,)), ("box", "score", "class")),
-    NO_DECODER: Decoder(_nothing),
+    NO_DECODER: Decoder(_rows),
 }
 
 
@@ -181,6 +177,8 @@ def postprocess(
             raise InputError(f"A decoder must return boxes (n, 4), scores (n,) and classes (n,), not {shapes}.")
         as_listed = {"decoder": "boxes-scores-labels", "columns": ()}
         processing = processing.model_copy(update=as_listed | dict.fromkeys(["outputs", "box_format", "box_units"]))
+    elif processing.decoder == NO_DECODER:
+        return Detections.from_rows([])
     chosen = chosen_outputs([output.shape for output in outputs], processing)
     arrays = [outputs[at].astype(np.float32, copy=False).reshape(shape) for at, shape in chosen.items()]  # type: ignore[arg-type]
     if any(math.isnan(array.min(initial=0)) for array in arrays):

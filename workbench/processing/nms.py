@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.processing.resizing import opencv
+from workbench.processing.inputs import opencv
 
 CLASS_GAP = 1e6  # Each class is moved this far from the one before, so that its boxes cover no other's.
 

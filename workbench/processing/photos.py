@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from workbench.device.system.errors import InputError
 from workbench.device.system.progress import say_once
 from workbench.device.system.storage import home_expanded
-from workbench.processing.resizing import opencv
+from workbench.processing.inputs import opencv
 
 ExifPolicy = Literal["apply", "ignore"]
 # A path, the bytes of a file, a Pillow image, or (height, width, 3) RGB uint8.
@@ -55,8 +55,9 @@ def read_photo(source: Path | bytes, exif: ExifPolicy = "apply") -> np.ndarray:
         if isinstance(source, Path) and image.format != "MPO" and getattr(image, "is_animated", False):
             say_once(f"{source} has several frames, and only the first is used.")  # An MPO's others are previews.
         pixels = None
-        if image.format == "JPEG" and image.mode == "RGB":  # The same pixels as Pillow's, without its copies.
-            content = np.frombuffer(source if isinstance(source, bytes) else source.read_bytes(), np.uint8)
+        if image.fp and (image.format, image.mode) == ("JPEG", "RGB"):  # Pillow's very pixels, without its copies
+            image.fp.seek(0)
+            content = np.frombuffer(image.fp.read(), np.uint8)
             pixels = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
         if pixels is None:  # also for a damaged JPEG, of which Pillow says what is wrong
             pixels = np.array(_rgb(image))
@@ -91,7 +92,7 @@ def check_photo(path: Path) -> Shape:
     with _opened(path) as image:
         width, height = image.size
         image.draft(None, (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
-        deep = image.mode.startswith("I") or any(";16" in str(tile.args) for tile in image.tile)  # type: ignore[attr-defined]
+        deep = image.mode.startswith("I") or any(";16" in str(tile.args) for tile in image.tile)
         extra_bands = image.format == "TIFF" and image.getexif().get(ExifTags.Base.ExtraSamples) is not None
         rgb, change = _rgb(image), ""
         if deep and np.asarray(rgb).max() < FEW_BITS:
@@ -112,7 +113,7 @@ def is_readable(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(source: Path | bytes) -> Iterator[Image.Image]:
+def _opened(source: Path | bytes) -> Iterator[ImageFile.ImageFile]:
     name = "The photo" if isinstance(source, bytes) else source
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:

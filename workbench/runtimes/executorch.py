@@ -23,7 +23,7 @@ from executorch.runtime import Runtime
 TAKES_NUMPY = hasattr(portable_lib, "ExecuTorchResult")
 SCALAR_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]))
 SCALAR_TYPES[11] = "bool"
-OPERATOR_NAMES = {"Invalid Unary Op": "Table Look-up (int8)"}  # XNNPACK has no name for these.
+RENAMED = {"Invalid Unary Op": "Table Look-up (int8)"}  # XNNPACK has no name for these.
 BUILD_HINTS = {"CpuBackend": " It needs ExecuTorch built from source with EXECUTORCH_BUILD_CPU=ON."}
 
 
@@ -79,8 +79,7 @@ class ExecuTorchSession(Session):
                 operator, provider = event.name.removeprefix("native_call_"), OUTSIDE
             else:
                 continue
-            operator = OPERATOR_NAMES.get(operator, operator)
-            series.append([OperatorTime(operator, provider, ms) for ms in event.perf_data.raw])
+            series.append([OperatorTime(RENAMED.get(operator, operator), provider, ms) for ms in event.perf_data.raw])
         calls = [list(call) for call in zip(*series, strict=False)]
         return list(map(_name_winograd, calls)) if self._uses_winograd else calls
 
@@ -95,6 +94,3 @@ def _name_winograd(call: list[OperatorTime]) -> list[OperatorTime]:
     return [
         each._replace(operator="Winograd Convolution") if index in winograd else each for index, each in enumerate(call)
     ]
-
-
-SESSION = ExecuTorchSession

@@ -57,6 +57,3 @@ def _spec(argument: onnxruntime.NodeArg) -> TensorSpec:
     dtype = argument.type.removeprefix("tensor(").removesuffix(")")
     shape = tuple(side if isinstance(side, int) and side > 0 else None for side in argument.shape)
     return TensorSpec(name=argument.name, shape=shape, dtype=_DTYPES.get(dtype, dtype))
-
-
-SESSION = OnnxRuntimeSession

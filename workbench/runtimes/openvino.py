@@ -38,7 +38,8 @@ class OpenVinoSession(Session):
         compiled = core.compile_model(str(self._without_links(artifact)), "CPU", config)
         if compiled.get_property("INFERENCE_PRECISION_HINT") != floats:
             raise UnavailableError(f"OpenVINO would not compute in {floats.get_type_name()} on this CPU.")
-        if in_bf16 and "bf16" not in _kernel_precisions(compiled):
+        kernels = compiled.get_runtime_model().get_ops() if in_bf16 else []
+        if in_bf16 and all(kernel.get_rt_info()["runtimePrecision"].astype(str) != "bf16" for kernel in kernels):
             raise UnavailableError("OpenVINO runs no layer of this model in bf16.")
         self.threads = compiled.get_property("INFERENCE_NUM_THREADS")
         self.inputs = [
@@ -83,10 +84,3 @@ class OpenVinoSession(Session):
 def _operator_time(node: openvino.ProfilingInfo) -> OperatorTime:
     name = OPERATOR_NAMES.get(node.node_type, node.node_type)
     return OperatorTime(name, "OpenVINO CPU", node.real_time.total_seconds() * 1000)
-
-
-def _kernel_precisions(compiled: openvino.CompiledModel) -> set[str]:
-    return {node.get_rt_info()["runtimePrecision"].astype(str) for node in compiled.get_runtime_model().get_ops()}
-
-
-SESSION = OpenVinoSession

@@ -28,6 +28,3 @@ class TorchSession(Session):
 
     def outputs(self) -> list[np.ndarray]:
         return [output.numpy().copy() for output in tree_leaves(self._outputs)]
-
-
-SESSION = TorchSession

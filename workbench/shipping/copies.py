@@ -24,10 +24,8 @@ class Copies:
 
     def add(self, model: str, artifact: ArtifactFile) -> ArtifactFile:
         manifest = artifact.manifest.model_copy(update={"name": model})
-        stem, paths = (
-            file_stem(model, manifest.precision, artifact.sha256[:8]),
-            self._paths.setdefault(artifact.sha256, []),
-        )
+        stem = file_stem(model, manifest.precision, artifact.sha256[:8])
+        paths = self._paths.setdefault(artifact.sha256, [])
         fresh = (self._folder / f"{stem}{f'-{n}' if n > 1 else ''}{artifact.path.suffix}" for n in itertools.count(1))
         method = artifact.method if artifact.method != "forward" else None
         path = next(
@@ -39,9 +37,7 @@ class Copies:
         if path not in paths:
             for source, target in zip(artifact.files(), copy.files(), strict=True):
                 if target != path and target.is_file() and file_sha256(target) != file_sha256(source):
-                    raise InputError(
-                        f"Two models keep their weights in a {target.name}. Give each a folder of its own."
-                    )
+                    raise InputError(f"Two models keep weights in a {target.name}. Give each a folder of its own.")
                 with replacing(target) as scratch:
                     shutil.copyfile(source, scratch)
             copy.verify()

@@ -1,29 +1,27 @@
-"""What a shipped folder holds beside its models: our own code, the scripts, the requirements, the README."""
+"""What a shipped folder holds whatever its models are: our own code, the scripts, and what they need installed."""
 
-import shlex
+import importlib.metadata
+import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import jinja2
+from packaging.specifiers import SpecifierSet
 
-from workbench.analysis.class_thresholds import Target, class_thresholds
-from workbench.device.schema.row import Row
-from workbench.device.shipped.check import tolerance_of
-from workbench.device.shipped.shipment import ShippedRow
 from workbench.device.system.storage import PACKAGE, file_sha256, write_text
-from workbench.processing.decoders import runs_nms
-from workbench.runtimes import RUNTIMES
-from workbench.scoring import bootstrap
-from workbench.shipping.requirements import FOR_VIDEO, pythons, requirements
-from workbench.system.markdown import markdown_text
 
 TEMPLATES = Path(__file__).with_name("scripts")
 CODE = ["__init__", "device/**/*", "processing/**/*", "runtimes/**/*"]  # These import only each other.
+OLDEST_PYTHON = (3, 11)
+PACKAGES = ["numpy", "pillow", "pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"]
+PACKAGES += ["psutil", "py-cpuinfo", "filelock", "opencv-python-headless"]
+# ExecuTorch's Python extension is linked to CUDA's small runtime library, and does not load without it on any CPU.
+RUNTIMES_NEED = {"executorch": ['nvidia-cuda-runtime==13.2.86; sys_platform == "linux"']}
+HEADER = "# Complete: install with `pip install --no-deps -r requirements.txt`, or a runtime may bring torch along."
 
 
 def write_program(folder: Path, runtimes: Collection[str], measured: Mapping[str, str]) -> None:
-    """All that does not depend on the models. `runtimes` are the libraries' names."""
+    """`runtimes` are the libraries' names."""
     for pattern in CODE:
         for source in PACKAGE.glob(f"{pattern}.py"):
             (target := folder / source.relative_to(PACKAGE.parent)).parent.mkdir(parents=True, exist_ok=True)
@@ -31,18 +29,7 @@ def write_program(folder: Path, runtimes: Collection[str], measured: Mapping[str
     for name in ["detect.py", "bench.py", *(["main.cpp", "Makefile"] if "executorch" in runtimes else [])]:
         shutil.copyfile(TEMPLATES / name, folder / name)
     write_text(folder / "requirements.txt", requirements(runtimes, measured))
-    write_text(folder / "requirements-video.txt", FOR_VIDEO)
-
-
-def write_device_files(folder: Path, rows: Sequence[Row], shipped: Sequence[ShippedRow], aim: Target | None) -> None:
-    """`shipped` has what is shipped of each row."""
-    runtimes = {(library := RUNTIMES[row.runtime].library): row.host.versions[library] for row in rows}
-    write_program(folder, runtimes, rows[0].host.versions | runtimes)
-    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined)
-    pages.filters |= {"text": markdown_text, "quoted": shlex.quote, "interval": bootstrap.interval}
-    pages.filters |= {"notes": _notes, "class_thresholds": class_thresholds, "tolerance": tolerance_of}
-    facts = {"rows": list(zip(rows, shipped, strict=True)), "aim": aim, "pythons": pythons(runtimes)}
-    write_text(folder / "README.md", pages.get_template("README.md.j2").render(facts, runtimes=RUNTIMES))
+    write_text(folder / "requirements-video.txt", "# Only for video.\nav>=18\n")
 
 
 def hashes_in(folder: Path) -> dict[str, str]:
@@ -50,15 +37,31 @@ def hashes_in(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
 
 
-def _notes(row: Row) -> list[str]:
-    notes = [notice.text for notice in row.remarks]
-    if row.format < 4 and (not row.timing or row.timing.method < 4):
-        measured = "AP and the speed were" if row.accuracy else "speed was"
-        notes.append(f"The {measured} measured by an earlier release, with another resize. Measure again to be sure.")
-    if row.format < 4 and row.accuracy and row.artifact and runs_nms(row.artifact.manifest):
-        notes.append("An earlier release measured precision and recall with every class of a box, not only its best.")
-    if row.accuracy:
-        notes += row.accuracy.notes
-        if row.accuracy.threshold and row.accuracy.threshold.doubt:
-            notes.append(row.accuracy.threshold.doubt)
-    return list(dict.fromkeys(" ".join(note.split()) for note in notes))
+def requirements(runtimes: Collection[str], measured: Mapping[str, str]) -> str:
+    """Pinned as they were measured. A Python that is too old for a pin takes the last release that suits it."""
+    lines = [HEADER, *(f"{library}=={measured[library]}" for library in runtimes)]
+    for package in PACKAGES:
+        version = measured.get(package) or importlib.metadata.version(package)
+        if (oldest := _oldest_minor(package)) == OLDEST_PYTHON[1]:
+            lines.append(f"{package}=={version}")
+        else:
+            lines.append(f'{package}=={version}; python_version >= "3.{oldest}"')
+            lines.append(f'{package}<={version}; python_version < "3.{oldest}"')
+    lines += [line for library in runtimes for line in RUNTIMES_NEED.get(library, [])]
+    return "\n".join(lines) + "\n"
+
+
+def pythons(runtimes: Collection[str]) -> str:
+    """Such as "3.11 to 3.14": those for which the runtimes and the compiled packages say that they have wheels."""
+    newest = min(map(_newest_minor, [*runtimes, "numpy", "pillow", "pydantic-core"]))
+    return f"3.{max(map(_oldest_minor, runtimes))} to 3.{newest}"
+
+
+def _oldest_minor(package: str) -> int:
+    allowed = SpecifierSet("".join(importlib.metadata.metadata(package).get_all("Requires-Python", [])))
+    return next(minor for minor in range(OLDEST_PYTHON[1], 100) if f"3.{minor}.99" in allowed)
+
+
+def _newest_minor(package: str) -> int:
+    classifiers = " ".join(importlib.metadata.metadata(package).get_all("Classifier", []))
+    return max(map(int, re.findall(r"Python :: 3\.(\d+)", classifiers)), default=99)

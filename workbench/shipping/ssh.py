@@ -14,8 +14,7 @@ from typing import IO, Any
 from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.progress import say, say_once
 from workbench.device.system.sharing import without_login
-from workbench.shipping.device_files import TEMPLATES, hashes_in
-from workbench.shipping.requirements import OLDEST_PYTHON
+from workbench.shipping.device_files import OLDEST_PYTHON, TEMPLATES, hashes_in
 
 GREETING = "detector-workbench"
 # With the name of a Python, this is the only text that the device's shell ever sees. It suits any shell and Python 3.

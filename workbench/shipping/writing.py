@@ -2,8 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import filelock
+import jinja2
 
 from workbench.analysis.class_thresholds import Target, class_thresholds, doubts, pooled_threshold
 from workbench.analysis.folder import command_to_repeat
@@ -17,13 +22,17 @@ from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.hardware import usable_cores
 from workbench.device.system.host import using_host
 from workbench.device.system.progress import say
-from workbench.device.system.storage import file_stem, write_text
+from workbench.device.system.storage import cache_dir, file_sha256, file_stem, key_of, read_checked, write_text
 from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.models.origin import changed_file, given_files
+from workbench.processing.decoders import runs_nms
 from workbench.runtimes import RUNTIMES
+from workbench.scoring import bootstrap
 from workbench.shipping.copies import NO_FILE, Copies
-from workbench.shipping.device_files import hashes_in, write_device_files
-from workbench.shipping.replacement import replacing_shipment
+from workbench.shipping.device_files import TEMPLATES, hashes_in, pythons, write_program
+from workbench.system.markdown import markdown_text
+
+SCRATCH = ".ship.partial"
 
 
 def write_shipment(rows: Sequence[Row], target: Path, aim: Target | None = None) -> None:
@@ -32,7 +41,7 @@ def write_shipment(rows: Sequence[Row], target: Path, aim: Target | None = None)
     for row in rows:  # The same file at another thread count, or on another host, is nothing more to ship.
         file = _named_as_scored(measured_file(row), row)
         distinct.setdefault((row.model, row.runtime, file.key), (_for_strangers(row), file))
-    with replacing_shipment(target) as folder, contextlib.closing(StandingWorker()) as helper:
+    with _replacing_shipment(target) as folder, contextlib.closing(StandingWorker()) as helper:
         check.draw_photo(folder)
         copies, shipped = Copies(folder), dict[str, ShippedRow]()
         for row, file in distinct.values():
@@ -48,7 +57,10 @@ def write_shipment(rows: Sequence[Row], target: Path, aim: Target | None = None)
                 classes=file.manifest.classes,
                 thresholds=thresholds,
             )
-        write_device_files(folder, [row for row, _ in distinct.values()], list(shipped.values()), aim)
+        rows = [row for row, _ in distinct.values()]
+        runtimes = {(library := RUNTIMES[row.runtime].library): row.host.versions[library] for row in rows}
+        write_program(folder, runtimes, rows[0].host.versions | runtimes)
+        write_text(folder / "README.md", _readme(zip(rows, shipped.values(), strict=True), aim, pythons(runtimes)))
         write_text(folder / INDEX, Shipment(rows=list(shipped.values()), files=hashes_in(folder)).model_dump_json())
 
 
@@ -114,3 +126,79 @@ def _write_check(row: Row, name: str, copy: ArtifactFile, helper: StandingWorker
             return helper.get().call(check.write_check, copy.path.parent, name, copy, row.runtime, threads)
     except WorkerError as error:
         raise UnavailableError(f"Cannot run {name} here, which its check needs: {error}") from None
+
+
+def _readme(rows: Iterator[tuple[Row, ShippedRow]], aim: Target | None, versions: str) -> str:
+    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined)
+    pages.filters |= {"text": markdown_text, "quoted": shlex.quote, "interval": bootstrap.interval}
+    pages.filters |= {"notes": _notes, "class_thresholds": class_thresholds, "tolerance": check.tolerance_of}
+    return pages.get_template("README.md.j2").render(rows=list(rows), aim=aim, pythons=versions, runtimes=RUNTIMES)
+
+
+def _notes(row: Row) -> list[str]:
+    notes = [notice.text for notice in row.remarks]
+    if row.format < 4:  # also if a device has timed it since, which leaves the AP as it was
+        figure = "AP" if row.accuracy else "speed"
+        notes.append(f"The {figure} was measured with another resize, by an earlier release. Measure again to be sure.")
+    if row.format < 4 and row.accuracy and row.artifact and runs_nms(row.artifact.manifest):
+        notes.append("An earlier release measured precision and recall with every class of a box, not only its best.")
+    if row.accuracy:
+        notes += row.accuracy.notes
+        if row.accuracy.threshold and row.accuracy.threshold.doubt:
+            notes.append(row.accuracy.threshold.doubt)
+    return list(dict.fromkeys(" ".join(note.split()) for note in notes))
+
+
+@contextlib.contextmanager
+def _replacing_shipment(target: Path) -> Iterator[Path]:
+    """A scratch folder whose files take the place of the earlier ones in `target`, if the block ends well.
+
+    No file of the user's is ever moved or touched.
+    """
+    target = target.resolve()
+    with filelock.FileLock(cache_dir() / "host" / f"ship-{key_of(str(target))}.lock"):
+        earlier = _earlier_files(target)
+        scratch = target / SCRATCH if target.exists() else target.with_name(f".{target.name}{SCRATCH}")
+        shutil.rmtree(scratch, ignore_errors=True)  # of a `ship` that was killed
+        scratch.mkdir(parents=True)
+        try:
+            yield scratch
+            if not target.exists():
+                scratch.rename(target)
+                return
+            new = list(Shipment.of(scratch).files)
+            for name in new:
+                if name not in earlier and (target / name).exists():
+                    raise InputError(f"{target / name} is in the way, and `ship` did not write it.")
+            try:
+                _move_in(scratch, target, earlier, new)
+            except KeyboardInterrupt:  # Finishing takes a moment, and leaves a folder that runs.
+                _move_in(scratch, target, earlier, new)
+                raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _move_in(scratch: Path, target: Path, earlier: list[str], new: list[str]) -> None:
+    """In this order, a kill never leaves old files beside new ones, or one of ours that the index does not name."""
+    if (scratch / INDEX).exists():
+        for name in earlier:
+            (target / name).unlink(missing_ok=True)
+    for name in [INDEX, *new]:
+        if (scratch / name).exists():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).replace(target / name)
+
+
+def _earlier_files(target: Path) -> list[str]:
+    """What `ship` wrote there, once it is known that nothing of the user's would be lost."""
+    if not (earlier := read_checked(Shipment, target / INDEX)):
+        if target.exists() and (target.is_file() or any(target.glob("[!.]*"))):
+            raise InputError(f"{target} exists, and `ship` did not write it. Choose another folder.")
+        return []
+    # An index may have been edited, and must not lead out of its folder.
+    names = [name for name in earlier.files if not Path(name).is_absolute() and ".." not in Path(name).parts]
+    for name in names:
+        if (file := target / name).is_file() and file_sha256(file) != earlier.files[name]:
+            raise InputError(f"{file} was edited since it was shipped. Move it away, or choose another folder.")
+    return names

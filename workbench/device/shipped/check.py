@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from workbench.device.detector import Detector, prepare
+from workbench.device.detector import prepare
 from workbench.device.schema.artifact import ArtifactFile, TensorSpec
 from workbench.device.schema.precision import PRECISIONS
-from workbench.device.shipped.shipment import ShippedRow
 from workbench.runtimes import RUNTIMES
 from workbench.runtimes.protocol import conform
 
@@ -47,16 +46,6 @@ def write_check(folder: Path, name: str, artifact: ArtifactFile, runtime: str, t
     return [TensorSpec(name=f"output{i}", shape=output.shape, dtype="<f4") for i, output in enumerate(outputs)]
 
 
-def check_fault(folder: Path, row: ShippedRow, detector: Detector) -> str | None:
-    """What differs, or None if the check passes."""
-    outputs = detector.run(detector.prepare(folder / PHOTO).inputs)
-    for output, spec in zip(outputs, row.expected, strict=True):
-        expected = np.fromfile(folder / f"check/{row.name}.{spec.name}", spec.dtype)
-        if output.size != expected.size or not agrees(output, expected, tolerance_of(row.record.precision)):
-            return f"The check failed: {spec.name} differs from what the same file gave where it was shipped from."
-    return None
-
-
 def agrees(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     """Scores are judged apart from the pixels that may share their output. main.cpp applies the same rule."""
     if not expected.size:
@@ -78,6 +67,5 @@ def _mean_size(values: np.ndarray) -> float:
 def _close(found: np.ndarray, expected: np.ndarray, tolerance: float, floor: float) -> bool:
     """Most values agree in place, and all of them once sorted."""
     in_place = np.isclose(found, expected, tolerance, floor).sum() >= IN_PLACE * expected.size
-    return bool(
-        in_place and np.allclose(np.sort(found), np.sort(expected), SORTED_SLACK * tolerance, SORTED_SLACK * floor)
-    )
+    when_sorted = np.allclose(np.sort(found), np.sort(expected), SORTED_SLACK * tolerance, SORTED_SLACK * floor)
+    return bool(in_place and when_sorted)

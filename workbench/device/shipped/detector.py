@@ -8,7 +8,7 @@ from PIL import Image
 
 from workbench.device.detector import Detector, Prepared, named
 from workbench.device.schema.accuracy import FALLBACK_THRESHOLD
-from workbench.device.shipped.check import check_fault
+from workbench.device.shipped.check import PHOTO, agrees, tolerance_of
 from workbench.device.shipped.shipment import Shipment
 from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.hardware import usable_cores
@@ -77,7 +77,12 @@ class ShippedDetector:
 
     def check(self) -> str | None:
         """None if this machine computes the same on the folder's synthetic photo, or else what differs."""
-        return check_fault(self._folder, self.row, self._detector)
+        outputs = self._detector.run(self.prepare(self._folder / PHOTO).inputs)
+        for output, spec in zip(outputs, self.row.expected, strict=True):
+            expected = np.fromfile(self._folder / f"check/{self.row.name}.{spec.name}", spec.dtype)
+            if output.size != expected.size or not agrees(output, expected, tolerance_of(self.row.record.precision)):
+                return f"The check failed: {spec.name} differs from what the same file gave where it was shipped from."
+        return None
 
     def _say_if_capped(self, confident: int) -> None:
         rows = max((side or 0 for output in self.row.expected for side in output.shape[:2]), default=0)

@@ -41,9 +41,8 @@ def jobs_for(given: list[Path], draw: Path | None) -> list[Job]:
         raise InputError(f"--draw {draw} would overwrite the input. Choose another.")
     if len(set(copies)) < len(copies):  # as for a.gif beside a.gif.jpg
         raise InputError(f"Two photos would both be drawn as {max(copies, key=copies.count)}. Rename one.")
-    for copy in copies:
-        if copy.exists() and not _is_drawn(copy):
-            raise InputError(f"--draw would overwrite {copy}, which detect.py did not draw. Choose another place.")
+    if foreign := [copy for copy in copies if copy.exists() and not _is_drawn(copy)]:
+        raise InputError(f"--draw would overwrite {foreign[0]}, which detect.py did not draw. Choose another place.")
     for copy in copies:
         copy.parent.mkdir(parents=True, exist_ok=True)
     return jobs

@@ -21,9 +21,8 @@ from workbench.device.shipped.inputs import MARK, WRITTEN_VIDEOS
 from workbench.device.system.errors import InputError
 from workbench.device.system.progress import say, say_once
 from workbench.device.system.storage import replacing
-from workbench.processing.inputs import place
+from workbench.processing.inputs import opencv, place, resize
 from workbench.processing.photos import SIDEWAYS, upright
-from workbench.processing.resizing import opencv, resize
 
 HDR = (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)  # HLG, as phones record, and PQ
 AS_PHOTOS_ARE: dict[str, Any] = {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
@@ -70,11 +69,11 @@ class _Reader:
         if not self._file.streams.video:
             raise InputError(f"{path} holds no video.")
         self._stream, self.damaged = self._file.streams.video[0], False
-        self._converter = VideoReformatter()  # One for all frames: its tables for HDR take seconds to make.
         self.rate = self._stream.guessed_rate or Fraction(25)
 
     def frames(self, manifest: Manifest, drawn: bool) -> Iterator[tuple[dict[str, Any], Prepared, Any]]:
         """Of each, its number and its seconds from the first, the model's inputs, and if `drawn` the whole picture."""
+        converter = VideoReformatter()  # One for all frames: its tables for HDR take seconds to make.
         first = None
         for number, frame in enumerate(self._decoded()):
             if frame is None:
@@ -87,13 +86,12 @@ class _Reader:
             size = (frame.height, width)[axes]
             inner = place(size, manifest)
             small = _resized(frame, (inner.height, inner.width)[axes], manifest.antialias)
-            whole: Any = upright(self._whole(frame, width), orientation) if drawn or small is None else None
+            whole: Any = None
+            if drawn or small is None:
+                colours = AS_PHOTOS_ARE if frame.color_trc in HDR else {}
+                whole = upright(converter.reformat(frame, width, format="rgb24", **colours).to_ndarray(), orientation)
             inputs, _ = prepare(whole if small is None else upright(small, orientation), manifest)
             yield {"frame": number, "time": round(float(moment - first), 6)}, Prepared(inputs, size), whole
-
-    def _whole(self, frame: av.VideoFrame, width: int) -> np.ndarray:
-        colours = AS_PHOTOS_ARE if frame.color_trc in HDR else {}
-        return self._converter.reformat(frame, width, format="rgb24", **colours).to_ndarray()
 
     def _decoded(self) -> Iterator[av.VideoFrame | None]:
         """None stands for a frame that is lost."""
@@ -127,7 +125,8 @@ def _orientation(frame: av.VideoFrame) -> int:
 
 def _resized(frame: av.VideoFrame, size: tuple[int, ...], antialias: bool) -> np.ndarray | None:
     """RGB, converted after each plane is resized: FFmpeg has neither maker's resize. None for an unusual frame."""
-    if not PLAIN_YUV.fullmatch(frame.format.name) or frame.colorspace not in LUMA_SHARES or frame.color_trc in HDR:
+    is_plain = PLAIN_YUV.fullmatch(frame.format.name) and frame.planes[0].line_size > 0  # not stored bottom up
+    if not is_plain or frame.colorspace not in LUMA_SHARES or frame.color_trc in HDR:
         return None
     planes = np.empty((3, *size), np.uint8)
     for plane, small in zip(frame.planes, planes, strict=True):
@@ -145,23 +144,20 @@ class _Writer:
     def __init__(self, file: av.container.OutputContainer, rate: Fraction) -> None:
         self._file, self._one_rate, self.last = file, file.format.name == "avi", -1
         self._tick = (1 / rate).limit_denominator(FINE_TICK.denominator) if self._one_rate else FINE_TICK
-        self._stream: Any = file.add_stream(file.default_video_codec, rate, time_base=self._tick)
+        self.stream: Any = file.add_stream(file.default_video_codec, rate, time_base=self._tick)
         file.metadata["comment"] = MARK
 
     def write(self, picture: Image.Image, seconds: float) -> None:
         if self.last < 0:  # Players want 4:2:0, which needs even sides.
-            self._stream.width, self._stream.height = (side + side % 2 for side in picture.size)
+            self.stream.width, self.stream.height = (side + side % 2 for side in picture.size)
         ticks = round(seconds / self._tick)
         if self._one_rate and ticks <= self.last:
             say_once("An .avi has one frame rate, so frames that come faster are not drawn. An .mp4 takes them all.")
             return
         frame = av.VideoFrame.from_image(picture)
         frame.pts, frame.time_base = max(ticks, self.last + 1), self._tick
-        self._file.mux(self._stream.encode(frame))
+        self._file.mux(self.stream.encode(frame))
         self.last = frame.pts
-
-    def finish(self) -> None:
-        self._file.mux(self._stream.encode())
 
 
 @contextlib.contextmanager
@@ -178,6 +174,6 @@ def _drawn_video(path: Path, rate: Fraction) -> Iterator[_Writer]:
             if path.exists() or writer.last < 0:
                 raise
             interrupted = True
-        writer.finish()
+        file.mux(writer.stream.encode())
     if interrupted:
         raise KeyboardInterrupt
