@@ -37,7 +37,7 @@ class Copies:
         if path not in paths:
             for source, target in zip(artifact.files(), copy.files(), strict=True):
                 if target != path and target.is_file() and file_sha256(target) != file_sha256(source):
-                    raise InputError(f"Two models keep weights in a {target.name}. Give each a folder of its own.")
+                    raise InputError(f"Two models keep their weights in a {target.name}. Give each its own folder.")
                 with replacing(target) as scratch:
                     shutil.copyfile(source, scratch)
             copy.verify()

@@ -82,10 +82,10 @@ class _Reader:
             first = moment if first is None else first
             # As a player shows it: with square pixels, and turned or mirrored as the file says.
             orientation, width = _orientation(frame), round(frame.width * (self._stream.sample_aspect_ratio or 1))
-            axes = slice(None, None, -1 if orientation in SIDEWAYS else 1)
-            size = (frame.height, width)[axes]
-            inner = place(size, manifest)
-            small = _resized(frame, (inner.height, inner.width)[axes], manifest.antialias)
+            sideways = orientation in SIDEWAYS
+            size = (width, frame.height) if sideways else (frame.height, width)
+            _, _, rows, columns = place(size, manifest)
+            small = _resized(frame, (columns, rows) if sideways else (rows, columns), manifest.antialias)
             whole: Any = None
             if drawn or small is None:
                 colours = AS_PHOTOS_ARE if frame.color_trc in HDR else {}
@@ -123,14 +123,15 @@ def _orientation(frame: av.VideoFrame) -> int:
     return first + [(False, False), (True, False), (True, True), (False, True)].index((across < 0, down < 0))
 
 
-def _resized(frame: av.VideoFrame, size: tuple[int, ...], antialias: bool) -> np.ndarray | None:
+def _resized(frame: av.VideoFrame, size: tuple[int, int], antialias: bool) -> np.ndarray | None:
     """RGB, converted after each plane is resized: FFmpeg has neither maker's resize. None for an unusual frame."""
     is_plain = PLAIN_YUV.fullmatch(frame.format.name) and frame.planes[0].line_size > 0  # not stored bottom up
     if not is_plain or frame.colorspace not in LUMA_SHARES or frame.color_trc in HDR:
         return None
     planes = np.empty((3, *size), np.uint8)
     for plane, small in zip(frame.planes, planes, strict=True):
-        resize(np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width], small, antialias)
+        padded = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)  # type: ignore[call-overload]
+        resize(padded[:, : plane.width], small, antialias)
     red, blue = LUMA_SHARES[frame.colorspace]
     luma = np.array([red, 1 - red - blue, blue])
     to_yuv = np.array([luma, ((0, 0, 1) - luma) / (2 - 2 * blue), ((1, 0, 0) - luma) / (2 - 2 * red)])
