@@ -17,7 +17,7 @@ from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
 from workbench.processing.boxes import Detections
 from workbench.processing.decoders import postprocess
-from workbench.processing.inputs import preprocess
+from workbench.processing.inputs import opencv, preprocess
 from workbench.scoring.agreement import share_reproduced
 
 
@@ -46,9 +46,11 @@ def test_detections_equal_the_vendors_on_real_photos(tmp_path):
     vendor = checkpoint(tmp_path / "coco.pth", favourite=90, num_classes=90)
     module, manifest = load(tmp_path / "coco.pth")
     for photo in (data.chelsea(), data.coffee()):
-        theirs = vendor.predict(Image.fromarray(photo), threshold=0)
-        sizes = theirs.xyxy[:, 2:] - theirs.xyxy[:, :2]
-        expected = Detections(np.hstack([theirs.xyxy[:, :2], sizes]), theirs.confidence, theirs.class_id)
+        # predict() resizes floats, and random weights amplify any rounding. So it gets bytes, as in rfdetr's training.
+        theirs = vendor.predict(Image.fromarray(opencv().resize(photo, manifest.size[::-1])), threshold=0)
+        corners = theirs.xyxy * np.tile(np.divide(photo.shape[:2], manifest.size)[::-1], 2)
+        sizes = corners[:, 2:] - corners[:, :2]
+        expected = Detections(np.hstack([corners[:, :2], sizes]), theirs.confidence, theirs.class_id)
         found = detect(module, manifest, photo)
         assert len(found) == len(expected) == 300
         assert share_reproduced(expected, found, best=300) >= 0.97  # near-ties swap a few queries

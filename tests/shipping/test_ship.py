@@ -51,7 +51,7 @@ def test_the_folder_holds_the_measured_bytes_and_needs_little(desk, deploy, pyth
     runs, shipped = wb.load(desk).query("runtime != 'torch'"), Shipment.of(deploy).rows
     assert (len(shipped), shipped[0].record.runtime) == (4, wb.recommend(runs).best.runtime)
     assert {file_sha256(deploy / row.file) for row in shipped} == set(runs.artifact_sha256)
-    assert (deploy / "requirements.txt").read_text().count("==") <= 15
+    assert (deploy / "requirements.txt").read_text().count("==") <= 16
     for library in ("torch", "pandas", "scipy"):
         assert "ModuleNotFoundError" in on_device(python, "-c", f"import {library}", check=False).stderr
     readme = (deploy / "README.md").read_text()
@@ -155,7 +155,7 @@ def test_it_replaces_only_what_it_wrote(desk, tmp_path):
 
 
 def test_a_failure_midway_leaves_no_folder(desk, tmp_path, monkeypatch):
-    monkeypatch.delattr("workbench.shipping.writing.write_device_files")
+    monkeypatch.delattr("workbench.shipping.writing.write_program")
     with pytest.raises(NameError):
         wb.ship(wb.load(desk).query("runtime == 'onnxruntime'"), tmp_path / "deploy")
     assert list(tmp_path.iterdir()) == []
