@@ -1,13 +1,16 @@
 """Files that we make take a photo's bytes, and give what their source gives on its own kind of input."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 import torch
 from torch import nn
 
+import workbench as wb
 from tests.export.test_build import recipe_of
-from tests.tiny import Blobs, build, manifest, opened, session_of, to_onnx
+from tests.tiny import ON_ONNX_RUNTIME, Blobs, build, manifest, opened, session_of, to_onnx
 from workbench.datasets.dataset import open_calibration
 from workbench.device.detector import prepare
 from workbench.device.schema.manifest import Manifest, manifest_path
@@ -49,7 +52,7 @@ def exported(module, fields, name, precision, folder, photo_path):
     return ours, np.abs(found - wanted).max() / np.abs(wanted).max()
 
 
-@pytest.mark.parametrize(("name", "precision"), [("tuned", "int8"), ("onnx", "int8")])
+@pytest.mark.parametrize(("name", "precision"), [("tuned", "fp32"), ("tuned", "int8"), ("onnx", "int8")])
 @pytest.mark.parametrize(
     ("module", "fields"),
     [
@@ -76,9 +79,27 @@ def test_the_first_convolution_reads_the_bytes_in_integers(tmp_path, photo_path)
     assert not any(name.startswith("Transpose") for name in operators[:stem])
 
 
+def test_our_own_export_is_not_folded_twice(tmp_path, photo_path):
+    theirs = Manifest(**manifest(SIDE, **IMAGENET))
+    recipe = recipe_of(Padded(), fields=manifest(SIDE, **IMAGENET))
+    [first] = build(recipe, photo_path, tmp_path / "a.onnx")
+    assert [node.op_type for node in onnx.load(first.path).graph.node][:4] == ["Transpose", "Cast", "Sub", "Conv"]
+    first.manifest.save(manifest_path(first.path))
+    [second] = build(replace(recipe, source=opened(first.path), name="tuned"), photo_path, tmp_path / "a.pte")
+    assert second.manifest.processing() == first.manifest.processing()
+    assert tuple(map(float, second.manifest.export["folded"]["mean"])) == theirs.mean
+    assert len(second.delegates) == 1
+
+
 @pytest.mark.parametrize("name", ["stock", "module"])
 def test_a_vendors_recipe_keeps_its_input(name, tmp_path, photo_path):
     recipe = recipe_of(Blobs(), name)
     [artifact] = build(recipe, photo_path, tmp_path / f"a{recipe.suffix}")
     assert artifact.manifest.processing() == Manifest(**manifest()).processing()
     assert "folded" not in artifact.manifest.export
+
+
+def test_other_preparations_are_still_tried_on_a_users_module(blobs_data, tmp_path):
+    model = wb.Model("blobs", Blobs(), manifest(channels="bgr"))
+    runs = wb.sweep(models=[model], data=blobs_data, out=tmp_path, **ON_ONNX_RUNTIME)
+    assert "`channels: rgb`" in str(runs["warnings"].iloc[0])

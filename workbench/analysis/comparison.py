@@ -244,7 +244,7 @@ def _with_changes(row: Row, base: Row | None, end_to_end: bool, may_pair: bool) 
 def _model_changes(before: Row, after: Row) -> list[str]:
     assert before.artifact is not None and after.artifact is not None
     old, new = (
-        each.model_dump(mode="json", exclude={"export", "name"})
+        each.unfolded().model_dump(mode="json", exclude={"export", "name"})
         for each in (before.artifact.manifest, after.artifact.manifest)
     )
     changes = ["the model file"] if before.artifact.sha256 != after.artifact.sha256 else []

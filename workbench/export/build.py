@@ -71,10 +71,8 @@ def steps(recipe: Recipe, photos: Sequence[PhotoFile], path: Path, threads: int)
 
 def _folds(recipe: Recipe) -> bool:
     """A vendor's recipe keeps its inputs, and so does a file that takes integers already."""
-    if (recipe.name, recipe.precision) == ("tuned", "fp32"):  # whose byte input `pte_signature` would take for int8
-        return False
     if not isinstance(source := recipe.source, ArtifactFile):
-        return recipe.name in OUR_RECIPES and source.loader != "module"  # on whose file other scales are tried
+        return recipe.name in OUR_RECIPES
     image = read_signatures(source.path)[0].inputs[source.manifest.image_input]
     return recipe.name in OUR_RECIPES and image.dtype in ("float32", "float16")
 

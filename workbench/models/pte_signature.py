@@ -84,7 +84,7 @@ def _precision(plan: Any, program: Any) -> str:
 def _delegated_precisions(blob: bytes) -> Iterator[str | None]:
     """Of its quantised values and its weights. ExecuTorch ships a writer for XNNGraph, and no reader."""
     xvalues_field, union_type_field, union_field, datatype_field, buffer_field = 8, 4, 6, 4, 10
-    quantised_value, narrow_floats = 2, {2: "fp16", 14: "bf16"}
+    tensor_field, quantised_value, photo_bytes, narrow_floats = 4, 2, 4, {2: "fp16", 14: "bf16"}
     start = XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH]).flatbuffer_offset
     graph = table.Table(blob, table.Table(blob, 0).Indirect(start))
     field = graph.Offset(xvalues_field)
@@ -92,6 +92,7 @@ def _delegated_precisions(blob: bytes) -> Iterator[str | None]:
         value = table.Table(blob, graph.Indirect(graph.Vector(field) + 4 * index))
         tensor = table.Table(blob, value.Indirect(value.Pos + value.Offset(union_field)))
         if value.GetSlot(union_type_field, 0, number_types.Uint8Flags) == quantised_value:
-            yield "int8"
+            inner = table.Table(blob, tensor.Indirect(tensor.Pos + tensor.Offset(tensor_field)))
+            yield None if inner.GetSlot(datatype_field, 0, number_types.Int16Flags) == photo_bytes else "int8"
         elif tensor.GetSlot(buffer_field, 0, number_types.Uint32Flags):
             yield narrow_floats.get(tensor.GetSlot(datatype_field, 0, number_types.Int16Flags))

@@ -115,16 +115,10 @@ class Lab:
         """A row for each order, host and thread count. Drafts are quantised in haste, and are only to be timed."""
         findings: dict[str, list[Notice]] = {}
         by_trust = sorted(orders, key=lambda order: (order.precision != FULL, order.runtime.name != "onnxruntime"))
-        doubted = by_trust if check_setups else []
-        for order in doubted:  # before the long work, so that the user can stop it
-            if isinstance(order.source, ArtifactFile) and order.model not in findings:
-                runtime = "onnxruntime" if order.changes_format else order.runtime.name
-                findings[order.model] = self._check_setup(order.model, order.source, runtime)
+        for order in by_trust if check_setups else []:  # before the long work, so that the user can stop it
+            if order.model not in findings:
+                findings[order.model] = self._check_setup(order)
         rows = make(orders, replace(self.workshop, max_ap_loss=None) if drafts else self.workshop)
-        for order in doubted:
-            is_users_module = isinstance(order.source, Source) and order.source.loader == "module"
-            if is_users_module and order.model not in findings and (file := rows[orders.index(order)].file):
-                findings[order.model] = self._check_setup(order.model, file, order.runtime.name)
         rows = [with_notices(row, findings.get(row.model, [])) for row in rows]
         placed = [each for row in rows for host in self.machines.hosts for each in self.on(host, row)]
         return self._telling_failures(placed)
@@ -189,9 +183,17 @@ class Lab:
             except InputError as error:
                 raise InputError(f"{model}: {error} (See `class_map` and `data`.)") from None
 
-    def _check_setup(self, model: str, file: ArtifactFile, runtime: str) -> list[Notice]:
+    def _check_setup(self, order: Order) -> list[Notice]:
         """For a model whose manifest the user answers for: what is wrong with that."""
-        if not (self.dataset and file.manifest.trained):
+        if not (self.dataset and order.gets_ap):
+            return []
+        file: object = order.source
+        runtime = "onnxruntime" if order.changes_format else order.runtime.name
+        if isinstance(file, Source) and file.loader == "module":
+            # In eager PyTorch, because our own files have the scale, mean and channel order folded in.
+            runtime = "torch"
+            file = make([replace(order, runtime=RUNTIMES[runtime], precision=FULL)], self.workshop)[0].file
+        if not isinstance(file, ArtifactFile):
             return []
         dataset, class_map = self.dataset, self.settings.class_map
         sources = source_key("measure/setup_trials", "models/families", "processing/*", "scoring/*")
@@ -203,7 +205,7 @@ class Lab:
             answer = checked_once(tuple[list[Notice], list[Notice]], key, self.helper, self.time_limit, *job)
         of_manifest, of_names = answer or ([], [])
         for notice in of_manifest + of_names:
-            self._say(f"{model}: {notice.text}")
+            self._say(f"{order.model}: {notice.text}")
         return of_manifest  # Scoring judges the names again, on all photos.
 
     def _telling_failures(self, rows: list[Row]) -> list[Row]:

@@ -15,6 +15,7 @@ import workbench as wb
 from tests.models.test_transformers import save_tiny
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, build, detections_of, manifest, opened, to_onnx
+from workbench.export.pixels import on_pixels
 from workbench.export.pte import lower
 from workbench.export.recipe import Recipe
 from workbench.models.source import sources_of
@@ -30,7 +31,7 @@ def converted(path, photo_path, size=None):
     [artifact] = build(recipe, photo_path, path.with_suffix(".pte"))
     expected, found = (detections_of(each, read_photo(photo_path)) for each in (given, artifact))
     assert len(expected) and share_reproduced(expected, found) >= 0.9
-    assert artifact.manifest.processing() == given.manifest.processing()
+    assert artifact.manifest.processing() == on_pixels(given.manifest).processing()
     return artifact
 
 

@@ -87,6 +87,17 @@ class Processing(BaseModel):
         return None
 
 
+class Folded(TypedDict):
+    """The settings of its source, which a file that takes a photo's bytes applies itself."""
+
+    scale: float
+    mean: list[float]
+    std: list[float]
+    channels: str
+    layout: str
+    batched: bool
+
+
 @with_config(extra="allow")
 class ExportNotes(TypedDict, total=False):
     """How the workbench made a file."""
@@ -98,6 +109,7 @@ class ExportNotes(TypedDict, total=False):
     max_ap_loss: float
     float_layers: list[str] | int  # format 1 counted them
     opset: int
+    folded: Folded
     rewrites: dict[str, int]
     weights: str  # the precision of the file's bytes, where a runtime is to compute in another
 
@@ -118,6 +130,10 @@ class Manifest(Processing):
     @property
     def slots(self) -> int | None:
         return max(self.classes) + 1 if self.classes else None
+
+    def unfolded(self) -> "Manifest":
+        """With the settings of the model that the file was made from."""
+        return Manifest(**dict(self) | dict(self.export.get("folded", {})))
 
     def processing(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(Processing.model_fields)) | {"slots": self.slots}

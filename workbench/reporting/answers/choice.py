@@ -30,7 +30,7 @@ def what_to_ship(verdict: Verdict) -> Parts:
     yield Markup(verdict.as_html())
     if not ((best := verdict.best) and best.artifact):
         return
-    yield note(preparation(best.artifact.manifest))
+    yield note(preparation(best.artifact.manifest.unfolded()))
     if not (form := RUNTIMES[best.runtime].format).inspector:
         yield "Eager PyTorch runs no exported file, so there is none to take away."
         return
