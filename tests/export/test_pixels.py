@@ -14,6 +14,7 @@ from tests.tiny import ON_ONNX_RUNTIME, Blobs, build, manifest, opened, session_
 from workbench.datasets.dataset import open_calibration
 from workbench.device.detector import prepare
 from workbench.device.schema.manifest import Manifest, manifest_path
+from workbench.device.system.errors import InputError
 from workbench.export.recipe import Recipe
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -65,6 +66,13 @@ def exported(module, fields, name, precision, folder, photo_path):
 def test_the_preparation_is_folded_exactly_also_at_the_border(module, fields, name, precision, tmp_path, photo_path):
     _, error = exported(module, fields, name, precision, tmp_path, photo_path)
     assert error < (1e-4 if precision == "fp32" else 0.08)
+
+
+def test_the_preparation_is_no_layer_to_quantise(tmp_path, photo_path):
+    module = Blobs()
+    module.paint = nn.Identity()
+    with pytest.raises(InputError, match="no convolution or linear layer"):
+        exported(module, {}, "tuned", "int8", tmp_path, photo_path)
 
 
 def test_the_first_convolution_reads_the_bytes_in_integers(tmp_path, photo_path):

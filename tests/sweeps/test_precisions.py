@@ -76,7 +76,7 @@ def test_a_users_file_is_quantised_and_left_as_it_was(asked, tmp_path):
     assert "cannot be converted" in rows.cause["executorch", "int8"]
 
     quantised = shutil.copy(rows.file["onnxruntime", "int8"], tmp_path / "q.onnx")
-    wb.Manifest(**manifest()).save(tmp_path / "q.onnx.yaml")
+    wb.Manifest(**manifest(layout="nhwc", scale=1)).save(tmp_path / "q.onnx.yaml")
     again, converted = wb.sweep(quantised, precisions="int8", **asked).itertuples()
     assert (converted.status, "already int8" in converted.cause) == ("unavailable", True)
     assert (again.precision, again.artifact_sha256) == ("int8", rows.artifact_sha256["onnxruntime", "int8"])

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from workbench.device.schema.manifest import Manifest
-from workbench.lowering.onnx.graph_tools import reads, with_nodes
+from workbench.lowering.onnx.graph_tools import PREPARING, reads, with_nodes
 
 BYTES = "pixel_bytes"  # the name of an ONNX file's input
 
@@ -43,7 +43,7 @@ def onnx_on_pixels(model: onnx.ModelProto, manifest: Manifest) -> onnx.ModelProt
         return name
 
     def then(operator: str, *operands: np.ndarray, **attributes: Any) -> None:
-        name, source = f"pixels/{len(nodes)}/{operator}", nodes[-1].output[0] if nodes else BYTES
+        name, source = f"{PREPARING}{len(nodes)}/{operator}", nodes[-1].output[0] if nodes else BYTES
         inputs = [source, *(stored(f"{name}/operand", operand) for operand in operands)]
         nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
 

@@ -14,8 +14,10 @@ from workbench.device.system.quiet import cores_to_myself
 from workbench.export.build import our_errors
 from workbench.export.pixels import on_pixels, preparation
 from workbench.export.recipe import Job
-from workbench.lowering import contract, program
+from workbench.lowering import RefusedError, contract, program
 from workbench.lowering.layer_timing import Cores
+
+WRAPPED = "on_floats"  # where the model lies in `OnPixels`
 
 
 @our_errors()
@@ -78,6 +80,8 @@ class PteQuantizer:
         images = [self._tensors(sample)[job.manifest.image_input] for sample in samples]
         self._lowering = program.Int8Lowering(methods, images, (), convolution, cores)
         self.layers = self._lowering.layers
+        if job.folded and not any(name.startswith(WRAPPED) for name in self.layers):
+            raise RefusedError(program.NO_LAYERS)
 
     def runner(self, float_layers: Collection[str]) -> Callable[[Arrays], Arrays]:
         run = self._lowering.runner(float_layers)
@@ -86,7 +90,7 @@ class PteQuantizer:
     def write(self, float_layers: Collection[str]) -> dict[str, Any]:
         lowered = self._lowering.lower(float_layers)
         self._path.write_bytes(lowered.buffer)
-        paths = [name.removeprefix("on_floats.") for name in lowered.notes["float_layers"]]  # as in the user's module
+        paths = [name.removeprefix(f"{WRAPPED}.") for name in lowered.notes["float_layers"]]  # as in the user's module
         return lowered.notes | {"float_layers": paths}
 
     def _tensors(self, inputs: Arrays) -> list[torch.Tensor]:

@@ -26,6 +26,7 @@ from workbench.lowering.xnnpack.subgraph import Step
 RECIPES = ("tuned", "stock", "portable", "cpu")
 Methods = Mapping[str, tuple[torch.nn.Module, tuple[Tensor, ...]]]
 PASSES = (*passes.NAMES, "average_bins", "delegate_regions")
+NO_LAYERS = "This model has no convolution or linear layer to quantise. Use fp32."
 COPIES = {
     f"{name}.default" for name in ("view_copy", "unsqueeze_copy", "clone", "_clone_dim_order", "_to_dim_order_copy")
 }
@@ -105,7 +106,7 @@ class Int8Lowering:
             for layer, count in self._quantizers[name].layers().items():
                 self.layers.setdefault(layer, count)
         if not self.layers:
-            raise RefusedError("This model has no convolution or linear layer to quantise. Use fp32.")
+            raise RefusedError(NO_LAYERS)
 
     @torch.no_grad()
     def lower(self, float_layers: Collection[str] = ()) -> Lowered:

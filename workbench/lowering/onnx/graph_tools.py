@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from workbench.lowering import UnsupportedError
 
 MIN_OPSET = 13  # The first with a scale for each channel.
+PREPARING = "pixels/"  # starts the names of the nodes that we put before a model, which are none of its layers
 
 Feeds = dict[str, np.ndarray]
 
@@ -96,7 +97,7 @@ def find_layers(graph: onnx.GraphProto) -> dict[str, float]:
     weights = {tensor.name: tensor.dims for tensor in graph.initializer if tensor.data_type == tensor.FLOAT}
     shapes, layers = shapes_of(graph), {}
     for node in graph.node:
-        if node.op_type in ("Conv", "MatMul") and node.input[0] not in weights:
+        if node.op_type in ("Conv", "MatMul") and node.input[0] not in weights and not node.name.startswith(PREPARING):
             weight, shape = weights.get(node.input[1], []), shapes.get(node.output[0], [])
             if node.op_type == "Conv" and len(weight) == 4 and weight[0] > 1 and weights.keys() >= {*node.input[2:]}:
                 layers[node.name] = float(math.prod(weight) * math.prod(shape[:1] + shape[2:]))
