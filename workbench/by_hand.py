@@ -32,7 +32,6 @@ from workbench.processing.boxes import BOX
 from workbench.processing.decoders import NO_DECODER, OwnDecoder, postprocess
 from workbench.processing.photos import AnyPhoto, read_photo
 from workbench.runtimes import RUNTIMES
-from workbench.runtimes.protocol import Session
 from workbench.scoring.scores import METRICS
 from workbench.shipping.copies import NO_FILE, Copies
 from workbench.sweeps.lab import Lab, connected, open_data
@@ -129,7 +128,7 @@ class Runner:
         self._file.verify()
         worker = Worker(self._settings.time_limit or STAGE_SECONDS)
         weakref.finalize(self, worker.close)
-        worker.hold(_session, self._file, self.runtime, self.threads)
+        worker.hold(Detector.load, self._file, self.runtime, self.threads)
         return worker
 
 
@@ -199,10 +198,6 @@ def evaluate(
         curve_lines(rows)[CURVE],
         [f"On {accuracy.data}.", *accuracy.notes, *(notice.text for notice in accuracy.notices)],
     )
-
-
-def _session(artifact: ArtifactFile, runtime: str, threads: int) -> Session:
-    return RUNTIMES[runtime].session_class()(artifact, threads)
 
 
 def _made(

@@ -36,9 +36,9 @@ def detected(monkeypatch):
     """The number of photos in each accuracy pass."""
     counts, detect = [], ThisMachine.detect
 
-    def counting(self, hosts, artifact, runtime, photos, limit):
+    def counting(self, job, photos):
         counts.append(len(photos))
-        return detect(self, hosts, artifact, runtime, photos, limit)
+        return detect(self, job, photos)
 
     monkeypatch.setattr(ThisMachine, "detect", counting)
     return counts

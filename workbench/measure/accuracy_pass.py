@@ -16,7 +16,7 @@ from workbench.device.schema.precision import PRECISIONS
 from workbench.device.system.host import Host, library_versions, using_host
 from workbench.device.system.progress import progress
 from workbench.device.system.storage import key_of, source_key
-from workbench.device.timing.machines import Machines
+from workbench.device.timing.machines import DetectionJob, Machines
 from workbench.measure.contradictions import contradictions
 from workbench.measure.detection_cache import cached_detections
 from workbench.measure.gallery import save_gallery
@@ -75,7 +75,7 @@ class AccuracyPass:
 
         def detect(new: list[Photo]) -> Iterable[tuple[int, Detections]]:
             files = [PhotoFile(photo.path, photo.sha256, self.dataset.exif) for photo in new]
-            found = machines.detect(self.hosts, self.artifact, self.runtime, files, time_limit)
+            found = machines.detect(DetectionJob(self.hosts, self.artifact, self.runtime, time_limit), files)
             total = len(self.dataset.photos)
             return progress(found, label, total, initial=total - len(new), unit="image", minor=True)
 

@@ -1,11 +1,13 @@
 """Measure on the workers of a Dask cluster. They share no files, and only start and watch our own child processes."""
 
 import contextlib
+import functools
+import itertools
 import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import distributed
@@ -16,13 +18,14 @@ from workbench.device.system.errors import InputError
 from workbench.device.system.host import Host, describe_host, using_host
 from workbench.device.system.storage import cache_dir, replacing, source_key
 from workbench.device.system.worker import StandingWorker, Worker, WorkerError
-from workbench.device.timing.machines import Machines, Result
+from workbench.device.timing.machines import DetectionJob, Machines
 from workbench.processing.boxes import Detections
 from workbench.processing.photos import PhotoFile
 
 WAIT_SECONDS = 15
 # Each shard starts a process, which takes seconds; a lost shard is done again.
 MAX_SHARD = 100
+ALL_CODE = "**/*"
 
 Packed = tuple[Artifact, str]  # and its suffix: a Path from Windows cannot be unpickled on Linux, nor the reverse
 
@@ -54,31 +57,18 @@ class Cluster(Machines):
             self._client.run(_stop, self._client.id, on_error="ignore")
         self._client.close()
 
-    def call(
-        self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
-    ) -> Result:
+    def call(self, host: Host, function: Callable[..., Any], artifacts: Sequence[ArtifactFile], *rest: Any) -> Any:
         workers = self._supply([host], artifacts)
-        arguments = (
-            function,
-            list(map(_packed, artifacts)),
-            *(_portable(a) if isinstance(a, PhotoFile) else a for a in rest),
-        )
-        [(_, result)] = self._run(_call_here, iter([arguments]), workers)
+        sent = [_portable(each) if isinstance(each, PhotoFile) else each for each in rest]
+        [(_, result)] = self._run(_call_here, [(function, list(map(_packed, artifacts)), *sent)], workers)
         return result
 
-    def detect(
-        self,
-        hosts: Sequence[Host],
-        artifact: ArtifactFile,
-        runtime: str,
-        photos: Sequence[PhotoFile],
-        time_limit: float,
-    ) -> Iterator[tuple[int, Detections]]:
-        workers = self._supply(hosts, [artifact])
+    def detect(self, job: DetectionJob, photos: Sequence[PhotoFile]) -> Iterator[tuple[int, Detections]]:
+        workers = self._supply(job.hosts, [job.artifact])
         slots = sum(self._client.nthreads(workers).values()) or 1
         size = math.ceil(len(photos) / (slots * math.ceil(len(photos) / (slots * MAX_SHARD))))
         shards = (
-            (_packed(artifact), runtime, list(map(_portable, photos[start : start + size])), time_limit)
+            (_packed(job.artifact), job.runtime, list(map(_portable, photos[start : start + size])), job.time_limit)
             for start in range(0, len(photos), size)
         )
         for shard, found in self._run(_detect_here, shards, workers):
@@ -89,7 +79,7 @@ class Cluster(Machines):
         for address, answer in self._client.run(_introduce, on_error="return").items():
             if isinstance(answer, OSError):  # it died just now
                 continue
-            if isinstance(answer, Exception) or answer[1] != _code_key():
+            if isinstance(answer, Exception) or answer[1] != source_key(ALL_CODE):
                 raise InputError(f"The worker at {address} needs the same detector-workbench as this machine.")
             workers[address] = answer[0]
         return workers
@@ -109,7 +99,7 @@ class Cluster(Machines):
                     workers.remove(address)
         return workers
 
-    def _run(self, function: Callable, tasks: Iterator[tuple], workers: list[str]) -> Iterator[tuple[int, Any]]:
+    def _run(self, function: Callable, tasks: Iterable[tuple], workers: list[str]) -> Iterator[tuple[int, Any]]:
         """Results by position. Dask moves a dead worker's tasks to the others, but waits for ever if there are none."""
         running: dict[Any, int] = {}
         numbered = enumerate(tasks)
@@ -117,12 +107,11 @@ class Cluster(Machines):
             while True:
                 if not (slots := sum(n for address, n in self._client.nthreads().items() if address in workers)):
                     raise WorkerError("Every Dask worker that could do this is gone.")
-                while len(running) < slots and (task := next(numbered, None)):
+                for position, arguments in itertools.islice(numbered, max(slots - len(running), 0)):
+                    # Opaque to Dask, which would search the arguments for tasks of its own and rebuild their tuples.
+                    task = functools.partial(_for_client, self._client.id, function, *arguments)
                     with warnings.catch_warnings(action="ignore"):  # that the photos make a large task
-                        future = self._client.submit(
-                            _unpack, _Task(self._client.id, function, task[1]), workers=workers, pure=False
-                        )
-                    running[future] = task[0]
+                        running[self._client.submit(task, workers=workers, pure=False)] = position
                 if not running:
                     return
                 time.sleep(0.05)
@@ -137,16 +126,9 @@ class Cluster(Machines):
                 self._client.cancel(list(running))
 
 
-class _Task:
-    """Opaque to Dask, which would otherwise search the arguments for tasks of its own and rebuild their tuples."""
-
-    def __init__(self, client: str, function: Callable, arguments: tuple) -> None:
-        self.client, self.function, self.arguments = client, function, arguments
-
-
-def _unpack(task: _Task) -> Any:
-    _CLIENT_BY_THREAD[threading.get_ident()] = task.client
-    return task.function(*task.arguments)
+def _for_client(client: str, function: Callable, *arguments: Any) -> Any:
+    _CLIENT_BY_THREAD[threading.get_ident()] = client
+    return function(*arguments)
 
 
 def _stop(client: str) -> None:
@@ -159,12 +141,8 @@ def _portable(photo: PhotoFile) -> PhotoFile:
     return photo._replace(source=photo.content())
 
 
-def _code_key() -> str:
-    return source_key("**/*")
-
-
 def _introduce() -> tuple[Host, str]:
-    return describe_host(), _code_key()
+    return describe_host(), source_key(ALL_CODE)
 
 
 def _packed(artifact: ArtifactFile) -> Packed:
@@ -173,9 +151,8 @@ def _packed(artifact: ArtifactFile) -> Packed:
 
 def _here(packed: Packed) -> ArtifactFile:
     artifact, suffix = packed
-    return ArtifactFile(
-        **dict(artifact), path=cache_dir() / "artifacts" / "received" / artifact.sha256 / f"model{suffix}"
-    )
+    folder = cache_dir() / "artifacts" / "received" / artifact.sha256
+    return ArtifactFile(**dict(artifact), path=folder / f"model{suffix}")
 
 
 def _has(artifact: Packed) -> bool:
@@ -189,7 +166,7 @@ def _receive(artifact: Packed, contents: list[bytes]) -> None:
     _here(artifact).verify()
 
 
-def _call_here(function: Callable[..., Result], artifacts: Sequence[Packed], *rest: Any) -> Result:
+def _call_here(function: Callable[..., Any], artifacts: Sequence[Packed], *rest: Any) -> Any:
     with contextlib.closing(StandingWorker()) as helper:
         return function(helper, list(map(_here, artifacts)), *rest)
 

@@ -25,32 +25,25 @@ def score(
     gallery_to: Path | None = None,
 ) -> Iterator[Row]:
     """In their order. `gallery_to` is a results folder, which gets the detections that a report draws."""
-    return machines.map(lambda row: _scored(row, photos, machines, class_map, time_limit, gallery_to), rows)
 
+    def scored(row: Row) -> Row:
+        if not (row.ok and row.file and row.file.manifest.trained):
+            return row
+        try:
+            job = AccuracyPass(row.file, row.runtime, peers(row.host, machines.hosts, row.precision), photos, class_map)
+            places = [str(photo.path) for photo in photos.photos]  # which the gallery names
+            kept = cache_dir() / "detections" / key_of(job.key, places)
+            accuracy = read_checked(Accuracy, kept / "accuracy.json")
+            if accuracy is None or read_gallery(kept, job.key) is None:
+                detections = job.detections(machines, f"{row.model} on {row.runtime}, {row.precision}", time_limit)
+                accuracy = job.score(detections, kept)
+                write_text(kept / "accuracy.json", accuracy.model_dump_json())
+            row.file.verify()
+            if gallery_to:
+                with replacing(gallery_path(gallery_to, job.key)) as scratch:
+                    shutil.copyfile(gallery_path(kept, job.key), scratch)
+        except ROW_ERRORS as error:
+            return row.failing("accuracy", error)
+        return row.having(accuracy=accuracy)
 
-def _scored(
-    row: Row,
-    photos: Dataset,
-    machines: Machines,
-    class_map: Mapping[str, str],
-    time_limit: float,
-    gallery_to: Path | None,
-) -> Row:
-    if not (row.ok and row.file and row.file.manifest.trained):
-        return row
-    try:
-        job = AccuracyPass(row.file, row.runtime, peers(row.host, machines.hosts, row.precision), photos, class_map)
-        places = [str(photo.path) for photo in photos.photos]  # which the gallery names
-        kept = cache_dir() / "detections" / key_of(job.key, places)
-        accuracy = read_checked(Accuracy, kept / "accuracy.json")
-        if accuracy is None or read_gallery(kept, job.key) is None:
-            detections = job.detections(machines, f"{row.model} on {row.runtime}, {row.precision}", time_limit)
-            accuracy = job.score(detections, kept)
-            write_text(kept / "accuracy.json", accuracy.model_dump_json())
-        row.file.verify()
-        if gallery_to:
-            with replacing(gallery_path(gallery_to, job.key)) as scratch:
-                shutil.copyfile(gallery_path(kept, job.key), scratch)
-    except ROW_ERRORS as error:
-        return row.failing("accuracy", error)
-    return row.having(accuracy=accuracy)
+    return machines.map(scored, rows)

@@ -30,15 +30,13 @@ def time(
     rows: Sequence[Row], machine: Timer, photo: PhotoFile, until: Until, folder: Path | None, watch: Watch | None = None
 ) -> list[Row]:
     """The rows of each host take turns there, and the hosts work at once. Processing is timed on `photo`."""
-    by_host: dict[str, list[Row]] = {}
-    for row in rows:
-        if row.ok:
-            by_host.setdefault(row.host.name, []).append(row)
+    names = dict.fromkeys(row.host.name for row in rows if row.ok)
+    by_host = [[row for row in rows if row.ok and row.host.name == name] for name in names]
 
     threads = ThreadPoolExecutor(len(by_host) or 1)
     try:  # one host stays on this thread, which is the one that Ctrl-C reaches
         each = threads.map if len(by_host) > 1 else map
-        groups = each(lambda own: _on_one_host(own, machine, photo, until, folder, watch), by_host.values())
+        groups = each(lambda own: _on_one_host(own, machine, photo, until, folder, watch), by_host)
         timed = {row.id: row for group in groups for row in group}
     finally:
         threads.shutdown(wait=False)  # after Ctrl-C, closing the cluster is what ends them
@@ -66,7 +64,9 @@ def _on_one_host(
     timed = _take_turns(untimed, machine, photo, until, watch)
     if done and any(row.ok for row in timed):  # A row that failed last time works now, and needs its rivals beside it.
         done, timed = [], _take_turns(rows, machine, photo, until, watch)
-    done += [_keyed(row, with_question) for row in timed]
+    for row in timed:
+        timing = row.timing.model_copy(update={"key": with_question}) if row.ok and row.timing else None
+        done.append(row.having(timing=timing))
     if path:
         write_text(path, _Timings({row.slot: row.timing for row in done if row.timing}).model_dump_json())
     return done
@@ -87,10 +87,6 @@ def _take_turns(rows: list[Row], machine: Timer, photo: PhotoFile, until: Until,
     return timed
 
 
-def _keyed(row: Row, key: str) -> Row:
-    return row.having(timing=row.timing.model_copy(update={"key": key}) if row.ok and row.timing else None)
-
-
 def typical_photo(dataset: Dataset) -> PhotoFile:
     """The first of the median size."""
     areas = [photo.width * photo.height for photo in dataset.photos]
@@ -101,7 +97,7 @@ def typical_photo(dataset: Dataset) -> PhotoFile:
 def profile(row: Row, machines: Machines, photo: PhotoFile, time_limit: float) -> Row:
     """With the time of each operator, from a run of its own."""
     assert row.file is not None
-    arguments = ([row.file], row.runtime, row.threads, photo, time_limit)
+    arguments = ([row.file], time_limit, row.runtime, row.threads, photo)
     return row.having(profile=machines.call(row.host, profile_alone, *arguments))
 
 

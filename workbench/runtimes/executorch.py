@@ -3,10 +3,8 @@
 import bisect
 import os
 import re
-import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,13 +12,12 @@ from workbench.device.schema.artifact import ArtifactFile, TensorSpec
 from workbench.device.system.errors import UnavailableError
 from workbench.runtimes.protocol import OUTSIDE, OperatorTime, Session
 
-# From 1.6 on this keeps torch out of the process, and so out of the measured memory.
+# This keeps torch out of the process, and so out of the measured memory.
 os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
 
 from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 
-TAKES_NUMPY = hasattr(portable_lib, "ExecuTorchResult")
 SCALAR_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]))
 SCALAR_TYPES[11] = "bool"
 RENAMED = {"Invalid Unary Op": "Table Look-up (int8)"}  # XNNPACK has no name for these.
@@ -49,8 +46,7 @@ class ExecuTorchSession(Session):
         self._delegate = "+".join(sorted({name.removesuffix("Backend").upper() for name in artifact.delegates or []}))
 
     def _write_inputs(self, arrays: list[np.ndarray]) -> None:
-        # Kept, because the runtime holds only pointers to inputs outside the arena.
-        self._buffers: list[Any] = arrays if TAKES_NUMPY else list(map(sys.modules["torch"].from_numpy, arrays))
+        self._buffers = arrays  # Kept, because the runtime holds only pointers to inputs outside the arena.
         self._method.set_inputs(self._buffers)
 
     def rewind(self) -> None:

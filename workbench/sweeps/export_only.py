@@ -1,12 +1,12 @@
 """Model files with their manifests, in a folder to carry to another machine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import UnavailableError
 from workbench.device.system.progress import say
 from workbench.export.make import make
-from workbench.export.order import Order
 from workbench.shipping.copies import NO_FILE, Copies
 from workbench.sweeps.lab import Lab, connected
 from workbench.sweeps.plan import left_out, orders_for, sized_models
@@ -19,11 +19,8 @@ def export_to(settings: Settings, folder: Path) -> list[Row]:
         orders = orders_for(sized_models(settings), settings, helper)
         for reason in left_out(orders, settings):
             say(reason)
-        orders = [order if order.runtime.format.inspector else _without_a_file(order) for order in orders]
+        no_file = UnavailableError(NO_FILE)
+        orders = [order if order.runtime.format.inspector else replace(order, source=no_file) for order in orders]
         folder.mkdir(parents=True, exist_ok=True)
         rows, copies = make(orders, Lab(settings, machine, helper, orders).workshop), Copies(folder)
         return [row.having(file=copies.add(row.model, row.file)) if row.ok and row.file else row for row in rows]
-
-
-def _without_a_file(order: Order) -> Order:
-    return Order(order.model, UnavailableError(NO_FILE), order.runtime, order.precision)

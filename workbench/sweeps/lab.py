@@ -1,7 +1,7 @@
 """`make`, `score` and `time` under one sweep's settings: on its machines, with its photos, into its folder."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,13 +37,11 @@ SECONDS_PER_IMAGE = 10  # that scoring may take, beyond the limit of any stage
 CHECKED_PHOTOS = 3  # on which an export is set against its source
 
 
-@contextlib.contextmanager
+@contextmanager
 def connected(settings: Settings) -> Iterator[tuple[Machines, StandingWorker]]:
     """The machines that measure, and a process for small jobs here."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(cache_in_use())
-        machines = stack.enter_context(contextlib.closing(_machines(settings)))
-        yield machines, stack.enter_context(contextlib.closing(StandingWorker()))
+    with cache_in_use(), closing(_machines(settings)) as machines, closing(StandingWorker()) as helper:
+        yield machines, helper
 
 
 def _machines(settings: Settings) -> Machines:
@@ -201,7 +199,7 @@ class Lab:
         key = key_of(file.key, file.manifest.classes, file.manifest.named_size, dataset.key, class_map, code)
         job = (check_setup, file, runtime, usable_cores(), dataset, class_map)
         answer = None
-        with contextlib.suppress(UnavailableError):  # as its rows will say
+        with suppress(UnavailableError):  # as its rows will say
             answer = checked_once(tuple[list[Notice], list[Notice]], key, self.helper, self.time_limit, *job)
         of_manifest, of_names = answer or ([], [])
         for notice in of_manifest + of_names:

@@ -48,6 +48,10 @@ class ProcessRun(BaseModel):
     yardstick_ms: float  # a fixed piece of arithmetic, which shows how fast the machine was at the time
 
 
+def _cached_percentile(percent: float, end_to_end: bool = False) -> functools.cached_property[Estimate]:
+    return functools.cached_property(lambda timing: timing.percentile(percent, end_to_end))
+
+
 class Timing(Noticed):
     model_config = ConfigDict(frozen=True)
 
@@ -62,21 +66,10 @@ class Timing(Noticed):
         fields = {name: getattr(self, name) for name in Timing.model_fields}  # A copy would keep the old estimates.
         return Timing.model_validate(fields | {"processes": [*self.processes, run]})
 
-    @functools.cached_property
-    def latency(self) -> Estimate:
-        return self.percentile(50)
-
-    @functools.cached_property
-    def p90(self) -> Estimate:
-        return self.percentile(90)
-
-    @functools.cached_property
-    def end_to_end(self) -> Estimate:
-        return self.percentile(50, end_to_end=True)
-
-    @functools.cached_property
-    def end_to_end_p90(self) -> Estimate:
-        return self.percentile(90, end_to_end=True)
+    latency = _cached_percentile(50)
+    p90 = _cached_percentile(90)
+    end_to_end = _cached_percentile(50, end_to_end=True)
+    end_to_end_p90 = _cached_percentile(90, end_to_end=True)
 
     @property
     def peak_memory_mb(self) -> float:
@@ -141,10 +134,8 @@ def plain_ratio(timing: Timing, baseline: Timing, end_to_end: bool) -> float:
 
 
 def _ratios_by_round(timing: Timing, baseline: Timing, end_to_end: bool) -> np.ndarray:
-    own, base = (
-        np.median(samples(runs, end_to_end), axis=2, keepdims=True)
-        for runs in zip(*_together(timing, baseline), strict=True)
-    )
+    processes = zip(*_together(timing, baseline), strict=True)
+    own, base = (np.median(samples(runs, end_to_end), axis=2, keepdims=True) for runs in processes)
     return own / base
 
 
@@ -154,15 +145,13 @@ def took_turns(timing: Timing, baseline: Timing) -> bool:
 
 def _together(timing: Timing, baseline: Timing) -> list[tuple[ProcessRun, ProcessRun]]:
     """The generations that both took part in. A row that is settled leaves before the others."""
-    return [
-        (own, base) for own, base in zip(timing.processes, baseline.processes, strict=False) if own.batch == base.batch
-    ]
+    pairs = zip(timing.processes, baseline.processes, strict=False)
+    return [(own, base) for own, base in pairs if own.batch == base.batch]
 
 
 def machine_slowdown(timing: Timing, baseline: Timing) -> float:
     """How many times as long the same fixed arithmetic took."""
-    own, base = (np.median([process.yardstick_ms for process in each.processes]) for each in (timing, baseline))
-    return float(own / base)
+    return timing.typical("yardstick_ms") / baseline.typical("yardstick_ms")
 
 
 def unpaired_ratio(timing: Timing, baseline: Timing, end_to_end: bool, slowdown: float = 1) -> Estimate:

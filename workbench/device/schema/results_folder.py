@@ -31,7 +31,12 @@ class ResultsFolder:
             yield
 
     def earlier(self, row: Row) -> Row | None:
-        return _read(row.path_in(self.path))
+        try:
+            return read_record(row.path_in(self.path))
+        except NewerFormatError:
+            raise
+        except (FileNotFoundError, InputError):  # a damaged record is measured again
+            return None
 
     def save(self, row: Row) -> Row:
         """A finished row is never lost: one that other measurements replace moves to `replaced/`."""
@@ -48,12 +53,3 @@ class ResultsFolder:
         if log := getattr(row.error, "log", ""):
             write_text(self.path / "logs" / f"{row.slot}.log", log)
         return row.having(folder=self.path.resolve())
-
-
-def _read(path: Path) -> Row | None:
-    try:
-        return read_record(path)
-    except NewerFormatError:
-        raise
-    except (FileNotFoundError, InputError):  # a damaged record is measured again
-        return None

@@ -199,21 +199,10 @@ class Row(Noticed):
     def time(self, end_to_end: bool) -> Estimate:
         return self.estimate("end_to_end" if end_to_end else "latency")
 
-    @property
-    def latency_ms(self) -> float:
-        return self.estimate("latency").value
-
-    @property
-    def p90_ms(self) -> float:
-        return self.estimate("p90").value
-
-    @property
-    def end_to_end_ms(self) -> float:
-        return self.estimate("end_to_end").value
-
-    @property
-    def end_to_end_p90_ms(self) -> float:
-        return self.estimate("end_to_end_p90").value
+    latency_ms = property(lambda row: row.estimate("latency").value)
+    p90_ms = property(lambda row: row.estimate("p90").value)
+    end_to_end_ms = property(lambda row: row.estimate("end_to_end").value)
+    end_to_end_p90_ms = property(lambda row: row.estimate("end_to_end_p90").value)
 
     @property
     def peak_memory_mb(self) -> float:

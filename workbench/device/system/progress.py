@@ -27,11 +27,9 @@ def progress(
 
 def in_notebook() -> bool:
     """Whether a person is running one. Papermill, unlike them, does not offer to answer `input()`."""
-    return bool((kernel := _kernel()) and kernel.get_parent().get("content", {}).get("allow_stdin"))
-
-
-def _kernel() -> Any:
-    return getattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel", None)
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    kernel = getattr(shell, "kernel", None)
+    return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
 
 
 def say(text: str) -> None:
@@ -43,6 +41,4 @@ def say(text: str) -> None:
         print(text, file=stream)
 
 
-@functools.cache
-def say_once(text: str) -> None:
-    say(text)
+say_once = functools.cache(say)

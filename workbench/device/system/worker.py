@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import psutil
 
@@ -27,14 +27,11 @@ class WorkerError(Explained, RuntimeError):
     """A call failed in a child process. `log` is the end of what that process printed."""
 
     def __init__(self, cause: str, log: str = "") -> None:
-        super().__init__(cause, log)
+        super().__init__(cause)
         self.log = log
 
-    def __str__(self) -> str:
-        return self.args[0]
 
-
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """`time_limit` is in seconds, summed over the calls. A loop of our own, because pools cannot kill one call."""
 
     everyone: ClassVar[weakref.WeakSet["Worker"]] = weakref.WeakSet()
@@ -58,9 +55,6 @@ class Worker:
         Worker.everyone.add(self)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._read_replies, daemon=True).start()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from workbench.device.detector import detect
 from workbench.device.schema.artifact import ArtifactFile
@@ -19,28 +19,25 @@ from workbench.processing.photos import PhotoFile
 STAGE_SECONDS = 1800  # the default of `time_limit`
 MOST_DETECTORS = 4  # that score at once. Each holds a model, and this process does their arithmetic
 ROW_ERRORS = (WorkerError, InputError, UnavailableError, OSError)  # which fail one row, and not the sweep
-Result = TypeVar("Result")
+
+
+class DetectionJob(NamedTuple):
+    hosts: Sequence[Host]  # any of which may do any photo
+    artifact: ArtifactFile
+    runtime: str
+    time_limit: float
 
 
 class Machines(ABC):
     hosts: list[Host]
 
     @abstractmethod
-    def call(
-        self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
-    ) -> Result:
+    def call(self, host: Host, function: Callable[..., Any], artifacts: Sequence[ArtifactFile], *rest: Any) -> Any:
         """`function(helper, artifacts, *rest)` on that host, with the artifacts' files there."""
 
     @abstractmethod
-    def detect(
-        self,
-        hosts: Sequence[Host],
-        artifact: ArtifactFile,
-        runtime: str,
-        photos: Sequence[PhotoFile],
-        time_limit: float,
-    ) -> Iterator[tuple[int, Detections]]:
-        """Each photo's position and detections, in any order, from any of those hosts."""
+    def detect(self, job: DetectionJob, photos: Sequence[PhotoFile]) -> Iterator[tuple[int, Detections]]:
+        """Each photo's position and detections, in any order."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -67,25 +64,17 @@ class ThisMachine(Machines):
         self._threads = self.hosts[0].cores // max(1, min(len(rows), len(self._detectors)))
         return self._pool.map(job, rows)
 
-    def call(
-        self, host: Host, function: Callable[..., Result], artifacts: Sequence[ArtifactFile], *rest: Any
-    ) -> Result:
+    def call(self, host: Host, function: Callable[..., Any], artifacts: Sequence[ArtifactFile], *rest: Any) -> Any:
         return function(self._helper, artifacts, *rest)
 
-    def detect(
-        self,
-        hosts: Sequence[Host],
-        artifact: ArtifactFile,
-        runtime: str,
-        photos: Sequence[PhotoFile],
-        time_limit: float,
-    ) -> Iterator[tuple[int, Detections]]:
+    def detect(self, job: DetectionJob, photos: Sequence[PhotoFile]) -> Iterator[tuple[int, Detections]]:
         detector = self._idle.pop()
         try:
             with using_host(alone=False):
                 if not self._detectors:
                     raise WorkerError("The sweep was stopped.")
-                yield from enumerate(detector.get(time_limit).stream(detect, artifact, runtime, self._threads, photos))
+                worker = detector.get(job.time_limit)
+                yield from enumerate(worker.stream(detect, job.artifact, job.runtime, self._threads, photos))
         except GeneratorExit:  # the child is still in the middle of the photos
             detector.close()
             raise
@@ -102,13 +91,6 @@ class ThisMachine(Machines):
         self._helper.close()
 
 
-def profile_alone(
-    helper: StandingWorker,
-    artifacts: Sequence[ArtifactFile],
-    runtime: str,
-    threads: int,
-    photo: PhotoFile,
-    limit: float,
-) -> Any:
+def profile_alone(helper: StandingWorker, artifacts: Sequence[ArtifactFile], time_limit: float, *rest: Any) -> Any:
     with using_host(alone=True):
-        return helper.get(limit).call(jobs.profile, artifacts[0], runtime, threads, photo)
+        return helper.get(time_limit).call(jobs.profile, artifacts[0], *rest)

@@ -99,11 +99,8 @@ def _is_settled(timing: Timing, rivals: Sequence[Timing]) -> bool:
     """Whether more time would change neither its latency nor any verdict on it."""
     if len(timing.processes) < GENERATIONS_TO_TRUST:
         return False
-    ratios = (
-        latency.paired_ratio(timing, rival)
-        for rival in rivals
-        if rival is not timing and latency.took_turns(timing, rival)
-    )
+    paired = [rival for rival in rivals if rival is not timing and latency.took_turns(timing, rival)]
+    ratios = (latency.paired_ratio(timing, rival) for rival in paired)
     return timing.latency.relative_error <= (GOOD_ENOUGH if len(rivals) > 1 else TIGHT) and all(
         ratio.relative_error <= max(TIGHT, min(GOOD_ENOUGH, abs(math.log(ratio.value)) / FAR)) for ratio in ratios
     )

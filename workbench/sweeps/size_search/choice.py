@@ -1,7 +1,6 @@
 """Which sizes and options are worth making, given what is forecast and what the sizes score."""
 
 import copy
-import itertools
 from collections.abc import Collection
 
 import numpy as np
@@ -42,7 +41,7 @@ class Chooser:
         usual = max(DEFAULT_TOLERANCE, settings.max_ap_loss)
         self._tolerance = usual if settings.ap_tolerance is None else settings.ap_tolerance
         self._race = Race(self._name, scores, len(lab.dataset.photos), self._tolerance)
-        self._asked = list(itertools.starmap(Option, itertools.product(settings.runtimes, settings.precisions)))
+        self._asked = [Option(runtime, each) for runtime in settings.runtimes for each in settings.precisions]
         self.may_quantise = not self.decided_elsewhere and any(option.calibrated for option in self._asked)
         self.options = self._asked  # those that have not failed
         self._made: list[Candidate] = []

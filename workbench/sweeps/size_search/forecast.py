@@ -72,8 +72,8 @@ class Forecast:
 
     def _line(self, size: Size) -> np.ndarray:
         """Every cost is about linear in the number of pixels, between and beyond the probes."""
-        small, large = (_nearest(self.probes, end, Option.of(self.probes[0])) for end in _ends(self.probes))
-        assert small is not None and large is not None
+        small = min(self.probes, key=lambda row: (pixels(size_of(row)), row.latency_ms))  # at its best thread count
+        large = min(self.probes, key=lambda row: (-pixels(size_of(row)), row.latency_ms))
         span = pixels(size_of(large)) - pixels(size_of(small))
         in_proportion = _measured(small) * pixels(size) / pixels(size_of(small))
         if not span:
@@ -81,10 +81,6 @@ class Forecast:
         slope = ((_measured(large) - _measured(small)) / span).clip(min=0)
         on_the_line = _measured(small) + slope * (pixels(size) - pixels(size_of(small)))
         return np.maximum(on_the_line, np.minimum(in_proportion, _measured(small)))
-
-
-def _ends(rows: Sequence[Row]) -> tuple[Size, Size]:
-    return min(map(size_of, rows), key=pixels), max(map(size_of, rows), key=pixels)
 
 
 def _nearest(rows: Sequence[Row], size: Size, option: Option) -> Row | None:

@@ -99,15 +99,11 @@ class Race:
         return at_most < -allowed
 
     def _neighbours(self, ladder: list[Size], ranked: list[Size]) -> list[Size]:
-        """The rung nearest the best size, and those beside the ladder's own best and any that is about as good."""
+        """The rung nearest the best size, and those around the ladder's own best and any that is about as good."""
         best, own = ranked[0], [size for size in ranked if size in ladder]
         nearest = sorted(ladder, key=lambda size: distance(size, best))[:1]
         least = self.ap(best) - max(self._tolerance, DEFAULT_TOLERANCE)
         good = [size for size in own[:3] if size == own[0] or self.ap(size) >= least > 0]
         good = [size for size in good if not self._clearly_worse(size, best)]
-        return nearest + [
-            ladder[place]
-            for size in good
-            for place in (ladder.index(size) - 1, ladder.index(size) + 1)
-            if 0 <= place < len(ladder)
-        ]
+        places = map(ladder.index, good)
+        return nearest + [size for place in places for size in ladder[max(place - 1, 0) : place + 2]]
