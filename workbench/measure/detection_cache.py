@@ -6,7 +6,6 @@ import pickle
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import filelock
 
@@ -21,7 +20,10 @@ def cached_detections(key: str, photos: Sequence[Photo], detect: Detect) -> list
     """Waits while another sweep has the same store open, and then finds that sweep's work in it."""
     path = cache_dir() / "detections" / f"{key}.sqlite"
     with filelock.FileLock(path.with_suffix(".lock")):
-        if not _is_whole(path):
+        is_whole = False
+        with contextlib.suppress(sqlite3.DatabaseError), contextlib.closing(sqlite3.connect(path)) as database:
+            is_whole = database.execute("PRAGMA quick_check").fetchone() == ("ok",)
+        if not is_whole:
             path.unlink()
         try:
             with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
@@ -44,9 +46,3 @@ def _filled(database: sqlite3.Connection, photos: Sequence[Photo], detect: Detec
             stored = pickle.dumps(detections)  # The store's key names the code of their class.
             database.execute("REPLACE INTO photos VALUES (?, ?, ?)", [names[new[position]], stored, zlib.crc32(stored)])
     return [found[photo] for photo in photos]
-
-
-def _is_whole(path: Path) -> bool:
-    with contextlib.suppress(sqlite3.DatabaseError), contextlib.closing(sqlite3.connect(path)) as database:
-        return database.execute("PRAGMA quick_check").fetchone() == ("ok",)
-    return False

@@ -73,9 +73,8 @@ def _on_one_host(
 
 
 def _take_turns(rows: list[Row], machine: Timer, photo: PhotoFile, until: Until, watch: Watch | None) -> list[Row]:
-    with progress(
-        None, f"Timing {len(rows)} row(s)", 1, bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
-    ) as bar:
+    look = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+    with progress(None, f"Timing {len(rows)} row(s)", 1, bar_format=look) as bar:
 
         def show(share: float, so_far: list[Row]) -> None:
             bar.update(share - bar.n)

@@ -58,9 +58,8 @@ class Session(ABC):
 
 def conform(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
     """Contiguous and in the program's dtype, and copied only to be so. A value that does not fit is never wrapped."""
-    if array.ndim != len(spec.shape) or any(
-        wanted not in (side, None) for side, wanted in zip(array.shape, spec.shape, strict=True)
-    ):
+    sides = zip(array.shape, spec.shape, strict=False)
+    if array.ndim != len(spec.shape) or any(wanted not in (side, None) for side, wanted in sides):
         raise InputError(f"The program takes {spec}, but got the shape {array.shape}.")
     if array.dtype == spec.dtype:
         return array if array.flags.carray else array.copy()

@@ -27,12 +27,9 @@ class Copies:
         stem = file_stem(model, manifest.precision, artifact.sha256[:8])
         paths = self._paths.setdefault(artifact.sha256, [])
         fresh = (self._folder / f"{stem}{f'-{n}' if n > 1 else ''}{artifact.path.suffix}" for n in itertools.count(1))
-        method = artifact.method if artifact.method != "forward" else None
-        path = next(
-            path
-            for path in itertools.chain(paths, fresh)
-            if self._manifests.setdefault(manifest_path(path, method), manifest) == manifest
-        )
+        for path in itertools.chain(paths, fresh):
+            if self._manifests.setdefault(manifest_path(path, artifact.method), manifest) == manifest:
+                break
         copy = artifact.model_copy(update={"path": path})
         if path not in paths:
             for source, target in zip(artifact.files(), copy.files(), strict=True):
@@ -42,7 +39,7 @@ class Copies:
                     shutil.copyfile(source, scratch)
             copy.verify()
             paths.append(path)
-        _save_unless_corrected(manifest, manifest_path(path, method))
+        _save_unless_corrected(manifest, manifest_path(path, artifact.method))
         return copy
 
 

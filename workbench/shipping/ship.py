@@ -50,23 +50,19 @@ def ship(rows: pd.Series | pd.DataFrame, out: str | Path, *, anyway: bool = Fals
 
 def ship_rows(rows: Sequence[Row], out: Path, limits: Limits, anyway: bool) -> Path:
     """Every way to ship ends here."""
-    for row in rows:
-        if objection := _objection(row, row_label(row, rows), limits):
-            measured_file(row)  # What `anyway` cannot mend is said first.
-            if not anyway:
-                raise InputError(f"{objection} {ANYWAY}")
-            say(f"Take care. {objection}")
+    for row in (row for row in rows if row.ap_doubt or not fits(row, limits)):
+        measured_file(row)  # What `anyway` cannot mend is said first.
+        name = row_label(row, rows)
+        if row.ap_doubt:
+            objection = f"The AP of {name} is in doubt. {row.ap_doubt}"
+        else:
+            missed = "".join(f" It should have {limit}." for limit in limits_of(limits) if limit.miss(row))
+            objection = f"{name} does not fit, with {shortfalls(row, limits_of(limits))}.{missed}"
+        if not anyway:
+            raise InputError(f"{objection} {ANYWAY}")
+        say(f"Take care. {objection}")
     write_shipment(rows, out, Target.of(limits))
     return Written.at(out, "A folder that runs on a device", out / "README.md")
-
-
-def _objection(row: Row, name: str, limits: Limits) -> str:
-    if row.ap_doubt:
-        return f"The AP of {name} is in doubt. {row.ap_doubt}"
-    if not fits(row, limits):
-        missed = "".join(f" It should have {limit}." for limit in limits_of(limits) if limit.miss(row))
-        return f"{name} does not fit, with {shortfalls(row, limits_of(limits))}.{missed}"
-    return ""
 
 
 def rows_to_ship(

@@ -1,5 +1,6 @@
 """What a sweep asks for, validated once. Notebook parameters, YAML keys, flags and arguments all end up here."""
 
+import contextlib
 import csv
 import os
 import re
@@ -143,10 +144,9 @@ class Settings(ReportOptions):
 
     def _with_paths(self, rewrite: Callable[[str], str]) -> dict[str, Any]:
         """What differs from the defaults, with each path rewritten."""
-        own = [name for name in Settings.model_fields if name not in ("out", *ReportOptions.model_fields)]
-        values = {
-            name: getattr(self, name) for name in own if getattr(self, name) != Settings.model_fields[name].default
-        }
+        fields = Settings.model_fields
+        own = [name for name in fields if name not in ("out", *ReportOptions.model_fields)]
+        values = {name: getattr(self, name) for name in own if getattr(self, name) != fields[name].default}
         for name in values.keys() & {"data", "calibration"}:
             if values[name] not in NAMED_DATASETS:
                 values[name] = rewrite(values[name])
@@ -156,12 +156,9 @@ class Settings(ReportOptions):
 
 
 def _model_with_paths(model: str | Model, rewrite: Callable[[str], str]) -> str:
-    try:
-        spec = parse_spec(model) if isinstance(model, str) else None
-    except InputError:  # Its file has gone since the sweep began.
-        spec = None
-    if spec and spec.is_path:
-        return str(replace(spec, parts=tuple(map(rewrite, spec.parts))))
+    with contextlib.suppress(InputError):  # Its file has gone since the sweep began.
+        if isinstance(model, str) and (spec := parse_spec(model)).is_path:
+            return str(replace(spec, parts=tuple(map(rewrite, spec.parts))))
     return without_folders(str(model))
 
 

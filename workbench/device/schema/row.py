@@ -128,10 +128,8 @@ class Row(Noticed):
 
         command = re.sub(r"--(device|cluster) \S+", lambda flag: without_login(flag[0]), self.command)
         cause = self.cause and re.sub(rf"[^\s/@]+@(?={re.escape(self.host.name)})", "", without_folders(self.cause))
-        parts: dict[str, Any] = {"artifact": self.artifact, "timing": self.timing, "accuracy": self.accuracy}
-        parts = {
-            name: part.model_copy(update={"notices": cleaned(part.notices)}) for name, part in parts.items() if part
-        }
+        present = {name: part for name in ("artifact", "timing", "accuracy") if (part := getattr(self, name))}
+        parts = {name: part.model_copy(update={"notices": cleaned(part.notices)}) for name, part in present.items()}
         if self.accuracy:
             notes = list(map(without_folders, self.accuracy.notes))
             parts["accuracy"] = parts["accuracy"].model_copy(update={"notes": notes})

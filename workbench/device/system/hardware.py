@@ -33,9 +33,8 @@ def _fast_cores(allowed: set[int], devices: Path) -> int:
     slow = {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
     capacities = {cpu: int(system_file(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
     slow |= {cpu for cpu, capacity in capacities.items() if capacity < max(capacities.values()) * LITTLE_CORE}
-    return len(
-        {system_file(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in allowed - slow or allowed}
-    )
+    fast = allowed - slow or allowed
+    return len({system_file(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast})
 
 
 def _fast_cores_elsewhere() -> int:
@@ -51,11 +50,10 @@ def _fast_cores_elsewhere() -> int:
 
 def fast_cores_of_mac(sysctl: str) -> int:
     """Every level but the efficiency cores. An M5 Pro has two fast ones."""
-    values = dict(re.findall(r"^hw\.(perflevel\d+\.\w+): (.*)", sysctl, re.MULTILINE))
-    levels = [
-        key.removesuffix(".name") for key, name in values.items() if key.endswith(".name") and name != "Efficiency"
-    ]
-    return sum(int(values[f"{level}.physicalcpu"]) for level in levels or ["perflevel0"])
+    names = dict(re.findall(r"^hw\.perflevel(\d+)\.name: (.*)", sysctl, re.MULTILINE))
+    cores = dict(re.findall(r"^hw\.perflevel(\d+)\.physicalcpu: (.*)", sysctl, re.MULTILINE))
+    fast = [level for level, name in names.items() if name != "Efficiency"]
+    return sum(int(cores[level]) for level in fast or ["0"])
 
 
 def fast_cores_of_windows(table: bytes) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import os
 import platform
 import tempfile
@@ -97,12 +98,10 @@ def using_host(*, alone: bool) -> Iterator[None]:
         (folder / "host").chmod(0o666)
     with contextlib.closing(open_shared_lock(folder / "host")) as lock:
         acquire = lock.acquire_write if alone else lock.acquire_read
-        seconds = 0
-        while True:
-            try:
+        for seconds in itertools.count(1):
+            with contextlib.suppress(filelock.Timeout):
                 acquire(timeout=1)  # short waits, so that Ctrl-C gets through
                 break
-            except filelock.Timeout:
-                if (seconds := seconds + 1) == 2:
-                    say_once("Waiting for another sweep on this machine, so that neither disturbs the other's timing.")
+            if seconds == 2:
+                say_once("Waiting for another sweep on this machine, so that neither disturbs the other's timing.")
         yield

@@ -45,15 +45,11 @@ def documented_by(options: type[BaseModel]) -> Callable[[Function], Function]:
     return decorate
 
 
-def check_names(kind: type[BaseModel], fields: dict[str, Any], source: str = "") -> None:
+def validated(kind: type[Checked], fields: dict[str, Any], source: str = "") -> Checked:
+    prefix = f"{source}: " if source else ""
     for name in fields:
         if name not in kind.model_fields:
-            raise InputError(": ".join(filter(None, [source, str(unknown("parameter", name, kind.model_fields))])))
-
-
-def validated(kind: type[Checked], fields: dict[str, Any], source: str = "") -> Checked:
-    check_names(kind, fields, source)
-    prefix = f"{source}: " if source else ""
+            raise InputError(f"{prefix}{unknown('parameter', name, kind.model_fields)}")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

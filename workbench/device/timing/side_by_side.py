@@ -72,7 +72,9 @@ def take_turns(
         budget = until.seconds * len(timed)
         show(spent / max(budget, spent), timed)
         if count >= MIN_GENERATIONS and running:
-            going_on = until.undecided(timed) if until.undecided else _unsettled([rows[name] for name in running])
+            left = [rows[name] for name in running]
+            unsettled = (row for row in left if not _is_settled(row, left))
+            going_on = until.undecided(timed) if until.undecided else unsettled
             running = {row.id: running[row.id] for row in going_on if row.id in running}
         # The nearest whole number of generations is run, short of a row's time limit, which would fail it.
         is_out_of_time = spent + latest.seconds * len(running) / len(files) / 2 > budget
@@ -90,17 +92,12 @@ def _concluded(rows: list[Row], generations: list[Generation]) -> list[Row]:
     return [row.having(timing=timings[row.id].model_copy(update=ending) if row.ok else None) for row in rows]
 
 
-def _unsettled(rows: list[Row]) -> list[Row]:
-    timings = [row.timing for row in rows if row.timing]
-    return [row for row, timing in zip(rows, timings, strict=True) if not _is_settled(timing, timings)]
-
-
-def _is_settled(timing: Timing, rivals: Sequence[Timing]) -> bool:
+def _is_settled(row: Row, others: Sequence[Row]) -> bool:
     """Whether more time would change neither its latency nor any verdict on it."""
-    if len(timing.processes) < GENERATIONS_TO_TRUST:
+    timing, rivals = row.timing, [other.timing for other in others if other.timing and other is not row]
+    if not timing or len(timing.processes) < GENERATIONS_TO_TRUST:
         return False
-    paired = [rival for rival in rivals if rival is not timing and latency.took_turns(timing, rival)]
-    ratios = (latency.paired_ratio(timing, rival) for rival in paired)
-    return timing.latency.relative_error <= (GOOD_ENOUGH if len(rivals) > 1 else TIGHT) and all(
+    ratios = (latency.paired_ratio(timing, rival) for rival in rivals if latency.took_turns(timing, rival))
+    return timing.latency.relative_error <= (GOOD_ENOUGH if rivals else TIGHT) and all(
         ratio.relative_error <= max(TIGHT, min(GOOD_ENOUGH, abs(math.log(ratio.value)) / FAR)) for ratio in ratios
     )

@@ -31,9 +31,8 @@ def ladders(own_side: int, step: int, dataset: Dataset | None) -> list[list[Size
     squares = [(side, side) for side in sides]
     aspect = statistics.median(photo.width / photo.height for photo in dataset.photos) if dataset else 1
     short = [max(1, round(side / max(aspect, 1 / aspect) / step)) * step for side in sides]
-    shaped = [
-        (less, more) if aspect > 1 else (more, less) for less, more in zip(short, sides, strict=True) if less < more
-    ]
+    wide = [(less, more) for less, more in zip(short, sides, strict=True) if less < more]
+    shaped = wide if aspect > 1 else [(more, less) for less, more in wide]
     return [squares, shaped] if shaped else [squares]
 
 

@@ -84,11 +84,8 @@ def _spoilt(row: Row) -> list[Notice]:
 
 def _asked_for(rows: Sequence[Row], settings: Settings) -> list[Row]:
     """Without the plain rows that only the search wanted. What they showed of the others stays with those."""
-    kept = [
-        row
-        for row in with_standing(rows)
-        if row.runtime in settings.runtimes and (row.precision in settings.precisions or _is_as_given(row))
-    ]
+    on_asked_runtimes = [row for row in with_standing(rows) if row.runtime in settings.runtimes]
+    kept = [row for row in on_asked_runtimes if row.precision in settings.precisions or _is_as_given(row)]
     with_twin = {row.model for row in kept if row.ok and row.precision == FULL}
     return [row if row.model in with_twin else row.having(notices=row.notices + _spoilt(row)) for row in kept]
 
@@ -128,9 +125,6 @@ class _AnySize:
                 self._opened[size] = []
         orders = self._opened[size]
         as_given = [order for order in orders if order.runs_as_given and order.precision != "bf16"]
-        return [
-            order
-            for order in orders
-            if (size, (order.runtime.name, order.precision)) in wanted
-            or (order in as_given and (size, (order.runtime.name, FULL)) in wanted)
-        ]
+        options = [option for each, option in wanted if each == size]
+        for_fp32 = [order for order in as_given if (order.runtime.name, FULL) in options]
+        return [order for order in orders if (order.runtime.name, order.precision) in options or order in for_fp32]
