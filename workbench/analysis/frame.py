@@ -125,7 +125,7 @@ def _line(row: Row) -> dict[str, Any]:
     return {
         **{name: value for name, value in row.id._asdict().items() if name not in texts},
         "status": row.status,
-        **{name: math.nan if value is None else float(value) for name, value in numbers.items()},  # type: ignore[arg-type]
+        **{name: math.nan if value is None else float(value) for name, value in numbers.items()},
         **{name: str(value or "") for name, value in texts.items()},
         "stale": row.stale,
         "on_device": row.on_device,

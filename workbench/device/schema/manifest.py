@@ -133,7 +133,7 @@ class Manifest(Processing):
 
     def unfolded(self) -> "Manifest":
         """With the settings of the model that the file was made from."""
-        return Manifest(**dict(self) | dict(self.export.get("folded", {})))
+        return Manifest.model_validate({**dict(self), **self.export.get("folded", {})})
 
     def processing(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(Processing.model_fields)) | {"slots": self.slots}

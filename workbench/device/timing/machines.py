@@ -1,9 +1,8 @@
 """Where measuring happens. This machine is here; many machines are in measure/cluster.py."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from workbench.device.detector import detect
 from workbench.device.schema.artifact import ArtifactFile
@@ -28,18 +27,15 @@ class DetectionJob(NamedTuple):
     time_limit: float
 
 
-class Machines(ABC):
+class Machines(Protocol):
     hosts: list[Host]
 
-    @abstractmethod
     def call(self, host: Host, function: Callable[..., Any], artifacts: Sequence[ArtifactFile], *rest: Any) -> Any:
         """`function(helper, artifacts, *rest)` on that host, with the artifacts' files there."""
 
-    @abstractmethod
     def detect(self, job: DetectionJob, photos: Sequence[PhotoFile]) -> Iterator[tuple[int, Detections]]:
         """Each photo's position and detections, in any order."""
 
-    @abstractmethod
     def close(self) -> None: ...
 
     def map(self, job: Callable[[Row], Row], rows: Sequence[Row]) -> Iterator[Row]:
