@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from workbench.lowering import contract, passes
-from workbench.lowering.passes import attention
+from workbench.lowering.passes import synonyms
 from workbench.lowering.passes.graph import Graph
 
 
@@ -158,7 +158,7 @@ def attend(x, **options):
 @pytest.mark.parametrize("cached_scores", [50, 10**6])
 @pytest.mark.parametrize("mask", [None, torch.ones(5, 5).tril().bool(), torch.arange(10.0).view(2, 1, 1, 5).sin()])
 def test_attention_becomes_plain(mask, cached_scores, monkeypatch):
-    monkeypatch.setattr(attention, "CACHED_SCORES", cached_scores)
+    monkeypatch.setattr(synonyms, "CACHED_SCORES", cached_scores)
     fired, left = rewrite(passes.plain_attention, lambda x: attend(x, attn_mask=mask, scale=0.3), (2, 3, 5, 4))
     assert fired == 1
     assert left.count("softmax") == (3 if cached_scores == 50 else 1)

@@ -138,15 +138,12 @@ class Recipe:
 
     def store(self, artifacts: list[ArtifactFile]) -> None:
         """Move a checked file into the cache. The index comes last, so that it never names what is not there."""
-        path = artifacts[0].path.replace(cache_dir() / "artifacts" / self._file_name(artifacts[0]))
+        model = self.source.name.partition("@")[0] if isinstance(self.source, Source) else self.source.path.stem
+        words = [model, size_label(artifacts[0].manifest.size), self.name, self.precision, artifacts[0].sha256[:12]]
+        path = artifacts[0].path.replace(cache_dir() / "artifacts" / (file_stem(*words) + self.suffix))
         for artifact in artifacts:
             artifact.manifest.save(manifest_path(path, artifact.method))
         write_text(self.index_path, _Index(file=path.name, methods=list(artifacts)).model_dump_json())
-
-    def _file_name(self, artifact: Artifact) -> str:
-        model = self.source.name.partition("@")[0] if isinstance(self.source, Source) else self.source.path.stem
-        words = [model, size_label(artifact.manifest.size), self.name, self.precision, artifact.sha256[:12]]
-        return file_stem(*words) + self.suffix
 
 
 class Job(NamedTuple):

@@ -31,7 +31,9 @@ def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Facto
             continue
         if not all(each in statistics and _is_like(each, node) for each in tensors):
             continue
-        kept = [statistics[each] for each in sorted(tensors) if _is_kept(each)]
+        # The tensors whose negative values are needed.
+        signed = [each for each in sorted(tensors) if any(user.target is not aten.relu.default for user in each.users)]
+        kept = [statistics[each] for each in signed]
         peaks = _profile([each.highs.maximum(-each.lows).amax(0) for each in kept])
         factor = peaks**STRENGTH / _profile([_reliance(graph, each) for each in sorted(readers)]) ** (1 - STRENGTH)
         if not factor.isfinite().all():
@@ -68,11 +70,6 @@ def _reliance(graph: Graph, layer: fx.Node) -> Tensor:
     """How large the weights of each input channel are, next to their outputs' largest."""
     sizes = _by_input(graph, layer).abs()
     return (sizes / sizes.amax((2, 3), keepdim=True).clamp(min=1e-30)).square().mean((1, 3)).sqrt().flatten()
-
-
-def _is_kept(node: fx.Node) -> bool:
-    """Whether the tensor's negative values are needed."""
-    return any(user.target is not aten.relu.default for user in node.users)
 
 
 def _by_input(graph: Graph, layer: fx.Node) -> Tensor:

@@ -21,10 +21,9 @@ from workbench.lowering import convolution_forms
 from workbench.lowering.convolution_forms import AUTO, DIRECT, INTEGERS, ON_PATCHES, WEIGHTS_ONLY, WINOGRAD
 from workbench.lowering.int8 import multiplications
 from workbench.lowering.passes.affine import is_linear, weights
+from workbench.lowering.passes.convolutions import multiply_patches, suits_patches, suits_winograd, winograd
 from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
 from workbench.lowering.passes.needless import remove_copies
-from workbench.lowering.passes.patches import multiply_patches, suits_patches
-from workbench.lowering.passes.winograd import suits_winograd, winograd
 from workbench.lowering.rounding import Grid
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.operators import is_supported
@@ -72,7 +71,8 @@ class Layer(NamedTuple):
         size = [side for axis, side in enumerate(self.source) if axis != channel]
         # An image starts from a whole row: padding 3 bytes at a time takes several times as long as a stem.
         seed = [1, 1, size[-1]] if len(self.weight) == 4 else [1] * len(size)
-        pixel = graph.placeholder([*seed, self.source[channel]])
+        pixel = graph.fx.placeholder("source")
+        pixel.meta["val"] = torch.empty([*seed, self.source[channel]], device="meta")
         widths = [0, 0, *(width for margin in reversed(np.subtract(size, seed).tolist()) for width in (0, margin))]
         source = graph.call(aten.constant_pad_nd.default, pixel, widths, 0.0)
         parameters = [torch.full(self.weight, 0.01), torch.ones(self.weight[0])]

@@ -40,7 +40,11 @@ class OnnxRuntimeInt8:
         convolved = {node.input[0] for node in region.values() if node.op_type == "Conv"}
         ranges, means = statistics(model, sorted(maps), sorted(convolved), calibration)
         self._grids = {name: grid_over(*extremes) for name, extremes in ranges.items()}
-        self._bytes = _widened_bytes(model.graph)
+        # The bytes from which each tensor was cast, if it was. They need no rounding.
+        values = [*model.graph.input, *model.graph.value_info]
+        in_bytes = {value.name for value in values if value.type.tensor_type.elem_type == onnx.TensorProto.UINT8}
+        casts = [node for node in model.graph.node if node.op_type == "Cast"]
+        self._bytes = {node.output[0]: node.input[0] for node in casts if node.input[0] in in_bytes}
         self._grids |= dict.fromkeys(self._bytes, grid_over(0, 255))
         for node in region.values():
             if node.op_type in MOVES:
@@ -174,13 +178,6 @@ class OnnxRuntimeInt8:
 
     def _add(self, name: str, value: np.ndarray | np.generic) -> None:
         self._constants[name] = numpy_helper.from_array(np.asarray(value), name)
-
-
-def _widened_bytes(graph: onnx.GraphProto) -> dict[str, str]:
-    """The bytes from which each tensor was cast, if it was. They need no rounding."""
-    kinds = {value.name: value.type.tensor_type.elem_type for value in [*graph.input, *graph.value_info]}
-    casts = [node for node in graph.node if node.op_type == "Cast"]
-    return {node.output[0]: node.input[0] for node in casts if kinds.get(node.input[0]) == onnx.TensorProto.UINT8}
 
 
 def _stored(name: str) -> list[str]:

@@ -40,7 +40,6 @@ class OpenVinoInt8:
                 self._constants[tensor.name] = tensor
         for node in self._quantized.graph.node:
             node.input[:] = [self._changed.get(name, name) for name in node.input]
-        for node in self._quantized.graph.node:
             # Given signed inputs with a zero point, OpenVINO leaves some convolutions in float and gets others wrong.
             if node.op_type == "QuantizeLinear":
                 zero = numpy_helper.to_array(self._constants[node.input[2]])

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from workbench.lowering import UnsupportedError
 
 MIN_OPSET = 13  # The first with a scale for each channel.
+STANDARD = ("", "ai.onnx")  # the two names of the domain of ONNX's own operators
 PREPARING = "pixels/"  # starts the names of the nodes that we put before a model, which are none of its layers
 
 Feeds = dict[str, np.ndarray]
@@ -86,7 +87,7 @@ def fold_constants(serialized: bytes) -> onnx.ModelProto:
 
 
 def opset_of(model: onnx.ModelProto) -> int:
-    return next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    return next(entry.version for entry in model.opset_import if entry.domain in STANDARD)
 
 
 def find_layers(graph: onnx.GraphProto) -> dict[str, float]:

@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from workbench.lowering import UnsupportedError
-from workbench.lowering.onnx.graph_tools import session_of
+from workbench.lowering.onnx.graph_tools import STANDARD, session_of
 from workbench.lowering.onnx.torch_operators import NUMBER_SECOND, OPERATORS, PLACING, STATIC_FROM
 
 
@@ -26,7 +26,8 @@ class OnnxModule(torch.nn.Module):
     def __init__(self, model: onnx.ModelProto, example: Sequence[Tensor]) -> None:
         super().__init__()
         graph = model.graph
-        if unknown := sorted({_kind(node) for node in graph.node} - OPERATORS.keys()):
+        kinds = {node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}" for node in graph.node}
+        if unknown := sorted(kinds - OPERATORS.keys()):
             raise UnsupportedError(f"the operator {' or '.join(unknown[:5])} is not known to the converter")
         self._inputs, self._outputs = ([value.name for value in values] for values in (graph.input, graph.output))
         constants = {tensor.name: _tensor(tensor) for tensor in graph.initializer}
@@ -111,10 +112,6 @@ def _compare(
     [expected], found = session_of(alone.SerializeToString()).run(None, feeds), step(noise)[node.output[0]]
     if found.shape != expected.shape or not np.allclose(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True):
         raise UnsupportedError("PyTorch computes it otherwise")
-
-
-def _kind(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
 def _tensor(tensor: onnx.TensorProto) -> Tensor:

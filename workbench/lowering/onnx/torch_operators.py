@@ -170,10 +170,6 @@ def _clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     return x if limits == [None, None] else x.clamp(*limits)
 
 
-def _joining(operator: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda *operands: functools.reduce(operator, operands)
-
-
 _SAME_NAME = "Abs Add Ceil Cos Erf Exp Floor Greater IsNaN Less Log MatMul Mul Neg Reciprocal Relu Round Sigmoid"
 _SAME_NAME += " Sign Sin Sqrt Sub Tanh Where"
 OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) for name in _SAME_NAME.split()} | {
@@ -210,9 +206,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) f
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
     "LessOrEqual": torch.le,
-    "Max": _joining(torch.maximum),
+    "Max": lambda *operands: functools.reduce(torch.maximum, operands),
     "MaxPool": functools.partial(_pool, "max"),
-    "Min": _joining(torch.minimum),
+    "Min": lambda *operands: functools.reduce(torch.minimum, operands),
     "Mod": lambda a, b, fmod=0: (torch.fmod if fmod else torch.remainder)(a, b),
     "Not": torch.logical_not,
     "Or": torch.logical_or,
@@ -234,7 +230,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) f
     "Softplus": F.softplus,
     "Split": _split,
     "Squeeze": lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(),
-    "Sum": _joining(torch.add),
+    "Sum": lambda *operands: functools.reduce(torch.add, operands),
     "Tile": lambda x, repeats: x.repeat(repeats),
     "TopK": lambda x, k, axis=-1, largest=1, sorted=1: tuple(x.topk(int(np.ravel(k)[0]), axis, largest == 1)),
     "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),

@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from workbench.lowering.passes.affine import fold_affine
-from workbench.lowering.passes.attention import plain_attention
+from workbench.lowering.passes.convolutions import multiply_patches, winograd
 from workbench.lowering.passes.graph import Graph, Pass
 from workbench.lowering.passes.idioms import recognise_idioms
 from workbench.lowering.passes.needless import fold_constants, remove_copies
-from workbench.lowering.passes.patches import multiply_patches
 from workbench.lowering.passes.sampling import gather_rows
-from workbench.lowering.passes.synonyms import expand_layer_norm, restate_operators
-from workbench.lowering.passes.winograd import winograd
+from workbench.lowering.passes.synonyms import expand_layer_norm, plain_attention, restate_operators
 
 BEFORE_FORMS = (
     fold_constants,

@@ -123,11 +123,6 @@ class Graph:
         found = self.attributes[str(node.target)] if isinstance(node, fx.Node) and node.op == "get_attr" else None
         return found if isinstance(found, Tensor) else None
 
-    def placeholder(self, size: Sequence[int]) -> fx.Node:
-        node = self.fx.placeholder("source")
-        node.meta["val"] = torch.empty(list(size), device="meta")
-        return node
-
     def constant(self, tensor: Tensor) -> fx.Node:
         name = next(self._names)
         self.attributes[name] = tensor.detach().contiguous()
@@ -196,8 +191,8 @@ class Graph:
         return fx.GraphModule(root, graph)
 
 
-Rule = Callable[[Graph, fx.Node], fx.Node | None]  # gives what is to stand for the node, or None to leave it
-Pass = Callable[[Graph], int]  # gives how many times it fired
+Rule = Callable[..., fx.Node | None]  # of a graph and a node. Gives what is to stand for the node, or None to leave it.
+Pass = Callable[..., int]  # of a graph, and whatever else its rule takes. Gives how many times it fired.
 
 
 def rewriting(*targets: Any) -> Callable[[Rule], Pass]:
@@ -205,10 +200,10 @@ def rewriting(*targets: Any) -> Callable[[Rule], Pass]:
 
     def as_pass(rule: Rule) -> Pass:
         @functools.wraps(rule)
-        def rewrite(graph: Graph) -> int:
+        def rewrite(graph: Graph, *more: Any) -> int:
             fired = 0
             for node in graph.find(*targets):
-                if replacement := rule(graph, node):
+                if replacement := rule(graph, node, *more):
                     graph.replace(node, replacement)
                     fired += 1
             return fired

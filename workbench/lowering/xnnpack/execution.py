@@ -23,9 +23,8 @@ ALIGNMENT = 64
 def as_module(graph: Graph, delegates: Sequence[LoweredBackendModule]) -> Any:
     """A module in which ExecuTorch runs the extracted regions, and PyTorch what lies between them."""
     module = graph.module()
-    for node, call in zip(
-        *(g.find_nodes(op="call_function", target=REGION) for g in (graph.fx, module.graph)), strict=True
-    ):
+    nodes, calls = (each.find_nodes(op="call_function", target=REGION) for each in (graph.fx, module.graph))
+    for node, call in zip(nodes, calls, strict=True):
         inputs, index, shapes = arguments(node)
         buffer = _program(delegates[index], [each.meta["val"] for each in inputs], json.loads(shapes))
         module.add_module(name := f"region_{index}", _Region(buffer))

@@ -14,10 +14,12 @@ from torch.nn import functional as F
 from workbench.lowering.passes.affine import is_linear
 from workbench.lowering.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, is_static, pair, shape
 from workbench.lowering.rounding import LARGEST_BIAS, Grid, mean_error, round_kernels
-from workbench.lowering.xnnpack.subgraph import Step, Subgraph, natural, size_in
+from workbench.lowering.xnnpack.subgraph import Order, Step, Subgraph, natural, size_in
 
 NHWC = (0, 2, 3, 1)
+WIDEN = aten._to_copy.default  # of an input's bytes
 UNARY: dict[Any, Any] = {
+    WIDEN: schema.XNNConvert,
     aten.abs.default: schema.XNNAbs,
     aten.cos.default: schema.XNNCos,
     aten.exp.default: schema.XNNExp,
@@ -44,7 +46,6 @@ BINARY: dict[Any, Any] = {
 CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 LAYERS = (aten.linear.default, aten.conv2d.default)
 PRODUCTS = (aten.matmul.default, aten.bmm.default)
-WIDEN = aten._to_copy.default  # of an input's bytes
 DEPTH = 8  # channels that the int8 kernels multiply at once
 WIDTH = 16  # and those that they write
 CACHED_WEIGHTS = 2**17  # bytes
@@ -96,14 +97,15 @@ def write(subgraph: Subgraph, node: fx.Node, step: Step | None) -> None:
     WRITERS[node.target](subgraph, node, *arguments(node))
 
 
-def _unary(subgraph: Subgraph, node: fx.Node, source: fx.Node, approximate: str = "none") -> None:
-    operator = schema.XNNApproxGelu if approximate == "tanh" else UNARY[node.target]
-    order = subgraph.order(source)
-    subgraph.hold(node, subgraph.emit(operator, size_in(node, order), input_id=subgraph.fetch(source, order)), order)
+def _apply(subgraph: Subgraph, node: fx.Node, operator: Any, source: fx.Node, order: Order, **fields: Any) -> None:
+    """Write `node` as one operator, whose only operand and result both lie in `order`."""
+    value = subgraph.emit(operator, size_in(node, order), input_id=subgraph.fetch(source, order), **fields)
+    subgraph.hold(node, value, order)
 
 
-def _widen(subgraph: Subgraph, node: fx.Node, source: fx.Node, *_: Any) -> None:
-    subgraph.hold(node, subgraph.emit(schema.XNNConvert, shape(node), input_id=subgraph.fetch(source)))
+def _unary(subgraph: Subgraph, node: fx.Node, source: fx.Node, *options: Any) -> None:
+    operator = schema.XNNApproxGelu if options == ("tanh",) else UNARY[node.target]
+    _apply(subgraph, node, operator, source, subgraph.order(source))
 
 
 def _clamp(subgraph: Subgraph, node: fx.Node, source: fx.Node, low: Any = 0, high: Any = None) -> None:
@@ -212,8 +214,7 @@ def _convolution(subgraph: Subgraph, node: fx.Node, source: fx.Node, weight: Any
 def _max_pool(subgraph: Subgraph, node: fx.Node, source: fx.Node, *options: Any) -> None:
     kernel, stride, padding, dilation, _ = options
     window = _window(padding, pooling=kernel, stride=stride or kernel, dilation=dilation)
-    value = subgraph.emit(schema.XNNMaxPooling2d, size_in(node, NHWC), input_id=subgraph.fetch(source, NHWC), **window)
-    subgraph.hold(node, value, NHWC)
+    _apply(subgraph, node, schema.XNNMaxPooling2d, source, NHWC, **window)
 
 
 def _window(padding: list[int], **extents: list[int]) -> dict[str, int]:
@@ -237,12 +238,10 @@ def _matmul(subgraph: Subgraph, node: fx.Node, left: fx.Node, right: fx.Node) ->
 
 
 def _softmax(subgraph: Subgraph, node: fx.Node, source: fx.Node, dim: int, _dtype: Any) -> None:
-    order = _with_last(subgraph, source, dim)
-    value = subgraph.emit(schema.XNNSoftmax, size_in(node, order), input_id=subgraph.fetch(source, order))
-    subgraph.hold(node, value, order)
+    _apply(subgraph, node, schema.XNNSoftmax, source, _with_last(subgraph, source, dim))
 
 
-def _with_last(subgraph: Subgraph, node: fx.Node, dim: int) -> tuple[int, ...]:
+def _with_last(subgraph: Subgraph, node: fx.Node, dim: int) -> Order:
     last = natural(node)[dim]
     return (*(axis for axis in subgraph.order(node) if axis != last), last)
 
@@ -299,22 +298,15 @@ def _slice(subgraph: Subgraph, node: fx.Node, *_: Any) -> None:
     if math.prod(size_in(node, order)[order.index(innermost) :]) < MIN_RUN:
         order = (innermost, *(axis for axis in order if axis != innermost))
     offsets, size = [starts[axis] for axis in order], size_in(node, order)
-    fields = {"input_id": subgraph.fetch(source, order), "num_dims": len(size), "offsets": offsets, "sizes": size}
-    subgraph.hold(node, subgraph.emit(schema.XNNStaticSlice, size, **fields), order)
+    _apply(subgraph, node, schema.XNNStaticSlice, source, order, num_dims=len(size), offsets=offsets, sizes=size)
 
 
 def _pad(subgraph: Subgraph, node: fx.Node, source: fx.Node, widths: list[int], filling: float) -> None:
     order = subgraph.order(source)
     widths = [*widths, *[0] * (2 * len(order) - len(widths))]
-    value = subgraph.emit(
-        schema.XNNStaticConstantPad,
-        size_in(node, order),
-        input_id=subgraph.fetch(source, order),
-        pre_paddings=[widths[-2 * axis - 2] for axis in order],
-        post_paddings=[widths[-2 * axis - 1] for axis in order],
-        padding_value=float(filling),
-    )
-    subgraph.hold(node, value, order)
+    before, after = [widths[-2 * axis - 2] for axis in order], [widths[-2 * axis - 1] for axis in order]
+    fields = {"pre_paddings": before, "post_paddings": after, "padding_value": float(filling)}
+    _apply(subgraph, node, schema.XNNStaticConstantPad, source, order, **fields)
 
 
 def _cat(subgraph: Subgraph, node: fx.Node, parts: list[fx.Node], dim: int) -> None:
@@ -336,7 +328,6 @@ WRITERS: dict[Any, Callable[..., None]] = {
     **dict.fromkeys(BINARY, _binary),
     **dict.fromkeys(CLAMPS, _clamp),
     **dict.fromkeys(PRODUCTS, _matmul),
-    WIDEN: _widen,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.conv2d.default: _convolution,

@@ -88,9 +88,7 @@ def _stages(graph: Graph) -> dict[int, list[fx.Node]]:
 def insert(program: ExportedProgram, delegates: list[LoweredBackendModule]) -> None:
     """Turn the placeholder calls in an edge program into calls of their delegates."""
     module = program.graph_module
-    for node in list(module.graph.nodes):
-        if node.target is not edge_ops.edge.workbench.region.default:
-            continue
+    for node in module.graph.find_nodes(op="call_function", target=edge_ops.edge.workbench.region.default):
         inputs, index, _ = node.args
         if strided := [each.name for each in inputs if not each.meta["val"].is_contiguous()]:
             raise RuntimeError(f"XNNPACK would misread {', '.join(strided)}, which is not contiguous.")
