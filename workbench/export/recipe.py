@@ -13,18 +13,9 @@ from workbench.device.schema.artifact import Artifact, ArtifactFile
 from workbench.device.schema.format import ONNX
 from workbench.device.schema.manifest import Manifest, manifest_path
 from workbench.device.schema.precision import PRECISIONS
+from workbench.device.system import storage
 from workbench.device.system.errors import InputError
 from workbench.device.system.host import MODEL_LIBRARIES, library_versions, this_cpu
-from workbench.device.system.storage import (
-    cache_dir,
-    file_sha256,
-    file_stem,
-    key_of,
-    read_checked,
-    source_key,
-    stamp_of,
-    write_text,
-)
 from workbench.models.source import Source, weights_key
 from workbench.models.spec import size_label
 from workbench.runtimes import RUNTIMES, Runtime
@@ -49,7 +40,7 @@ class Budget(NamedTuple):
     @property
     def key(self) -> str:
         labels = [rows.tolist() for rows in self.dataset.truths] if self.classes else None
-        return key_of(self.max_ap_loss, self.dataset.exif, sorted(self.classes.items()), labels)
+        return storage.key_of(self.max_ap_loss, self.dataset.exif, sorted(self.classes.items()), labels)
 
 
 @dataclass(frozen=True)
@@ -98,19 +89,19 @@ class Recipe:
         photos = [photo.sha256 for photo in self.calibration]
         tuning = (self.convolution, self.threads and (self.threads, this_cpu().kind))
         settings = (model, self.name, self.precision, tuning, photos, self.budget and self.budget.key)
-        return key_of(self.weights_key, settings, library_versions(*libraries), source_key(*CODE))
+        return storage.key_of(self.weights_key, settings, library_versions(*libraries), storage.source_key(*CODE))
 
     @property
     def index_path(self) -> Path:
-        return cache_dir() / "artifacts" / "recipes" / f"{self.key}.json"
+        return storage.cache_dir() / "artifacts" / "recipes" / f"{self.key}.json"
 
     def cached(self) -> ArtifactFile | None:
         """The artifact of this source's size, if it is in the cache and whole."""
-        if (index := read_checked(_Index, self.index_path)) is None:
+        if (index := storage.read_checked(_Index, self.index_path)) is None:
             return None
         artifact = index.methods[self.sizes.index(self.source.size) if isinstance(self.source, Source) else 0]
-        path = cache_dir() / "artifacts" / index.file
-        if not path.is_file() or file_sha256(path) != artifact.sha256:
+        path = storage.cache_dir() / "artifacts" / index.file
+        if not path.is_file() or storage.file_sha256(path) != artifact.sha256:
             return None
         return ArtifactFile(**dict(artifact), path=path)
 
@@ -134,16 +125,16 @@ class Recipe:
         else:
             files = sorted(self.weights.iterdir()) if self.weights.is_dir() else [self.weights]
             files = [file for file in files if file == self.weights or file.suffix in (".json", ".safetensors", ".bin")]
-        return [stamp_of(file) for file in files if file.is_file()]
+        return [storage.stamp_of(file) for file in files if file.is_file()]
 
     def store(self, artifacts: list[ArtifactFile]) -> None:
         """Move a checked file into the cache. The index comes last, so that it never names what is not there."""
         model = self.source.name.partition("@")[0] if isinstance(self.source, Source) else self.source.path.stem
         words = [model, size_label(artifacts[0].manifest.size), self.name, self.precision, artifacts[0].sha256[:12]]
-        path = artifacts[0].path.replace(cache_dir() / "artifacts" / (file_stem(*words) + self.suffix))
+        path = artifacts[0].path.replace(storage.cache_dir() / "artifacts" / (storage.file_stem(*words) + self.suffix))
         for artifact in artifacts:
             artifact.manifest.save(manifest_path(path, artifact.method))
-        write_text(self.index_path, _Index(file=path.name, methods=list(artifacts)).model_dump_json())
+        storage.write_text(self.index_path, _Index(file=path.name, methods=list(artifacts)).model_dump_json())
 
 
 class Job(NamedTuple):

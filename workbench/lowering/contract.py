@@ -68,15 +68,11 @@ def _anchor_strided_views(program: ExportedProgram) -> None:
 
     ExecuTorch turns views into contiguous copies, so strides into a slice or a transpose would read other elements.
     """
-    views = program.graph.find_nodes(op="call_function", target=aten.as_strided.default)
-    for node in views:
+    for node in program.graph.find_nodes(op="call_function", target=aten.as_strided.default):
         source, size, stride, _ = arguments(node)
         memory = StorageWeakRef(source.meta["val"].untyped_storage())
-        owner = next(
-            other
-            for other in program.graph.nodes
-            if isinstance(value := other.meta.get("val"), Tensor) and StorageWeakRef(value.untyped_storage()) == memory
-        )
+        tensors = [other for other in program.graph.nodes if isinstance(other.meta.get("val"), Tensor)]
+        owner = next(other for other in tensors if StorageWeakRef(other.meta["val"].untyped_storage()) == memory)
         whole = owner.meta["val"]
         order = sorted(range(whole.ndim), key=lambda dim: -whole.stride(dim))
         if not whole.permute(order).is_contiguous() or whole.storage_offset():
@@ -85,5 +81,4 @@ def _anchor_strided_views(program: ExportedProgram) -> None:
             anchor = program.graph.call_function(aten.permute.default, (owner, order))
         anchor.meta = {**node.meta, "val": whole.permute(order)}
         node.args, node.kwargs = (anchor, size, stride, node.meta["val"].storage_offset()), {}
-    if views:
         program.graph_module.recompile()

@@ -54,13 +54,9 @@ class Quantizer:
             self.narrow = ()
         whole = self.plan(())
         self.names = {node: name for node, name in self.names.items() if node in whole}
-
-    def layers(self) -> Counter[str]:
-        """The multiplications of each layer, in the graph's order."""
-        counts: Counter[str] = Counter()
+        self.layers = Counter[str]()  # the multiplications of each, in the graph's order
         for node, name in self.names.items():
-            counts[name] += multiplications(node)
-        return counts
+            self.layers[name] += multiplications(node)
 
     def plan(self, float_layers: Collection[str]) -> dict[fx.Node, Step]:
         """A step for each operator that is not plain float."""

@@ -19,7 +19,7 @@ from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS
 from workbench.lowering.equalization import Factors
 from workbench.lowering.layer_timing import Cores, Forms
 from workbench.lowering.passes.bins import average_bins
-from workbench.lowering.passes.graph import Graph
+from workbench.lowering.passes.graph import Graph, Pass
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.subgraph import Step
 
@@ -96,14 +96,13 @@ class Int8Lowering:
         """The multiplications of each layer that can be int8, in the graph's order, under its module's path."""
         for name, (_, examples) in methods.items():
             image = max(examples, key=lambda example: example.ndim)
-            samples = [
-                [sample if each is image else each for each in examples] for sample in fitted(calibration, image)
-            ]
+            images = fitted(calibration, image)
+            samples = [[sample if each is image else each for each in examples] for sample in images]
             if "average_bins" not in skip:
                 self._fired["average_bins"] += average_bins(graphs[name], samples)
             self._quantizers[name] = int8.Quantizer(graphs[name], samples, factors)
             self._fired["calibration_images"] = max(self._fired["calibration_images"], len(samples))
-            for layer, count in self._quantizers[name].layers().items():
+            for layer, count in self._quantizers[name].layers.items():
                 self.layers.setdefault(layer, count)
         if not self.layers:
             raise RefusedError(NO_LAYERS)
@@ -155,10 +154,16 @@ def _untuned(methods: Methods, recipe: str) -> EdgeProgramManager:
 
 def _tuned(methods: Methods, forms: Forms, skip: Collection[str]) -> tuple[dict[str, Graph], Counter[str]]:
     graphs, fired = {name: Graph(contract.capture(*method)) for name, method in methods.items()}, Counter[str]()
+
+    def run(steps: Sequence[Pass], graph: Graph) -> None:
+        for step in steps:
+            if step.__name__ not in skip:
+                fired[step.__name__] += step(graph)
+
     for graph in graphs.values():
-        fired.update(passes.run(graph, passes.BEFORE_FORMS, skip))
+        run(passes.BEFORE_FORMS, graph)
         forms.assign(graph)
-        fired.update(passes.run(graph, passes.AFTER_FORMS, skip))
+        run(passes.AFTER_FORMS, graph)
     return graphs, fired
 
 

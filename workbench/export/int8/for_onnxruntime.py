@@ -125,15 +125,14 @@ class OnnxRuntimeInt8:
     def _region(self, chosen: Collection[str]) -> dict[str, onnx.NodeProto]:
         """The chosen convolutions, and the operators on the way from one to another."""
         nodes = self._model.graph.node
+        convolutions = {node.name for node in nodes if node.op_type == "Conv" and node.name in chosen}
         after, before, region = set[str](), set[str](), {}
         for node in reversed(nodes):
-            if (node.op_type == "Conv" and node.name in chosen) or (
-                self._joins(node) and not before.isdisjoint(self._results(node))
-            ):
+            if node.name in convolutions or (self._joins(node) and not before.isdisjoint(self._results(node))):
                 before.update(self._sources(node))
         for node in nodes:
             between = self._joins(node) and after & {*node.input} and before & {*self._results(node)}
-            if between or (node.op_type == "Conv" and node.name in chosen):
+            if between or node.name in convolutions:
                 region[node.name] = node
                 after.update(self._results(node))
         return region

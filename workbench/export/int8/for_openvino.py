@@ -38,7 +38,8 @@ class OpenVinoInt8:
                 self._changed[tensor.name] = f"{tensor.name}/nncf"
                 tensor.name += "/nncf"
                 self._constants[tensor.name] = tensor
-        for node in self._quantized.graph.node:
+        nodes = self._quantized.graph.node
+        for node in nodes:
             node.input[:] = [self._changed.get(name, name) for name in node.input]
             # Given signed inputs with a zero point, OpenVINO leaves some convolutions in float and gets others wrong.
             if node.op_type == "QuantizeLinear":
@@ -47,6 +48,7 @@ class OpenVinoInt8:
                     unsigned = (zero.astype(int) + 128).astype(np.uint8)
                     self._constants[node.input[2]] = numpy_helper.from_array(unsigned, node.input[2])
         self.layers = self._rounded_layers()
+        self._convolutions = [node for node in nodes if node.op_type == "Conv" and node.name in self.layers]
         self._round_kernels(calibration)
         self._sums = self._round_sums(calibration)
 
@@ -66,14 +68,10 @@ class OpenVinoInt8:
         nodes = [node if node.name in kept else self._floats.get(node.name, node) for node in graph.node]
         return with_nodes(self._model, nodes, self._constants.values())
 
-    def _convolutions(self) -> list[onnx.NodeProto]:
-        return [node for node in self._quantized.graph.node if node.op_type == "Conv" and node.name in self.layers]
-
     def _round_kernels(self, calibration: Sequence[Feeds]) -> None:
         """Round the convolutions' weights anew on NNCF's grids, so that their errors cancel."""
-        graph = self._quantized.graph
-        writers = {node.output[0]: node for node in graph.node}
-        layers = [(node, self._floats[node.name].input) for node in self._convolutions()]
+        writers = {node.output[0]: node for node in self._quantized.graph.node}
+        layers = [(node, self._floats[node.name].input) for node in self._convolutions]
         _, means = statistics(self._model, [], sorted({floats[0] for _, floats in layers}), calibration)
         for node, (source, *parameters) in layers:
             weight, *bias = (numpy_helper.to_array(self._constants[name]) for name in parameters)
@@ -96,13 +94,10 @@ class OpenVinoInt8:
         Returns the convolutions that each such sum reads.
         """
         graph = self._quantized.graph
-        convolved = {node.output[0]: node.name for node in self._convolutions()}
+        convolved = {node.output[0]: node.name for node in self._convolutions}
         sources = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
-        rounded = {
-            sources[node.input[0]]: node.output[0]
-            for node in graph.node
-            if node.op_type == "DequantizeLinear" and node.input[0] in sources
-        }
+        widening = [node for node in graph.node if node.op_type == "DequantizeLinear"]
+        rounded = {sources[node.input[0]]: node.output[0] for node in widening if node.input[0] in sources}
         terms = {node.name: set(node.input) for node in self._model.graph.node if node.op_type == "Add"}
         known = convolved.keys() | rounded.keys()
         terms = {name: each for name, each in terms.items() if each <= known and each & convolved.keys()}

@@ -95,11 +95,8 @@ def _sum_residuals(graph: onnx.GraphProto) -> int:
     """
     normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
     constants = {tensor.name for tensor in graph.initializer}
-    residuals = [
-        node
-        for node in graph.node
-        if node.op_type == "Add" and node.output[0] in normalised and constants.isdisjoint(node.input)
-    ]
+    sums = [node for node in graph.node if node.op_type == "Add" and node.output[0] in normalised]
+    residuals = [node for node in sums if constants.isdisjoint(node.input)]
     for node in residuals:
         node.op_type = "Sum"
     return len(residuals)

@@ -14,22 +14,8 @@ EXACT_FLOAT_INTEGERS = 2**24
 @rewriting(aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.gather.default)
 def gather_rows(graph: Graph, node: fx.Node) -> fx.Node | None:
     """Bilinear `grid_sample`, and `gather` by a repeated index, become `index_select`."""
-    return _gather(graph, node) if node.target is aten.gather.default else _grid_sample(graph, node)
-
-
-def _gather(graph: Graph, node: fx.Node) -> fx.Node | None:
-    source, dim, index, _ = arguments(node)
-    if index.target not in (aten.expand.default, aten.repeat.default):
-        return None
-    index, count, size = index.args[0], shape(node)[dim], shape(source)
-    size[dim] = count
-    aligned = [1] * (len(size) - len(shape(index))) + shape(index)
-    if size != shape(node) or not math.prod(aligned) == aligned[dim] == count:
-        return None
-    return graph.call(aten.index_select.default, source, dim % len(size), graph.reshape(index, [count]))
-
-
-def _grid_sample(graph: Graph, node: fx.Node) -> fx.Node | None:
+    if node.target is aten.gather.default:
+        return _gather(graph, node)
     image, grid, mode, padding, align_corners = arguments(node)
     if (mode, padding) != (BILINEAR, ZERO_PADDING) or len(shape(node)) != 4 or not is_float(node):
         return None
@@ -60,3 +46,15 @@ def _grid_sample(graph: Graph, node: fx.Node) -> fx.Node | None:
 
     top, bottom = (blend(neighbours[left], neighbours[left + 1], fractions[0]) for left in (0, 2))
     return graph.permute(graph.reshape(blend(top, bottom, fractions[1]), [*shape(grid)[:3], channels]), [0, 3, 1, 2])
+
+
+def _gather(graph: Graph, node: fx.Node) -> fx.Node | None:
+    source, dim, index, _ = arguments(node)
+    if index.target not in (aten.expand.default, aten.repeat.default):
+        return None
+    index, count, size = index.args[0], shape(node)[dim], shape(source)
+    size[dim] = count
+    aligned = [1] * (len(size) - len(shape(index))) + shape(index)
+    if size != shape(node) or not math.prod(aligned) == aligned[dim] == count:
+        return None
+    return graph.call(aten.index_select.default, source, dim % len(size), graph.reshape(index, [count]))

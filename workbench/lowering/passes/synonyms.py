@@ -38,19 +38,14 @@ def plain_attention(graph: Graph, node: fx.Node) -> fx.Node | None:
     *batch, _, depth = shape(query)
     if dropout or causal or not is_float(node) or not batch == shape(key)[:-2] == shape(value)[:-2]:
         return None
-    bias = torch.zeros(()) if mask is None else _additive(graph.value(mask))
-    if bias is None:
+    bias = torch.zeros(()) if mask is None else graph.value(mask)
+    if bias is not None and bias.dtype == torch.bool:
+        bias = torch.where(bias, 0.0, -math.inf)
+    if bias is None or bias.isneginf().all(-1).any():  # A constant mask joins the scores, unless it hides a whole row.
         return None
     factor = torch.tensor(depth**-0.5 if scale is None else scale)
     query = rescaled(graph, query, factor, torch.zeros(())) or graph.call(aten.mul.Tensor, query, factor)
     return graph.reshape(_attend(graph, query, key, value, bias), shape(node))
-
-
-def _additive(mask: Tensor | None) -> Tensor | None:
-    """A constant mask as a term of the scores, unless it hides a whole row."""
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -math.inf)
-    return None if mask is None or mask.isneginf().all(-1).any() else mask
 
 
 def _attend(graph: Graph, query: fx.Node, key: fx.Node, value: fx.Node, bias: Tensor) -> fx.Node:

@@ -11,10 +11,10 @@ from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from workbench.lowering.passes.affine import is_linear
+from workbench.lowering.passes.affine import is_linear, weights
 from workbench.lowering.passes.graph import MOST_PARTS, Graph, arguments, aten, is_float, is_static, pair, shape
 from workbench.lowering.rounding import LARGEST_BIAS, Grid, mean_error, round_kernels
-from workbench.lowering.xnnpack.subgraph import Order, Step, Subgraph, natural, size_in
+from workbench.lowering.xnnpack.subgraph import Order, Subgraph, natural, size_in
 
 NHWC = (0, 2, 3, 1)
 WIDEN = aten._to_copy.default  # of an input's bytes
@@ -53,7 +53,7 @@ MIN_RUN = 4  # values that a slice copies at a time. With fewer, a transposition
 
 
 def is_supported(graph: Graph, node: fx.Node) -> bool:
-    """Whether `write` can express `node`. What it cannot is left to ExecuTorch's partitioner."""
+    """Whether WRITERS can express `node`. What it cannot is left to ExecuTorch's partitioner."""
     if node.target not in WRITERS:
         return False
     source, *rest = arguments(node)
@@ -65,13 +65,10 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
         if len(shape(each)) > xnn.XNN_MAX_TENSOR_DIMS or (not shape(each) and graph.value(each) is None):
             return False
     match node.target:
-        case aten.linear.default | aten.conv2d.default:
-            weight = graph.value(rest[0])
-            if weight is None or (rest[1] is not None and graph.value(rest[1]) is None):
-                return False
-            if node.target is aten.linear.default:
-                return weight.ndim == 2 and (rest[1] is None or shape(rest[1]) == [len(weight)])
-            return len(shape(node)) == 4
+        case aten.linear.default:
+            return bool(weights(graph, node))
+        case aten.conv2d.default:
+            return bool(weights(graph, node)) and len(shape(node)) == 4
         case aten.max_pool2d.default:
             kernel, stride, _, dilation, ceil_mode = rest
             covers = all(step <= k and k > 1 for step, k in zip(pair(stride or kernel), pair(kernel), strict=True))
@@ -90,11 +87,6 @@ def is_supported(graph: Graph, node: fx.Node) -> bool:
         case aten.cat.default:
             return 2 <= len(source) <= MOST_PARTS
     return True
-
-
-def write(subgraph: Subgraph, node: fx.Node, step: Step | None) -> None:
-    subgraph.begin(node, step)
-    WRITERS[node.target](subgraph, node, *arguments(node))
 
 
 def _apply(subgraph: Subgraph, node: fx.Node, operator: Any, source: fx.Node, order: Order, **fields: Any) -> None:

@@ -17,8 +17,8 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from workbench.lowering.passes.graph import Graph, aten, shape
-from workbench.lowering.xnnpack.operators import is_supported, write
+from workbench.lowering.passes.graph import Graph, arguments, aten, shape
+from workbench.lowering.xnnpack.operators import WRITERS, is_supported
 from workbench.lowering.xnnpack.subgraph import Step, Subgraph
 
 torch.library.define("workbench::region", "(Tensor[] inputs, int index, str shapes) -> Tensor[]")
@@ -58,7 +58,8 @@ def extract(graph: Graph, steps: Mapping[fx.Node, Step]) -> list[LoweredBackendM
         subgraph, inside = Subgraph(graph), set(nodes)
         results = [node for node in nodes if not inside.issuperset(node.users)]
         for node in nodes:
-            write(subgraph, node, steps.get(node))
+            subgraph.begin(node, steps.get(node))
+            WRITERS[node.target](subgraph, node, *arguments(node))
         blob, shapes = subgraph.serialize(results), json.dumps([shape(node) for node in results])
         with graph.fx.inserting_before(end):
             call = graph.call(REGION, list(subgraph.inputs.values()), len(delegates), shapes)

@@ -7,10 +7,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
-from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
-    CONSTANT_TENSOR_ALIGNMENT,
-    serialize_xnnpack_binary,
-)
+from executorch.backends.xnnpack.serialization import xnnpack_graph_serialize as serializer
 from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
 from executorch.exir._serialize import _dataclass
 from executorch.exir._serialize._named_data_store import NamedDataStore
@@ -157,11 +154,11 @@ class Subgraph:
             self._tensors[value].external_id, self._tensors[value].flags = position, flags
         self._xnn.input_ids, self._xnn.output_ids = list(self.inputs), outputs
         self._xnn.num_externs = len(self.inputs) + len(outputs)
-        return serialize_xnnpack_binary(self._xnn, bytearray())
+        return serializer.serialize_xnnpack_binary(self._xnn, bytearray())
 
     def _store(self, tensor: Tensor) -> int:
         data = tensor.contiguous().numpy().tobytes()
         key = hashlib.sha256(data).hexdigest()  # so that methods share equal weights
-        self.weights.add_named_data(key, data, alignment=CONSTANT_TENSOR_ALIGNMENT)
+        self.weights.add_named_data(key, data, alignment=serializer.CONSTANT_TENSOR_ALIGNMENT)
         self._xnn.constant_data.append(schema.ConstantDataOffset(xnn.UINT64_MAX, len(data), key))
         return len(self._xnn.constant_data) - 1
