@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.lowering.test_program import Call, Detector, check, run
 from workbench.lowering import RefusedError
+from workbench.lowering.layer_timing import Forms
 from workbench.lowering.program import Int8Lowering, lower
 
 
@@ -97,7 +98,7 @@ def test_each_layer_takes_the_form_that_was_timed_fastest(monkeypatch, wide_form
         nn.Conv2d(64, 128, 1),
     ]
     module, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 32, 32, 32)
-    model = Int8Lowering({"forward": (module, (x,))}, [x], convolution="auto")
+    model = Int8Lowering({"forward": (module, (x,))}, [x], forms=Forms("auto", int8=True))
     lowered = model.lower()
     assert list(model.layers) == ["0", "4"]
     assert [lowered.notes["passes"][name] for name in ("winograd", "multiply_patches")] == [
@@ -115,7 +116,7 @@ def test_a_layer_stays_in_integers_where_a_small_gain_would_swell_the_file(monke
     monkeypatch.setattr("workbench.lowering.layer_timing.time_forms", timed)
     layers = [nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 256, 3, padding=1)]
     module, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 32, 32, 32)
-    assert list(Int8Lowering({"forward": (module, (x,))}, [x], convolution="auto").layers) == ["2"]
+    assert list(Int8Lowering({"forward": (module, (x,))}, [x], forms=Forms("auto", int8=True)).layers) == ["2"]
 
 
 def test_any_layers_can_be_left_in_float_and_the_runner_gives_the_files_results():

@@ -31,6 +31,8 @@ from workbench.system.cache import checked_once
 UNTRAINED_CALIBRATION_PHOTOS = 4
 NO_CALIBRATION = "int8 needs `calibration`: a folder of photos like the scored ones, but not the same."
 
+Errors = dict[str, Exception | None]  # what went wrong, by the recipe's key
+
 
 class Weights(NamedTuple):
     path: Path | None  # None where the rfdetr package keeps them
@@ -138,12 +140,11 @@ def with_notices(row: Row, notices: Sequence[Notice]) -> Row:
     return row.having(file=file, artifact=file.remembered())
 
 
-def _export(named: Mapping[str, Recipe], workshop: Workshop) -> dict[str, Exception | None]:
-    """What went wrong, by the recipe's key."""
+def _export(named: Mapping[str, Recipe], workshop: Workshop) -> Errors:
     if not (recipes := list({recipe.key: recipe for recipe in named.values()}.values())):
         return {}
     names = {recipe.key: name for name, recipe in named.items()}
-    errors, under_way = dict[str, Exception | None](), dict[str, str]()
+    errors, under_way = Errors(), dict[str, str]()
     with (
         contextlib.closing(export_all(recipes, workshop.photos, workshop.time_limit)) as events,
         progress(None, f"Exporting {len(recipes)} file(s)", len(recipes), unit="file", smoothing=0) as bar,
@@ -159,9 +160,7 @@ def _export(named: Mapping[str, Recipe], workshop: Workshop) -> dict[str, Except
     return errors
 
 
-def _with_file(
-    row: Row, order: Order, recipe: Recipe | None, errors: Mapping[str, Exception | None], workshop: Workshop
-) -> Row:
+def _with_file(row: Row, order: Order, recipe: Recipe | None, errors: Errors, workshop: Workshop) -> Row:
     file = recipe.cached() if recipe else order.source
     if recipe and not file:
         error = errors.get(recipe.key) or OSError("The export has gone from the cache.")

@@ -15,7 +15,7 @@ from workbench.export.build import our_errors
 from workbench.export.pixels import on_pixels, preparation
 from workbench.export.recipe import Job
 from workbench.lowering import RefusedError, contract, program
-from workbench.lowering.layer_timing import Cores
+from workbench.lowering.layer_timing import Cores, Forms
 
 WRAPPED = "on_floats"  # where the model lies in `OnPixels`
 
@@ -23,7 +23,7 @@ WRAPPED = "on_floats"  # where the model lies in `OnPixels`
 @our_errors()
 def lower(methods: program.Methods, recipe: str, *, threads: int | None = None, **options: Any) -> program.Lowered:
     """Takes the options of `workbench.lowering.program.lower`. With `convolution="auto"`, it times on `threads`."""
-    return program.lower(methods, recipe, cores=_cores(threads), **options)
+    return program.lower(methods, recipe, cores=Cores(threads or usable_cores(), cores_to_myself), **options)
 
 
 def write(job: Job) -> dict[str, Any]:
@@ -67,18 +67,15 @@ def _traced_on_pixels(module: torch.nn.Module, manifest_json: str, others: tuple
     return contract.capture(OnPixels(module, manifest), tuple(inputs)), tuple(inputs)
 
 
-def _cores(threads: int | None) -> Cores:
-    return Cores(threads or usable_cores(), cores_to_myself)
-
-
 class PteQuantizer:
     def __init__(self, job: Job, samples: list[Arrays]) -> None:
         portable_lib._unsafe_reset_threadpool(job.threads)
-        self._path, convolution, cores = job.path, job.recipe.convolution or "direct", _cores(job.recipe.threads)
-        methods = _methods(job)
+        self._path, methods = job.path, _methods(job)
+        cores = Cores(job.recipe.threads or usable_cores(), cores_to_myself)
+        forms = Forms(job.recipe.convolution or "direct", int8=True, cores=cores)
         [(_, self._example)] = methods.values()
         images = [self._tensors(sample)[job.manifest.image_input] for sample in samples]
-        self._lowering = program.Int8Lowering(methods, images, (), convolution, cores)
+        self._lowering = program.Int8Lowering(methods, images, forms=forms)
         self.layers = self._lowering.layers
         if job.folded and not any(name.startswith(WRAPPED) for name in self.layers):
             raise RefusedError(program.NO_LAYERS)

@@ -29,7 +29,8 @@ def equalize(graph: Graph, statistics: dict[fx.Node, Statistics], factors: Facto
         readers = [user for each in tensors for user in each.users if user.target not in COMMUTING]
         if not all(each in convolutions and each in statistics for each in (*writers, *readers)):
             continue
-        if not all(each in statistics and _is_like(each, node) for each in tensors):
+        adds_number = any(each.target is aten.add.Tensor and not isinstance(each.args[1], fx.Node) for each in tensors)
+        if adds_number or not all(each in statistics and shape(each)[1:-2] == shape(node)[1:2] for each in tensors):
             continue
         # The tensors whose negative values are needed.
         signed = [each for each in sorted(tensors) if any(user.target is not aten.relu.default for user in each.users)]
@@ -58,12 +59,6 @@ def _tied(node: fx.Node) -> list[fx.Node]:
     """The neighbours that must share `node`'s factors."""
     sources = node.all_input_nodes if node.target in COMMUTING else []
     return sources + [user for user in node.users if user.target in COMMUTING]
-
-
-def _is_like(node: fx.Node, first: fx.Node) -> bool:
-    """Whether it has the channels of `first`, and adds no number to them."""
-    adds_number = node.target is aten.add.Tensor and not isinstance(node.args[1], fx.Node)
-    return shape(node)[1:-2] == shape(first)[1:2] and not adds_number
 
 
 def _reliance(graph: Graph, layer: fx.Node) -> Tensor:

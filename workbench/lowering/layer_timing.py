@@ -94,15 +94,15 @@ Trial = tuple[Layer, str]
 class Forms:
     """Chooses each layer's form. Later methods follow the first, so that they can share its weights."""
 
-    def __init__(self, convolution: str, int8: bool, cores: Cores | None) -> None:
-        self._convolution, self._int8, self._cores = convolution, int8, cores or Cores(torch.get_num_threads())
+    def __init__(self, convolution: str, int8: bool, cores: Cores | None = None) -> None:
+        self.convolution, self._int8, self._cores = convolution, int8, cores or Cores(torch.get_num_threads())
         self._measured: dict[tuple[object, ...], str] = {}
         self.work = Counter[str]()  # the multiplications in each form
 
     def assign(self, graph: Graph) -> None:
         layers = [node for node in graph.find() if weights(graph, node) and is_supported(graph, node)]
         keys = {node: (node.meta["module"], Layer.of(node).weight) for node in layers}
-        if self._convolution == AUTO and not self._measured:
+        if self.convolution == AUTO and not self._measured:
             for node, form in _measured_forms(graph, layers, self._int8, self._cores).items():
                 node.meta["form"] = self._measured[keys[node]] = form
                 self.work[form] += multiplications(node)
@@ -113,10 +113,10 @@ class Forms:
     def _by_rule(self, graph: Graph, node: fx.Node) -> str:
         if self._int8:  # Winograd's transforms need more range than int8 has.
             return INTEGERS
-        fewest_channels = convolution_forms.WINOGRAD_FROM.get(self._convolution, math.inf)
+        fewest_channels = convolution_forms.WINOGRAD_FROM.get(self.convolution, math.inf)
         if suits_winograd(graph, node) and min(Layer.of(node).weight[:2]) >= fewest_channels:
             return WINOGRAD
-        return ON_PATCHES if self._convolution == ON_PATCHES and suits_patches(graph, node) else DIRECT
+        return ON_PATCHES if self.convolution == ON_PATCHES and suits_patches(graph, node) else DIRECT
 
 
 def _measured_forms(graph: Graph, nodes: list[fx.Node], int8: bool, cores: Cores) -> dict[fx.Node, str]:

@@ -19,7 +19,7 @@ from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS
 from workbench.lowering.equalization import Factors
 from workbench.lowering.layer_timing import Cores, Forms
 from workbench.lowering.passes.bins import average_bins
-from workbench.lowering.passes.graph import Graph, Pass
+from workbench.lowering.passes.graph import Graph
 from workbench.lowering.xnnpack import execution, regions
 from workbench.lowering.xnnpack.subgraph import Step
 
@@ -56,16 +56,17 @@ def lower(
     check_names("recipe", [recipe], RECIPES)
     check_names("convolution", [convolution], (AUTO, *CHOICES))
     check_names("pass", skip, PASSES)
+    forms = Forms(convolution, int8=calibration is not None, cores=cores)
     if calibration is not None:
         if recipe != "tuned" or "delegate_regions" in skip:
             raise RefusedError("int8 needs the tuned recipe, with its pass delegate_regions.")
-        return Int8Lowering(methods, calibration, skip, convolution, cores).lower(float_layers)
+        return Int8Lowering(methods, calibration, skip, forms).lower(float_layers)
     if float_layers:
         raise RefusedError("float_layers belongs to int8. Pass calibration too.")
     with torch.no_grad():
         if recipe != "tuned":
             return Lowered(_serialize(_untuned(methods, recipe)), {"passes": {}, "convolution": None})
-        graphs, fired = _tuned(methods, Forms(convolution, False, cores), skip)
+        graphs, fired = _tuned(methods, forms, skip)
         delegates = {name: regions.extract(graphs[name], {}) for name in methods if "delegate_regions" not in skip}
         if delegates:
             fired["delegate_regions"] = sum(map(len, delegates.values()))
@@ -75,22 +76,17 @@ def lower(
 class Int8Lowering:
     """Methods that are captured, tuned and calibrated once, and then lowered with any set of layers left in float.
 
-    With `convolution="auto"`, a layer computes in integers only where that is fastest. Otherwise all do.
+    With `forms` that are timed, a layer computes in integers only where that is fastest. Otherwise all do.
     """
 
     @torch.no_grad()
     def __init__(
-        self,
-        methods: Methods,
-        calibration: Sequence[Tensor],
-        skip: Collection[str] = (),
-        convolution: str = DIRECT,
-        cores: Cores | None = None,
+        self, methods: Methods, calibration: Sequence[Tensor], skip: Collection[str] = (), forms: Forms | None = None
     ) -> None:
-        self._methods = methods
-        graphs, self._fired = _tuned(methods, forms := Forms(convolution, True, cores), skip)
+        self._methods, forms = methods, forms or Forms(DIRECT, int8=True)
+        graphs, self._fired = _tuned(methods, forms, skip)
         in_float = round(1 - forms.work[INTEGERS] / forms.work.total(), 2) if forms.work else 0
-        self._notes = {"convolution": AUTO if convolution == AUTO else DIRECT, "share_faster_in_float": in_float}
+        self._notes = {"convolution": AUTO if forms.convolution == AUTO else DIRECT, "share_faster_in_float": in_float}
         self._quantizers, factors = {}, Factors()
         self.layers: dict[str, int] = {}
         """The multiplications of each layer that can be int8, in the graph's order, under its module's path."""
@@ -154,16 +150,14 @@ def _untuned(methods: Methods, recipe: str) -> EdgeProgramManager:
 
 def _tuned(methods: Methods, forms: Forms, skip: Collection[str]) -> tuple[dict[str, Graph], Counter[str]]:
     graphs, fired = {name: Graph(contract.capture(*method)) for name, method in methods.items()}, Counter[str]()
-
-    def run(steps: Sequence[Pass], graph: Graph) -> None:
-        for step in steps:
-            if step.__name__ not in skip:
-                fired[step.__name__] += step(graph)
-
+    before = [step for step in passes.BEFORE_FORMS if step.__name__ not in skip]
+    after = [step for step in passes.AFTER_FORMS if step.__name__ not in skip]
     for graph in graphs.values():
-        run(passes.BEFORE_FORMS, graph)
+        for step in before:
+            fired[step.__name__] += step(graph)
         forms.assign(graph)
-        run(passes.AFTER_FORMS, graph)
+        for step in after:
+            fired[step.__name__] += step(graph)
     return graphs, fired
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import torch
 from onnx import numpy_helper
+from torch import Tensor, nn
 
 from workbench.device.schema.manifest import Manifest
 from workbench.export.pixels import onnx_on_pixels
@@ -23,9 +24,7 @@ def write(job: Job) -> dict[str, Any]:
     return export(module, example, job.path, job.folded.get("forward"))
 
 
-def export(
-    module: torch.nn.Module, example: torch.Tensor, path: Path, folded: Manifest | None = None
-) -> dict[str, Any]:
+def export(module: nn.Module, example: Tensor, path: Path, folded: Manifest | None = None) -> dict[str, Any]:
     """Write `module` for inputs like `example`, or for the bytes that `folded` makes those of. Returns notes."""
     exporter, traced = _trace(module, example)
     model = onnx.shape_inference.infer_shapes(fold_constants(traced))
@@ -37,7 +36,7 @@ def export(
     return {"exporter": exporter, "opset": opset_of(model), "rewrites": rewrites}
 
 
-def _trace(module: torch.nn.Module, example: torch.Tensor) -> tuple[str, bytes]:
+def _trace(module: nn.Module, example: Tensor) -> tuple[str, bytes]:
     """The exporter's name and its file. TorchScript is several times as quick; dynamo knows more operators."""
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")

@@ -38,7 +38,7 @@ class OnnxModule(torch.nn.Module):
             try:
                 results = step(values)
                 if node.op_type in PLACING:
-                    _compare(step, node, model, constants, values)
+                    _compare(step, node, model, constants | values)
             except Exception as error:  # of PyTorch's many kinds
                 form = ", ".join(f"{name}={value}" for name, value in step.attributes.items()) or "these inputs"
                 cause = f"{node.op_type} with {form} ({str(error).strip().splitlines()[0]})"
@@ -97,15 +97,13 @@ class _Node(torch.nn.Module):
         return dict(zip(self.results, results, strict=False))
 
 
-def _compare(
-    step: _Node, node: onnx.NodeProto, model: onnx.ModelProto, constants: dict[str, Tensor], values: dict[str, Tensor]
-) -> None:
+def _compare(step: _Node, node: onnx.NodeProto, model: onnx.ModelProto, known: dict[str, Tensor]) -> None:
     """Raise unless the step gives what ONNX Runtime gives for the node alone, on noise, where no two places agree."""
     random, noise, feeds, inputs = torch.Generator().manual_seed(0), {}, {}, []
     for name in dict.fromkeys(filter(None, node.input)):
-        if name in values:
-            noise[name] = torch.randn(values[name].shape, generator=random).to(values[name].dtype)
-        feeds[name] = (noise if name in noise else constants)[name].numpy()
+        if name in step.variables.values():
+            noise[name] = torch.randn(known[name].shape, generator=random).to(known[name].dtype)
+        feeds[name] = noise.get(name, known[name]).numpy()
         inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(feeds[name].dtype), None))
     graph = helper.make_graph([node], "alone", inputs, [onnx.ValueInfoProto(name=node.output[0])])
     alone = onnx.ModelProto(graph=graph, ir_version=model.ir_version, opset_import=model.opset_import)

@@ -20,10 +20,6 @@ from torch.nn import functional as F
 PLACING = ("AveragePool", "ConvTranspose", "GridSample", "MaxPool", "Pad", "Resize", "Slice")
 
 
-def _dtype(to: int) -> torch.dtype:
-    return torch.from_numpy(np.zeros(0, onnx.helper.tensor_dtype_to_np_dtype(to))).dtype
-
-
 def _margins(
     x: Tensor, spans: Sequence[int], strides: Sequence[int], pads: Sequence[int] | None, auto_pad: str
 ) -> list[int]:
@@ -179,7 +175,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) f
     "BatchNormalization": lambda x, gain, bias, mean, variance, epsilon=1e-5, momentum=0.9: F.batch_norm(
         x, mean, variance, gain, bias, eps=epsilon
     ),
-    "Cast": lambda x, to: x.to(_dtype(to)),
+    "Cast": lambda x, to: x.to(torch.from_numpy(np.zeros(0, onnx.helper.tensor_dtype_to_np_dtype(to))).dtype),
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": lambda shape, value=None: (torch.zeros(1) if value is None else value)[0].expand(shape),

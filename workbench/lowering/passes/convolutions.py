@@ -11,6 +11,7 @@ from workbench.lowering.passes.affine import weights
 from workbench.lowering.passes.graph import Graph, arguments, aten, pair, rewriting, shape
 
 MIN_CHANNELS = 16  # With fewer, overlapping patches are copied in pieces too short to pay.
+# Winograd's minimal filtering F(4x4, 3x3) (Lavin and Gray, 2016).
 TILE, SPAN = 4, 6  # Each 4x4 tile of the output comes from a 6x6 patch of the input.
 MIN_TILES = 16  # With fewer, reading four times the weights costs more than the products save.
 INPUT = (
@@ -76,28 +77,25 @@ def suits_winograd(graph: Graph, node: fx.Node) -> bool:
 
 @rewriting(aten.conv2d.default)
 def winograd(graph: Graph, node: fx.Node) -> fx.Node | None:
-    """Winograd's F(4x4, 3x3) (Lavin and Gray, 2016): 1/4 of the multiplications, more copies, 4 times the weights."""
+    """A quarter of the multiplications, for more copies and four times the weights."""
     if node.meta.get("form") != WINOGRAD or not suits_winograd(graph, node) or not (found := weights(graph, node)):
         return None
     source, (weight, bias) = arguments(node)[0], found
     batch, _, height, width = shape(node)
     rows, columns = math.ceil(height / TILE), math.ceil(width / TILE)
     patches = _windows(graph, source, (SPAN, SPAN), (TILE, TILE), (1, 1), (rows, columns))
-    tiles = _convolve(graph, graph.reshape(graph.permute(patches, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1]), weight)
+    outputs, inputs, _, _ = weight.shape
+    filters = (_on_both_axes(FILTER) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).reshape(-1, inputs, outputs)
+    # From (1, place in the patch, patch and channel) to (1, place in the tile, tile and channel).
+    x = graph.reshape(graph.permute(patches, [2, 4, 0, 1, 3, 5]), [1, SPAN**2, -1])
+    x = graph.call(aten.bmm.default, _on_both_axes(INPUT), x)
+    x = graph.call(aten.bmm.default, graph.reshape(x, [SPAN**2, -1, inputs]), filters)
+    tiles = graph.call(aten.bmm.default, _on_both_axes(OUTPUT), graph.reshape(x, [1, SPAN**2, -1]))
     tiles = graph.permute(graph.reshape(tiles, [TILE, TILE, batch, rows, columns, -1]), [2, 3, 0, 4, 1, 5])
     image = graph.reshape(tiles, [batch, rows * TILE, columns * TILE, -1])
     image = graph.narrow(graph.narrow(image, 1, 0, height), 2, 0, width)
     image = graph.call(aten.add.Tensor, image, bias) if bias.any() else image
     return graph.permute(image, [0, 3, 1, 2])
-
-
-def _convolve(graph: Graph, patches: fx.Node, weight: Tensor) -> fx.Node:
-    """From (1, place in the patch, patch and channel) to (1, place in the tile, tile and channel)."""
-    outputs, inputs, _, _ = weight.shape
-    filters = (_on_both_axes(FILTER) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).reshape(-1, inputs, outputs)
-    x = graph.call(aten.bmm.default, _on_both_axes(INPUT), patches)
-    x = graph.call(aten.bmm.default, graph.reshape(x, [SPAN**2, -1, inputs]), filters)
-    return graph.call(aten.bmm.default, _on_both_axes(OUTPUT), graph.reshape(x, [1, SPAN**2, -1]))
 
 
 def _on_both_axes(transform: tuple[tuple[float, ...], ...]) -> Tensor:
