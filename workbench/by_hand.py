@@ -17,23 +17,22 @@ from workbench.analysis.standing import with_standing
 from workbench.device.detector import Detector, named
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.row import VARIANT, Row
-from workbench.device.system.errors import InputError, SweepError, stoppable
+from workbench.device.system.errors import InputError, SweepError, progress, stoppable
 from workbench.device.system.host import using_host
-from workbench.device.system.progress import progress
 from workbench.device.system.storage import home_expanded
 from workbench.device.system.validation import validated
 from workbench.device.system.worker import Worker
 from workbench.device.timing.machines import STAGE_SECONDS
 from workbench.export.make import make
-from workbench.measure.accuracy_pass import AccuracyPass
-from workbench.models.custom import Model
+from workbench.measure.score import AccuracyPass
 from workbench.models.families import NO_DECODER_GIVEN
+from workbench.models.source import Model
 from workbench.processing.boxes import BOX
 from workbench.processing.decoders import NO_DECODER, OwnDecoder, postprocess
 from workbench.processing.photos import AnyPhoto, read_photo
 from workbench.runtimes import RUNTIMES
 from workbench.scoring.scores import METRICS
-from workbench.shipping.copies import NO_FILE, Copies
+from workbench.shipping.device_files import NO_FILE, Copies
 from workbench.sweeps.lab import Lab, connected, open_data
 from workbench.sweeps.plan import left_out, orders_for, sized_models
 from workbench.sweeps.settings import Settings

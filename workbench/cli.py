@@ -17,8 +17,7 @@ from workbench.analysis.folder import options_of
 from workbench.analysis.options import Limits, ReportOptions
 from workbench.analysis.wording import listing, row_label
 from workbench.device.schema.row import IDENTITY, Row
-from workbench.device.system.errors import KEPT, InputError, SweepError, UnavailableError, interruptible, unknown
-from workbench.device.system.progress import say
+from workbench.device.system.errors import KEPT, InputError, SweepError, UnavailableError, interruptible, say, unknown
 from workbench.device.system.storage import cache_dir, cache_in_use, home_expanded
 from workbench.device.system.validation import validated
 from workbench.sweeps.settings import QUICKSTART_MODELS, Settings, as_list, read_preset
@@ -234,7 +233,7 @@ def score(data: str, predictions: Path, **flags: Any) -> None:
 @click.option("--out", "folder", type=home_expanded, required=True, help="Folder for the files and their manifests.")
 def export(preset: Path | None, folder: Path, **flags: Any) -> None:
     """Export without measuring. On another machine, `workbench run --models FOLDER` runs the files."""
-    from workbench.sweeps.export_only import export_to
+    from workbench.sweeps.dry_run import export_to
 
     rows = export_to(_settings(preset, flags), folder)
     for row in rows:

@@ -8,19 +8,17 @@ import pandas as pd
 from IPython.display import display
 
 import workbench
+from workbench.analysis.breakdown import gallery_of
 from workbench.analysis.comparison import BASELINE, named
-from workbench.analysis.failures import gallery_of
 from workbench.analysis.folder import options_of
 from workbench.analysis.frame import frame_of, load_rows, record_of, rows_of
 from workbench.analysis.options import TARGETS, ReportOptions
 from workbench.analysis.verdict import verdicts_of
-from workbench.device.system.errors import InputError, unknown
-from workbench.device.system.progress import in_notebook
+from workbench.device.system.errors import InputError, in_notebook, unknown
 from workbench.device.system.storage import home_expanded
 from workbench.device.system.validation import validated
 from workbench.models.spec import parse_spec
-from workbench.reporting.page import REPORT
-from workbench.reporting.sections import Report
+from workbench.reporting.sections import REPORT, Report
 from workbench.sweeps.given_files import program_files
 from workbench.sweeps.outcome import check_outcome, say_of_earlier_rows
 from workbench.sweeps.settings import Settings, as_list

@@ -10,11 +10,10 @@ import pandas as pd
 from workbench.analysis.frame import frame_of
 from workbench.analysis.standing import with_standing
 from workbench.device.schema.row import Row
-from workbench.device.system.errors import InputError, stoppable
-from workbench.device.system.progress import in_notebook
+from workbench.device.system.errors import InputError, in_notebook, stoppable
 from workbench.device.system.validation import documented_by, validated
 from workbench.measure.time import Watch
-from workbench.models.custom import Model
+from workbench.models.source import Model
 from workbench.sweeps.outcome import check_outcome
 from workbench.sweeps.run import run_sweep
 from workbench.sweeps.settings import Settings

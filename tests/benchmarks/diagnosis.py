@@ -22,8 +22,8 @@ from workbench.device.detector import Detector
 from workbench.device.shipped.detector import ShippedDetector
 from workbench.device.system.host import describe_host
 from workbench.measure import setup_trials
-from workbench.measure.accuracy_pass import AccuracyPass
-from workbench.models.catalogue import IMAGENET
+from workbench.measure.score import AccuracyPass
+from workbench.models.spec import IMAGENET
 
 PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 DRAWS = 20

@@ -18,7 +18,7 @@ from workbench.device.schema.artifact import locate
 from workbench.device.system.host import describe_host
 from workbench.device.system.worker import Worker
 from workbench.processing.photos import PhotoFile
-from workbench.scoring.agreement import share_reproduced
+from workbench.scoring.scores import share_reproduced
 
 SHOWN = ["model", "runtime", "latency_ratio", "ratio_low", "ratio_high", "ap_difference"]
 

@@ -16,8 +16,8 @@ import psutil
 
 import workbench as wb
 from workbench.datasets.dataset import open_dataset
-from workbench.measure.accuracy_pass import AccuracyPass
-from workbench.sweeps.export_only import export_to
+from workbench.measure.score import AccuracyPass
+from workbench.sweeps.dry_run import export_to
 from workbench.sweeps.lab import connected
 from workbench.sweeps.settings import Settings
 

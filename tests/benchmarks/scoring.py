@@ -17,6 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -49,7 +51,11 @@ def write_case(folder, photos):
 def score(folder, rows):
     """With whichever checkout is on the path. Its first row pays for what scoring imports late."""
     from workbench.datasets.dataset import open_dataset
-    from workbench.measure import accuracy_pass as side  # It has these types wherever a commit defines them.
+
+    # The module that scores has the types too, wherever a commit defines them.
+    side = import_module(
+        "workbench.measure.accuracy_pass" if find_spec("workbench.measure.accuracy_pass") else "workbench.measure.score"
+    )
 
     dataset = open_dataset(folder / "labels.json", photos=False)
     manifest = side.Manifest(size=640, decoder="sigmoid", classes=dataset.classes)

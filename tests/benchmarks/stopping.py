@@ -15,7 +15,7 @@ import numpy as np
 from workbench.analysis.comparison import contrast
 from workbench.analysis.frame import load_rows
 from workbench.analysis.options import ReportOptions, meets
-from workbench.analysis.undecided import TIE, undecided
+from workbench.analysis.rule import TIE, undecided
 from workbench.analysis.verdict import judge
 from workbench.datasets.dataset import open_dataset
 from workbench.device.schema import latency

@@ -103,13 +103,13 @@ class BareLoop:
 
 def clock(folder):
     from workbench.datasets.dataset import open_dataset
-    from workbench.device.system.hardware import usable_cores
+    from workbench.device.system.host import usable_cores
     from workbench.device.system.worker import Worker
     from workbench.device.timing import jobs
     from workbench.device.timing.rounds import calls_in_turn
     from workbench.device.timing.stopwatch import Stopwatch
     from workbench.measure.time import typical_photo
-    from workbench.sweeps.export_only import export_to
+    from workbench.sweeps.dry_run import export_to
     from workbench.sweeps.settings import Settings
 
     for row in export_to(Settings(models="detr-r50@320"), folder):

@@ -4,7 +4,7 @@ from workbench.datasets.dataset import open_dataset
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.device.system.host import describe_host
-from workbench.measure.accuracy_pass import AccuracyPass
+from workbench.measure.score import AccuracyPass
 
 
 def test_detections_are_not_shared_between_runtimes_or_versions_of_opencv(content, save):

@@ -7,8 +7,8 @@ import pytest
 
 import workbench as wb
 from tests.tiny import ON_ONNX_RUNTIME, opened, write_dataset
-from workbench.measure.accuracy_pass import AccuracyPass
 from workbench.measure.cluster import _packed, _portable
+from workbench.measure.score import AccuracyPass
 from workbench.processing.photos import PhotoFile
 
 
@@ -47,7 +47,7 @@ def test_each_host_times_every_row_and_a_killed_worker_costs_no_accuracy(cluster
 
 def test_int8_accuracy_is_not_pooled_across_kinds_of_cpu():
     from tests.invented import host
-    from workbench.measure.accuracy_pass import peers
+    from workbench.measure.score import peers
 
     plain, twin, upgraded = host("a"), host("b"), host("c", onnxruntime="2.0")
     vnni = host("d").model_copy(update={"cpu": plain.cpu.model_copy(update={"features": ["avxvnni"]})})

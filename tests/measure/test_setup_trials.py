@@ -8,7 +8,7 @@ import workbench as wb
 from tests.tiny import CLASSES, ON_ONNX_RUNTIME, Blobs, blobs_file, manifest, opened, to_onnx
 from workbench.device.schema.manifest import Manifest, manifest_path
 from workbench.measure.setup_trials import check_setup
-from workbench.models.catalogue import IMAGENET
+from workbench.models.spec import IMAGENET
 
 
 @pytest.mark.parametrize(

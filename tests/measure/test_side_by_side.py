@@ -8,7 +8,7 @@ import pytest
 from tests import invented
 from tests.tiny import photo_file
 from workbench.analysis.options import Limits
-from workbench.analysis.undecided import undecided
+from workbench.analysis.rule import undecided
 from workbench.device.schema import latency
 from workbench.device.timing.rounds import Generation
 from workbench.device.timing.side_by_side import (

@@ -13,7 +13,7 @@ from workbench.models.loading import load_module
 from workbench.models.signature import read_signatures
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import preprocess
-from workbench.scoring.agreement import share_reproduced
+from workbench.scoring.scores import share_reproduced
 
 
 def test_a_torchvision_detector_is_taken_as_it_is(tmp_path, capfd):

@@ -18,7 +18,7 @@ from workbench.models.spec import parse_spec
 from workbench.processing.boxes import Detections
 from workbench.processing.decoders import postprocess
 from workbench.processing.inputs import opencv, preprocess
-from workbench.scoring.agreement import share_reproduced
+from workbench.scoring.scores import share_reproduced
 
 
 def checkpoint(path, favourite, **arguments):

@@ -11,14 +11,13 @@ from tests.tiny import build, detections_of
 from workbench.datasets.dataset import open_calibration
 from workbench.device.system.errors import InputError
 from workbench.export.recipe import Recipe
-from workbench.models.catalogue import TRANSFORMERS_FAMILIES
 from workbench.models.loading import load_module
 from workbench.models.signature import read_signatures
 from workbench.models.source import sources_of
-from workbench.models.spec import parse_spec
+from workbench.models.spec import TRANSFORMERS_FAMILIES, parse_spec
 from workbench.processing.boxes import Detections
 from workbench.processing.photos import read_photo
-from workbench.scoring.agreement import share_reproduced
+from workbench.scoring.scores import share_reproduced
 
 SIDE = 64
 LABELS = {"id2label": dict(enumerate("abcdefghijkl"))}

@@ -11,10 +11,9 @@ from torchvision.ops import batched_nms
 from workbench.device.schema.manifest import Manifest, Processing
 from workbench.device.system.errors import InputError
 from workbench.processing.boxes import Detections
-from workbench.processing.decoders import postprocess
+from workbench.processing.decoders import postprocess, suppress
 from workbench.processing.inputs import preprocess
-from workbench.processing.nms import suppress
-from workbench.scoring.agreement import share_reproduced
+from workbench.scoring.scores import share_reproduced
 
 sides = st.integers(40, 200)
 

@@ -139,7 +139,7 @@ def test_bad_predictions_are_refused(content, save, change, message):
 
 
 def test_scoring_imports_no_scipy():
-    code = "import sys, workbench.measure.accuracy_pass; print('scipy' in sys.modules)"
+    code = "import sys, workbench.measure.score; print('scipy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

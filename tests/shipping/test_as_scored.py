@@ -22,7 +22,7 @@ from workbench.device.shipped.detector import ShippedDetector
 from workbench.device.shipped.shipment import Shipment
 from workbench.measure.gallery import read_gallery
 from workbench.processing.decoders import postprocess
-from workbench.scoring.agreement import box_overlaps
+from workbench.scoring.scores import box_overlaps
 
 
 class Unsure(torch.nn.Module):

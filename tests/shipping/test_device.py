@@ -18,8 +18,8 @@ from tests.test_commands import invoke
 from tests.tiny import ON_ONNX_RUNTIME, blobs_file
 from workbench.device.shipped.shipment import Shipment
 from workbench.device.system.host import describe_host
+from workbench.shipping.device import connected
 from workbench.shipping.device_files import PACKAGES
-from workbench.shipping.ssh import connected
 from workbench.sweeps.lab import tuning
 from workbench.sweeps.settings import Settings
 

@@ -14,8 +14,7 @@ import workbench as wb
 from tests.devices import bare_python, on_device
 from tests.test_commands import invoke
 from tests.tiny import QUICK, Blobs, blobs_file, manifest, write_dataset
-from workbench.device.shipped.check import LOOSE_TOLERANCE, TOLERANCE, agrees
-from workbench.device.shipped.shipment import Shipment
+from workbench.device.shipped.shipment import LOOSE_TOLERANCE, TOLERANCE, Shipment, agrees
 from workbench.device.system.storage import file_sha256
 
 RUNTIMES = ["onnxruntime", "executorch", "openvino"]

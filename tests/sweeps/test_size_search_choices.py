@@ -11,7 +11,7 @@ from workbench.sweeps.lab import Lab, connected, open_data
 from workbench.sweeps.plan import at_own_size, models_of, orders_for
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search.forecast import PLAIN, Option, size_of
-from workbench.sweeps.size_search.ladders import ladders, pixels
+from workbench.sweeps.size_search.race import ladders, pixels
 from workbench.sweeps.size_search.search import SLOW_MS, search_sizes
 
 ORT_INT8, OV_INT8 = Option("onnxruntime", "int8"), Option("openvino", "int8")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from workbench.device.system import hardware
+from workbench.device.system import host
 from workbench.device.system.worker import Worker
 from workbench.device.timing.disturbance import is_slowed_by_heat
 
@@ -26,11 +26,11 @@ def written(folder, files):
     ],
 )
 def test_a_containers_memory_limit_counts(tmp_path, files):
-    assert hardware.usable_memory(written(tmp_path, files)) == (1000, 600)
+    assert host.usable_memory(written(tmp_path, files)) == (1000, 600)
 
 
 def test_without_a_limit_the_memory_is_the_machines(tmp_path):
-    assert hardware.usable_memory(written(tmp_path, {"memory.max": "max"})).total > 1e9
+    assert host.usable_memory(written(tmp_path, {"memory.max": "max"})).total > 1e9
 
 
 @pytest.mark.parametrize(
@@ -38,13 +38,13 @@ def test_without_a_limit_the_memory_is_the_machines(tmp_path):
 )
 def test_a_mac_uses_every_core_but_its_efficiency_ones(levels, cores):
     lines = [f"hw.perflevel{at}.physicalcpu: {n}\nhw.perflevel{at}.name: {name}" for at, (name, n) in enumerate(levels)]
-    assert hardware.fast_cores_of_mac("\n".join(["hw.ncpu: 99", *lines])) == cores
+    assert host.fast_cores_of_mac("\n".join(["hw.ncpu: 99", *lines])) == cores
 
 
 def test_a_mac_keeps_its_identity_on_another_network(monkeypatch):
-    monkeypatch.setattr(hardware.platform, "system", lambda: "Darwin")
-    monkeypatch.setattr(hardware, "MAC_PLATFORM", ["echo", '  "IOPlatformUUID" = "0A-1B"'])
-    assert hardware.machine_id() == "0A-1B"
+    monkeypatch.setattr(host.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(host, "MAC_PLATFORM", ["echo", '  "IOPlatformUUID" = "0A-1B"'])
+    assert host.machine_id() == "0A-1B"
 
 
 def test_windows_counts_performance_cores_once():
@@ -53,7 +53,7 @@ def test_windows_counts_performance_cores_once():
         struct.pack("<IIIHBBBBB13x", 32, 0, 256 + at, 0, at, core, 0, 0, rank)
         for at, (core, rank) in enumerate(threads)
     ]
-    assert hardware.fast_cores_of_windows(b"".join(rows)) == 2
+    assert host.fast_cores_of_windows(b"".join(rows)) == 2
 
 
 @pytest.mark.parametrize(("flags", "slowed"), [("0x0", False), ("0xe0000", False), ("0x60006", True)])

@@ -4,8 +4,7 @@ import time
 
 import pytest
 
-from workbench.device.system.hardware import usable_cores
-from workbench.device.system.host import using_host
+from workbench.device.system.host import usable_cores, using_host
 from workbench.device.system.worker import Worker, WorkerError
 from workbench.device.timing.disturbance import Counters, disturbances, read_counters
 

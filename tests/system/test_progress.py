@@ -5,7 +5,7 @@ def test_a_sweep_that_goes_well_shows_nothing_red_in_jupyterlab(blobs_onnx, blob
     source = f"""
 import workbench as wb
 from workbench.device.timing import side_by_side
-from workbench.device.system.progress import say
+from workbench.device.system.errors import say
 
 side_by_side.MAX_GENERATIONS = 2  # so that timing ends well within its budget
 say("A remark.")

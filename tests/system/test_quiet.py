@@ -1,8 +1,7 @@
 import psutil
 
 from tests.sweeps.test_faults import wait_for
-from workbench.device.system.quiet import cores_to_myself
-from workbench.device.system.worker import Worker
+from workbench.device.system.worker import Worker, cores_to_myself
 
 
 def with_the_cores():

@@ -1,14 +1,24 @@
-"""What lies behind a row's AP: its classes, and precision and recall at each threshold."""
+"""What lies behind a row's AP: its classes, its precision and recall, and its mistakes. All from what was stored."""
 
+import warnings
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from workbench.analysis.frame import rows_of
+from workbench.analysis.class_thresholds import Target, class_thresholds, pooled_threshold
+from workbench.analysis.frame import limits_for, record_of, rows_of
+from workbench.analysis.options import Limits
+from workbench.analysis.wording import listing, row_label
+from workbench.device.schema.accuracy import FALLBACK_THRESHOLD
 from workbench.device.schema.row import IDENTITY, Row
 from workbench.device.system.errors import InputError
+from workbench.measure.gallery import Gallery, read_gallery
+from workbench.scoring.mistakes import HIT, KINDS, sort_mistakes
 
 CURVE = ["threshold", "threshold_precision", "threshold_recall", "f1"]
+TOO_OLD = "scored by an earlier release, whose records lack the kinds of error. Run the sweep again."
 
 
 def class_ap(runs: pd.DataFrame | pd.Series) -> pd.DataFrame:
@@ -69,3 +79,87 @@ def lacking_classes(row: Row) -> tuple[list[str], float]:
     lacking = [name for name in accuracy.unmatched_data_classes if name in accuracy.by_class]
     others = len(accuracy.by_class) - len(lacking)
     return lacking, (accuracy.metrics["ap"] or 0) * len(lacking) / max(others, 1)
+
+
+class Mark(NamedTuple):
+    """A detection, or an object that none has found."""
+
+    kind: str  # one of KINDS, or "hit", or "unfound" for an object whose mistake is that of a detection near it
+    category: str | None  # of the object
+    predicted: str | None
+    score: float | None
+    bbox: list[float]
+    label: int  # the object's place in its photo, or -1
+
+
+def errors(row: Any) -> pd.DataFrame:
+    """A line for each mistake at the thresholds that ship: file_name, kind, category, predicted, score and bbox.
+
+    `category` is the true class, and `predicted` the model's. `bbox` is the detection's or, if `missed`, the object's.
+    """
+    own = record_of(row)
+    if not own.scored:
+        raise InputError(f"{own.model} on {own.runtime} has no AP, so it has no mistakes to sort.")
+    if not costs_of(own):
+        raise InputError(f"This row was {TOO_OLD}")
+    if (gallery := gallery_of(own)) is None:
+        raise InputError(f"The folder `detections` in {own.folder} lacks this row's. Run its sweep again.")
+    thresholds = thresholds_of(own, gallery, limits_for(row, {}))
+    lines = [
+        (name, *mark[:-1])
+        for position, name in enumerate(gallery.file_names())
+        for mark in marks_of(gallery, position, thresholds)
+        if mark.kind in KINDS
+    ]
+    return pd.DataFrame(lines, columns=["file_name", *Mark._fields[:-1]]).astype({"score": float})
+
+
+def error_costs(runs: pd.DataFrame | pd.Series) -> pd.DataFrame:
+    """A line for each scored row and `kind` of mistake, with the `ap50_gain` that mending that kind would give."""
+    rows = rows_of(runs)
+    old = [row_label(row, rows) for row in rows if row.scored and not costs_of(row)]
+    if old and not any(map(costs_of, rows)):
+        raise InputError(f"These rows were {TOO_OLD}")
+    if old:
+        warnings.warn(f"Left out: {listing(old)}, {TOO_OLD}", stacklevel=2)
+    return cost_lines(rows)
+
+
+def cost_lines(rows: list[Row]) -> pd.DataFrame:
+    lines = [(*row.id, kind, gain) for row in rows for kind, gain in costs_of(row).items()]
+    return pd.DataFrame(lines, columns=[*IDENTITY, "kind", "ap50_gain"])
+
+
+def costs_of(row: Row) -> dict[str, float]:
+    return row.accuracy.errors.costs if row.scored and row.accuracy and row.accuracy.errors else {}
+
+
+def gallery_of(row: Row) -> Gallery | None:
+    return read_gallery(row.folder, row.accuracy.key) if row.accuracy and row.folder else None
+
+
+def thresholds_of(row: Row, gallery: Gallery, limits: Limits) -> np.ndarray:
+    """For each of the gallery's classes, the threshold that ships."""
+    accuracy, target = row.accuracy, Target.of(limits)
+    if accuracy and accuracy.class_curves and target:
+        own = {line.category: line.threshold for line in class_thresholds(accuracy, target)}
+        pooled = pooled_threshold(accuracy, target)
+        return np.array([own.get(name, pooled) for name in gallery.classes])
+    threshold = accuracy.threshold.value if accuracy and accuracy.threshold else FALLBACK_THRESHOLD
+    return np.full(len(gallery.classes), threshold)
+
+
+def marks_of(gallery: Gallery, position: int, thresholds: np.ndarray) -> list[Mark]:
+    photo, names = gallery.photos[position], gallery.classes
+    labels, found = photo.labels(), photo.confident(0)
+    found = found[found.scores >= thresholds[found.classes]]
+    own, marks = sort_mistakes(labels, found), []
+    for box, score, guess, kind, label, excused in zip(found.boxes, found.scores, found.classes, *own[:3], strict=True):
+        category = names[int(labels[label, 4])] if label >= 0 else None
+        if not excused:
+            name = "hit" if kind == HIT else KINDS[kind]
+            marks.append(Mark(name, category, names[guess], score, box.tolist(), label))
+    for label, (*box, index) in enumerate(photo.truth):
+        if not own.found[label]:
+            marks.append(Mark("missed" if own.missed[label] else "unfound", names[int(index)], None, None, box, label))
+    return marks

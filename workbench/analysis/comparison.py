@@ -12,7 +12,7 @@ from workbench.analysis.frame import load_rows, record_of, rows_of
 from workbench.analysis.wording import row_label
 from workbench.device.schema import latency
 from workbench.device.schema.accuracy import Accuracy
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FULL
 from workbench.device.schema.row import IDENTITY, VARIANT, Row
 from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.host import Host

@@ -11,8 +11,7 @@ from pydantic import BaseModel
 
 from workbench.analysis.options import ReportOptions
 from workbench.device.schema.row import Row
-from workbench.device.system.errors import InputError
-from workbench.device.system.progress import say
+from workbench.device.system.errors import InputError, say
 from workbench.device.system.storage import file_sha256, key_of, read_checked, replacing, write_text
 from workbench.device.system.validation import validated
 

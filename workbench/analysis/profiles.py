@@ -7,7 +7,7 @@ import pandas as pd
 
 from workbench.analysis.comparison import BASELINE, TOO_CLOSE, contrast, pairs_along
 from workbench.analysis.wording import listing, span
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FULL
 from workbench.device.schema.row import Row
 from workbench.runtimes.protocol import OUTSIDE
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FULL
 from workbench.device.schema.row import IDENTITY, VARIANT, Row, RowId
 
 

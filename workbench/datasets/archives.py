@@ -10,8 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock
 
-from workbench.device.system.errors import InputError
-from workbench.device.system.progress import progress
+from workbench.device.system.errors import InputError, progress
 from workbench.device.system.storage import cache_dir, is_sealed, key_of, seal
 
 MAX_BYTES = 50_000_000_000  # Unpacked. Admits the whole of COCO.

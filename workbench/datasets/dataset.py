@@ -17,8 +17,7 @@ from workbench.datasets.layouts import TO_TIME, choose_split, find_splits
 from workbench.datasets.layouts.coco import read_annotations
 from workbench.datasets.layouts.paths import SPLITS, find_images, is_hidden, is_unread
 from workbench.device.schema.notice import Kind, Notice
-from workbench.device.system.errors import InputError, unknown
-from workbench.device.system.progress import progress
+from workbench.device.system.errors import InputError, progress, unknown
 from workbench.device.system.storage import file_sha256, home_expanded, key_of
 from workbench.processing.photos import ExifPolicy, Shape, check_photo
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from workbench.datasets.coco_fields import read_json
-from workbench.device.system.errors import InputError, UnavailableError
-from workbench.device.system.progress import progress
+from workbench.device.system.errors import InputError, UnavailableError, progress
 from workbench.device.system.storage import cache_dir
 from workbench.processing.photos import is_readable
 

@@ -9,7 +9,7 @@ from typing import Any
 from workbench import lowering
 from workbench.device.detector import Detector
 from workbench.device.schema.artifact import ArtifactFile
-from workbench.device.schema.precision import PRECISIONS
+from workbench.device.schema.format import PRECISIONS
 from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.storage import function_named
 from workbench.export.checking import Check

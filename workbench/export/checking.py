@@ -8,13 +8,13 @@ import numpy as np
 
 from workbench.device.detector import Arrays, Detector
 from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.format import PRECISIONS
 from workbench.device.schema.notice import Kind, Notice
-from workbench.device.schema.precision import PRECISIONS
 from workbench.device.system.errors import UnavailableError
 from workbench.processing.boxes import Detections
 from workbench.processing.decoders import postprocess
 from workbench.processing.photos import PhotoFile
-from workbench.scoring.agreement import count_pairs, overlaps, share_reproduced
+from workbench.scoring.scores import count_pairs, overlaps, share_reproduced
 
 # Each limit is a relative error, and the share of rows that may exceed it.
 ON_ONE_PHOTO = (0.05, 0.1)  # A TopK may take the other of two near-equal rows, which through attention nudges them all.

@@ -10,13 +10,11 @@ from typing import NamedTuple
 from workbench.datasets.classes import COCO_CLASSES
 from workbench.datasets.dataset import Dataset
 from workbench.device.schema.artifact import ArtifactFile
-from workbench.device.schema.format import ONNX
+from workbench.device.schema.format import FULL, ONNX, PRECISIONS
 from workbench.device.schema.notice import Notice
-from workbench.device.schema.precision import FULL, PRECISIONS
 from workbench.device.schema.row import FROM_FILE, Row
-from workbench.device.system.errors import InputError, UnavailableError
+from workbench.device.system.errors import InputError, UnavailableError, progress
 from workbench.device.system.host import describe_host, library_versions, this_cpu
-from workbench.device.system.progress import progress
 from workbench.device.system.storage import key_of, source_key
 from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.export.checking import check_against_onnxruntime

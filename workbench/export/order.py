@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from workbench.device.schema.artifact import ArtifactFile
-from workbench.device.schema.precision import FLOATS, FULL, PRECISIONS
+from workbench.device.schema.format import FLOATS, FULL, PRECISIONS
 from workbench.device.system.errors import UnavailableError
 from workbench.models.source import Source
 from workbench.runtimes import RUNTIMES, Runtime

@@ -10,8 +10,7 @@ from typing import Any
 
 import filelock
 
-from workbench.device.system.hardware import usable_cores, usable_memory
-from workbench.device.system.host import using_host
+from workbench.device.system.host import usable_cores, usable_memory, using_host
 from workbench.device.system.storage import function_named
 from workbench.device.system.worker import StandingWorker, Worker
 from workbench.export.recipe import Recipe

@@ -10,9 +10,8 @@ from pydantic import BaseModel
 
 from workbench.datasets.dataset import Dataset, Photo
 from workbench.device.schema.artifact import Artifact, ArtifactFile
-from workbench.device.schema.format import ONNX
+from workbench.device.schema.format import ONNX, PRECISIONS
 from workbench.device.schema.manifest import Manifest, manifest_path
-from workbench.device.schema.precision import PRECISIONS
 from workbench.device.system import storage
 from workbench.device.system.errors import InputError
 from workbench.device.system.host import MODEL_LIBRARIES, library_versions, this_cpu
@@ -85,7 +84,7 @@ class Recipe:
             model = (self.source.manifest.model_dump(mode="json"), self.source.notices)
             libraries += ONNX.libraries
         if PRECISIONS[self.precision].calibrated:
-            libraries += [self.runtime.library, *self.runtime.quantizer_libraries]
+            libraries += [self.runtime.library, *self.runtime.quantizer_libraries, "hotcoco"]  # which scores a search
         photos = [photo.sha256 for photo in self.calibration]
         tuning = (self.convolution, self.threads and (self.threads, this_cpu().kind))
         settings = (model, self.name, self.precision, tuning, photos, self.budget and self.budget.key)

@@ -25,7 +25,7 @@ from workbench.lowering.passes.convolutions import multiply_patches, suits_patch
 from workbench.lowering.passes.graph import Graph, arguments, aten, pair, shape
 from workbench.lowering.passes.needless import remove_copies
 from workbench.lowering.rounding import Grid
-from workbench.lowering.xnnpack import execution, regions
+from workbench.lowering.xnnpack import regions
 from workbench.lowering.xnnpack.operators import is_supported
 from workbench.lowering.xnnpack.subgraph import Step
 
@@ -196,6 +196,6 @@ def _loaded(layer: Layer, form: str) -> Any:
     for step in (winograd, multiply_patches, remove_copies):
         step(graph)
     pixel = torch.zeros(shape(next(iter(graph.fx.nodes))))
-    module = execution.as_module(graph, regions.extract(graph, steps))
+    module = regions.as_module(graph, regions.extract(graph, steps))
     module(pixel)  # which leaves the inputs in place
     return module.region_0

@@ -18,9 +18,9 @@ from workbench.lowering.calibration import fitted
 from workbench.lowering.convolution_forms import AUTO, CHOICES, DIRECT, INTEGERS
 from workbench.lowering.equalization import Factors
 from workbench.lowering.layer_timing import Cores, Forms
-from workbench.lowering.passes.bins import average_bins
 from workbench.lowering.passes.graph import Graph
-from workbench.lowering.xnnpack import execution, regions
+from workbench.lowering.passes.idioms import average_bins
+from workbench.lowering.xnnpack import regions
 from workbench.lowering.xnnpack.subgraph import Step
 
 RECIPES = ("tuned", "stock", "portable", "cpu")
@@ -122,7 +122,7 @@ class Int8Lowering:
     def runner(self, float_layers: Collection[str] = ()) -> Callable[..., list[np.ndarray]]:
         """What the first method of `lower(float_layers)` computes, on the same kernels, and quicker to make."""
         quantizer = next(iter(self._quantizers.values()))
-        module = execution.as_module(*_extracted(quantizer.graph, quantizer.plan(float_layers)))
+        module = regions.as_module(*_extracted(quantizer.graph, quantizer.plan(float_layers)))
         return lambda *inputs: [np.asarray(output) for output in module(*inputs)]
 
 

@@ -10,8 +10,7 @@ from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
 from workbench.processing.boxes import Detections
-from workbench.processing.decoders import DECODERS, NMS_IOU, columns_of
-from workbench.processing.nms import suppress
+from workbench.processing.decoders import DECODERS, NMS_IOU, columns_of, suppress
 
 CONFIDENT = 0.3
 SUSPECT_LOWEST_SCORE = 0.1  # a model that lists its boxes gives faint ones too, unless it drops them

@@ -3,17 +3,47 @@
 Its cache has two levels: each photo's detections, so that more photos cost only the new ones, and what they score.
 """
 
+import contextlib
+import json
+import math
+import pickle
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import sqlite3
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import InitVar, asdict, dataclass
 from pathlib import Path
 
-from workbench.datasets.dataset import Dataset
-from workbench.device.schema.accuracy import Accuracy
+import filelock
+
+from workbench.datasets import classes
+from workbench.datasets.classes import ClassMatch
+from workbench.datasets.dataset import Dataset, Photo
+from workbench.device.schema.accuracy import Accuracy, Errors
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.format import PRECISIONS
+from workbench.device.schema.manifest import Manifest
+from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.row import Row
-from workbench.device.system.storage import cache_dir, key_of, read_checked, replacing, write_text
-from workbench.device.timing.machines import ROW_ERRORS, Machines
-from workbench.measure.accuracy_pass import AccuracyPass, peers
-from workbench.measure.gallery import gallery_path, read_gallery
+from workbench.device.system.errors import progress
+from workbench.device.system.host import Host, library_versions, using_host
+from workbench.device.system.storage import cache_dir, key_of, read_checked, replacing, source_key, write_text
+from workbench.device.timing.machines import ROW_ERRORS, DetectionJob, Machines
+from workbench.measure.contradictions import contradictions
+from workbench.measure.gallery import gallery_path, read_gallery, save_gallery
+from workbench.processing.boxes import Detections
+from workbench.processing.decoders import decoder_of
+from workbench.processing.photos import PhotoFile
+from workbench.runtimes import RUNTIMES
+from workbench.scoring import bootstrap, mistakes, scores, threshold
+from workbench.scoring.mistakes import swapped_names
+
+SUSPECT_AP = 1
+COLLAPSED = "AP has collapsed to near zero. Check the input size, the weights, the manifest and the class names."
+DETECTING_CODE = ["device/detector", "processing/*", "runtimes/*", "measure/score"]
+SCORING_CODE = ["datasets/*", "scoring/*", "measure/score", "measure/contradictions", "measure/gallery"]
+SCORING_CODE += ["device/schema/accuracy"]
+Detect = Callable[[list[Photo]], Iterable[tuple[int, Detections]]]  # in any order, each with its photo's position
 
 
 def score(
@@ -47,3 +77,128 @@ def score(
         return row.having(accuracy=accuracy)
 
     return machines.map(scored, rows)
+
+
+def peers(host: Host, hosts: Sequence[Host], precision: str) -> list[Host]:
+    """The hosts that may share a row's photos: those with the same software and, where it matters, the same kernels."""
+    any_cpu = not PRECISIONS[precision].varies_by_cpu
+    return [other for other in hosts if other.versions == host.versions and (any_cpu or other.cpu == host.cpu)]
+
+
+def as_scored(dataset: Dataset, manifest: Manifest, class_map: Mapping[str, str]) -> tuple[Dataset, ClassMatch]:
+    """Labels are clipped to the photo if the detections are, and only then."""
+    return (dataset.clipped() if manifest.clip else dataset).for_model(manifest.classes, class_map)
+
+
+@dataclass
+class AccuracyPass:
+    artifact: ArtifactFile
+    runtime: str
+    hosts: Sequence[Host]  # any of which may do any photo
+    dataset: Dataset
+    class_map: InitVar[Mapping[str, str]]
+
+    def __post_init__(self, class_map: Mapping[str, str]) -> None:
+        self.dataset, self.classes = as_scored(self.dataset, self.artifact.manifest, class_map)
+
+    @property
+    def detections_key(self) -> str:
+        libraries = (RUNTIMES[self.runtime].library, "numpy", "pillow", "opencv-python-headless")
+        machines = {(host.cpu.kind, *(host.versions.get(name, "") for name in libraries)) for host in self.hosts}
+        code = source_key(*DETECTING_CODE)
+        named_slots = sorted(self.artifact.manifest.classes)  # among which a box's best class is chosen
+        return key_of(self.artifact.key, named_slots, self.runtime, sorted(machines), self.dataset.exif, code)
+
+    @property
+    def key(self) -> str:
+        data = (self.dataset.key, self.dataset.description, self.dataset.notes, self.dataset.findings)
+        scoring = (library_versions("hotcoco", "pycocotools"), source_key(*SCORING_CODE))
+        return key_of(self.detections_key, data, asdict(self.classes), self.artifact.manifest.classes, scoring)
+
+    def detections(self, machines: Machines, label: str, time_limit: float) -> list[Detections]:
+        """For each photo, with the model's own class slots."""
+
+        def detect(new: list[Photo]) -> Iterable[tuple[int, Detections]]:
+            files = [PhotoFile(photo.path, photo.sha256, self.dataset.exif) for photo in new]
+            found = machines.detect(DetectionJob(self.hosts, self.artifact, self.runtime, time_limit), files)
+            total = len(self.dataset.photos)
+            return progress(found, label, total, initial=total - len(new), unit="image", minor=True)
+
+        return cached_detections(self.detections_key, self.dataset.photos, detect)
+
+    def score(self, detections: list[Detections], folder: Path) -> Accuracy:
+        """AP is that of the maker's rule. All that depends on a threshold is of what a shipped folder gives."""
+        notices, task = contradictions(self.artifact, detections), decoder_of(self.artifact.manifest).task
+        shipped = [found.as_shipped().relabelled(self.classes.index) for found in detections]
+        model_names = {index: self.artifact.manifest.classes[slot] for slot, index in self.classes.index.items()}
+        detections = [found.relabelled(self.classes.index) for found in detections]
+        with using_host(alone=False):
+            evaluation = scores.evaluate(self.dataset, detections, task)
+            resamples = bootstrap.resample(evaluation.matches)
+            matches = scores.evaluate(self.dataset, shipped, task, for_thresholds=True).matches
+            best = threshold.best_threshold(matches)
+            shown = [found.above(best.value if best else 0) for found in shipped]
+            confusions, costs = mistakes.confusions(self.dataset, shown), mistakes.costs(self.dataset, detections)
+            notices += swapped_names(self.dataset, detections, model_names)
+        if (ap := evaluation.metrics["ap"]) is not None and ap < SUSPECT_AP:
+            notices.append(Notice(Kind.COLLAPSED, COLLAPSED))
+        notices += classes.lacking_notices(self.classes, evaluation.by_class, evaluation.objects)
+        most = max(len(self.dataset.boxes(index)) for index in range(len(detections)))
+        if most > (top_k := self.artifact.manifest.top_k):
+            text = f"A photo has {most:,} objects, and the manifest's top_k keeps {top_k:,} detections."
+            notices.append(Notice(Kind.UNSURE_AP, text))
+        sizes = sorted(((photo.height, photo.width) for photo in self.dataset.photos), key=math.prod)
+        save_gallery(folder, self.key, self.dataset, shipped, best)
+        return Accuracy(
+            key=self.key,
+            data=self.dataset.description,
+            images=len(self.dataset.photos),
+            metrics=evaluation.metrics,
+            by_class=evaluation.by_class,
+            resamples=resamples,
+            unmatched_model_classes=self.classes.unmatched_model,
+            unmatched_data_classes=self.classes.unmatched_data,
+            notes=self.dataset.notes,
+            smoke_set=self.dataset.smoke_set,
+            notices=notices + self.dataset.notices,
+            max_detections=self.dataset.max_detections,
+            objects=evaluation.objects,
+            threshold=best,
+            curve=threshold.curve(matches, best),
+            class_curves=dict(zip(evaluation.by_class, map(threshold.class_curve, matches.classes), strict=True)),
+            class_of_slot={slot: self.dataset.classes[index] for slot, index in self.classes.index.items()},
+            errors=Errors(costs=costs, confusions=confusions) if evaluation.objects else None,
+            photo_sizes=(sizes[0], sizes[len(sizes) // 2], sizes[-1]),
+        )
+
+
+def cached_detections(key: str, photos: Sequence[Photo], detect: Detect) -> list[Detections]:
+    """Waits while another sweep has the same store open, and then finds that sweep's work in it."""
+    path = cache_dir() / "detections" / f"{key}.sqlite"
+    with filelock.FileLock(path.with_suffix(".lock")):
+        is_whole = False
+        with contextlib.suppress(sqlite3.DatabaseError), contextlib.closing(sqlite3.connect(path)) as database:
+            is_whole = database.execute("PRAGMA quick_check").fetchone() == ("ok",)
+        if not is_whole:
+            path.unlink()
+        try:
+            with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+                return _filled(database, photos, detect)
+        except sqlite3.OperationalError as error:
+            raise OSError(f"Cannot store detections in {path.parent}: {error}") from None
+
+
+def _filled(database: sqlite3.Connection, photos: Sequence[Photo], detect: Detect) -> list[Detections]:
+    database.execute("PRAGMA synchronous = OFF")  # Each photo is a commit. What a power cut spoils is found on reading.
+    database.execute("CREATE TABLE IF NOT EXISTS photos (photo TEXT PRIMARY KEY, boxes BLOB, crc INT)")
+    names, found = {photo: json.dumps([str(photo.id), photo.sha256]) for photo in photos}, {}
+    for photo in photos:
+        row = database.execute("SELECT boxes, crc FROM photos WHERE photo = ?", [names[photo]]).fetchone()
+        if row and isinstance(row[0], bytes) and zlib.crc32(row[0]) == row[1]:  # SQLite checks only its structure
+            found[photo] = pickle.loads(row[0])
+    if new := [photo for photo in photos if photo not in found]:
+        for position, detections in detect(new):
+            found[new[position]] = detections
+            stored = pickle.dumps(detections)  # The store's key names the code of their class.
+            database.execute("REPLACE INTO photos VALUES (?, ?, ?)", [names[new[position]], stored, zlib.crc32(stored)])
+    return [found[photo] for photo in photos]

@@ -16,14 +16,13 @@ from workbench.device.detector import Detector, prepare
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.schema.manifest import Manifest
 from workbench.device.schema.notice import Kind, Notice
-from workbench.measure.accuracy_pass import as_scored
-from workbench.models.catalogue import IMAGENET
+from workbench.measure.score import as_scored
 from workbench.models.families import SKIP_FIRST, UNDECODED, has_a_row_for_each_cell
-from workbench.models.spec import size_label
+from workbench.models.spec import IMAGENET, size_label
 from workbench.processing.boxes import Detections
 from workbench.processing.decoders import postprocess
 from workbench.processing.photos import read_photo
-from workbench.scoring.confusion import swapped_names
+from workbench.scoring.mistakes import swapped_names
 from workbench.scoring.scores import Matches, evaluate
 
 STAGES = ((8, 3), (24, 2), (48, 1))  # photos, and the most alternatives that go on from there

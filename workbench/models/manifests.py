@@ -6,12 +6,11 @@ from typing import Any
 
 import yaml
 
+from workbench.device.schema.format import FULL
 from workbench.device.schema.manifest import Manifest, manifest_from, manifest_path
 from workbench.device.schema.notice import Kind, Notice
-from workbench.device.schema.precision import FULL
 from workbench.device.system.errors import InputError
-from workbench.models.families import NO_DECODER_FITS, SKIP_FIRST, mask_coefficients, suggestions
-from workbench.models.recognition import recognise
+from workbench.models.families import NO_DECODER_FITS, SKIP_FIRST, mask_coefficients, recognise, suggestions
 from workbench.models.signature import Signature
 from workbench.processing.columns import spare_columns
 from workbench.processing.decoders import DECODERS, NO_DECODER, chosen_outputs, columns_of

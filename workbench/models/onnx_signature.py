@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from workbench.device.schema.artifact import TensorSpec
-from workbench.device.schema.precision import FULL
-from workbench.models.onnx_weights import embed_weights, tensors_of, weight_file
+from workbench.device.schema.format import FULL
+from workbench.device.system.errors import UnusableModelError
 from workbench.models.signature import Signature
 
 NARROWEST_FIRST = ("int2", "int4", "fp4", "fp8", "int8", "bf16", "fp16")
@@ -130,3 +131,34 @@ def _score_threshold(graph: onnx.GraphProto, constants: Mapping[str, onnx.Tensor
             elif comes_out(low) and node.output[0] in negated:
                 limits.append(high)
     return max(filter(None, map(fraction, limits)), default=None)
+
+
+def tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """Its weights and constants, with those of its branches and loops."""
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from [attribute.t] if attribute.HasField("t") else tensors_of(attribute.g)
+
+
+def weight_file(tensor: onnx.TensorProto, model: Path) -> str | None:
+    """Its name from the model's folder, once it is known to be there."""
+    if not uses_external_data(tensor):
+        return None
+    stored = ExternalDataInfo(tensor)
+    file = model.parent / stored.location
+    if Path(stored.location).is_absolute() or ".." in Path(stored.location).parts:
+        raise UnusableModelError(f"{model} keeps weights outside its own folder, in {stored.location}.")
+    if not file.is_file() or file.stat().st_size < (stored.offset or 0) + (stored.length or 0):
+        raise UnusableModelError(f"{model} keeps its weights in {file}, which is missing or truncated.")
+    return stored.location
+
+
+def embed_weights(tensor: onnx.TensorProto, model: Path) -> None:
+    """ONNX's own loader refuses a file behind a link, which is how the hub's cache holds every file."""
+    if name := weight_file(tensor, model):
+        stored = ExternalDataInfo(tensor)
+        with (model.parent / name).open("rb") as file:
+            file.seek(stored.offset or 0)
+            tensor.raw_data = file.read(stored.length or -1)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")

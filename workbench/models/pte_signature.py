@@ -10,7 +10,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from flatbuffers import number_types, table
 
 from workbench.device.schema.artifact import TensorSpec
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FULL
 from workbench.models.signature import Signature
 
 _DTYPES = {"BYTE": "uint8", "CHAR": "int8", "SHORT": "int16", "INT": "int32", "LONG": "int64"}

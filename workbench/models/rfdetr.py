@@ -13,9 +13,9 @@ from rfdetr.utilities.io import _safe_torch_load
 
 from workbench.datasets.classes import COCO_CLASSES
 from workbench.device.system.errors import InputError, SizeError, UnavailableError
-from workbench.models.catalogue import CATALOGUE, RFDETR_PROCESSING
 from workbench.models.loading import perturb
 from workbench.models.source import PLUS_LICENCE, Source
+from workbench.models.spec import CATALOGUE, RFDETR_PROCESSING
 
 # What rfdetr takes from a checkpoint's `model_config` alone, though older checkpoints have them in `args`.
 TRAINING_SETTINGS = ("resolution", "num_select", "num_queries", "dec_layers", "num_windows", "patch_size")

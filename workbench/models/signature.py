@@ -5,8 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from workbench.device.schema.artifact import TensorSpec
-from workbench.device.schema.format import FORMATS
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FORMATS, FULL
 from workbench.device.system.errors import UnusableModelError
 from workbench.device.system.storage import function_named
 

@@ -10,9 +10,9 @@ from huggingface_hub import metadata_load
 from PIL import Image
 
 from workbench.device.system.errors import InputError, SizeError
-from workbench.models.catalogue import TRANSFORMERS_FAMILIES
 from workbench.models.loading import TensorsOut, perturb
 from workbench.models.source import Source, transformers_config
+from workbench.models.spec import TRANSFORMERS_FAMILIES
 
 
 def load(source: Source, weights: Path, size: tuple[int, int] | None) -> tuple[torch.nn.Module, dict[str, Any]]:

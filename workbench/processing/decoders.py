@@ -10,7 +10,7 @@ from workbench.device.schema.manifest import Manifest, Processing
 from workbench.device.system.errors import InputError, unknown
 from workbench.processing.boxes import BOXES, Candidates, Detections, Task
 from workbench.processing.columns import Shape, check_columns, named_columns, spare_columns, table_shapes
-from workbench.processing.nms import suppress
+from workbench.processing.inputs import opencv
 
 # Ultralytics validates with these.
 MIN_SCORE = 0.001
@@ -19,6 +19,7 @@ MAX_CANDIDATES = 30_000
 NO_DECODER = "none"  # in the manifest of a file that is only timed, or is read by a function of the user's
 
 OwnDecoder = Callable[..., tuple[Any, Any, Any]]
+CLASS_GAP = 1e6  # Each class is moved this far from the one before, so that its boxes cover no other's.
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:
@@ -215,3 +216,16 @@ def _corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
     if box_format == "xywh":
         return np.concatenate([first, first + second], 1)
     return boxes[:, [1, 0, 3, 2]] if box_format == "yxyx" else boxes
+
+
+def suppress(corners: np.ndarray, classes: np.ndarray, iou: float, most: int) -> np.ndarray:
+    """Indices of the first `most` boxes that no better one of their class covers. `corners` is (n, 4), best first."""
+    boxes = np.concatenate([corners[:, :2], np.maximum(corners[:, 2:] - corners[:, :2], 0)], 1, dtype=float)
+    boxes[:, 0] += CLASS_GAP * classes
+    count = 4 * most  # OpenCV does not stop once it has enough, so it first gets only the best.
+    while True:
+        best = boxes[:count].tolist()
+        kept = opencv().dnn.NMSBoxes(best, range(len(best), 0, -1), 0, iou)
+        if len(kept) >= most or count >= len(boxes):
+            return np.array(kept[:most], int)
+        count *= 2

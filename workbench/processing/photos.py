@@ -13,8 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from workbench.device.system.errors import InputError
-from workbench.device.system.progress import say_once
+from workbench.device.system.errors import InputError, say_once
 from workbench.device.system.storage import home_expanded
 from workbench.processing.inputs import opencv
 

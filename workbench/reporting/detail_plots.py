@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from workbench.analysis.breakdown import CURVE, class_ap, threshold_curve
-from workbench.analysis.failures import error_costs
+from workbench.analysis.breakdown import CURVE, class_ap, error_costs, threshold_curve
 from workbench.analysis.frame import as_stored, columns_of
 from workbench.analysis.profiles import PLAIN
 from workbench.analysis.wording import rounded, row_label
@@ -17,9 +16,8 @@ from workbench.device.schema import latency
 from workbench.device.schema.row import IDENTITY, Row, RowId
 from workbench.device.system.errors import InputError
 from workbench.reporting import style
-from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points
-from workbench.reporting.main_plot import draw_series
+from workbench.reporting.main_plot import draw_series, drawable
 from workbench.reporting.style import FAINT, INK, PALETTE, add_legend, label_log_axis, new_axes, plain, runtime_style
 
 CLASSES_SHOWN = 20

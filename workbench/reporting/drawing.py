@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.patheffects import withStroke
 
-from workbench.analysis.failures import Mark, gallery_of, marks_of, thresholds_of
+from workbench.analysis.breakdown import Mark, gallery_of, marks_of, thresholds_of
 from workbench.analysis.frame import record_of
 from workbench.analysis.options import Limits
 from workbench.analysis.wording import span
@@ -19,8 +19,7 @@ from workbench.device.detector import detect
 from workbench.device.schema.artifact import locate
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import InputError
-from workbench.device.system.hardware import usable_cores
-from workbench.device.system.host import using_host
+from workbench.device.system.host import usable_cores, using_host
 from workbench.device.system.storage import file_sha256, home_expanded
 from workbench.device.system.worker import Worker
 from workbench.measure.gallery import Gallery
@@ -28,7 +27,7 @@ from workbench.processing.boxes import BOX, Detections
 from workbench.processing.photos import ExifPolicy, PhotoFile, pixels_of, read_photo
 from workbench.reporting.labels import label_boxes
 from workbench.reporting.style import PALETTE, WIDTH, new_axes, new_figure, plain
-from workbench.scoring.agreement import box_overlaps
+from workbench.scoring.scores import box_overlaps
 
 CONFIDENT = 0.5
 MOST_LABELS = 60  # More have no room on a photo. The surest detections get them.

@@ -1,7 +1,8 @@
 """Latency against AP or, where there is no AP, against input size."""
 
 import contextlib
-from collections.abc import Sequence, Sized
+import math
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,11 @@ from workbench.analysis.frame import columns_of, frame_of, limits_for, record_of
 from workbench.analysis.options import Limits, limits_of, meets
 from workbench.analysis.verdict import Verdict, judge
 from workbench.analysis.wording import counted, detail
+from workbench.device.schema.format import FULL
 from workbench.device.schema.notice import Kind
-from workbench.device.schema.precision import FULL
-from workbench.device.schema.row import IDENTITY, UNKNOWN, VARIANT, Row
+from workbench.device.schema.row import IDENTITY, UNKNOWN, VARIANT, Row, RowId
 from workbench.device.system.errors import InputError
 from workbench.device.system.validation import documented_by, validated
-from workbench.reporting.drawable import drawable
 from workbench.reporting.labels import label_points, spread_markers
 from workbench.reporting.style import FAINT, INK, add_legend, label_log_axis, new_axes, plain, runtime_style, set_title
 from workbench.scoring import bootstrap
@@ -35,6 +35,9 @@ OVERLAYS: dict[str, dict[str, Any]] = {
     "stale": _OVERLAY | {"marker": "+", "markersize": 13},
 }
 MEANINGS = {"ringed": "the verdict's pick", "misses": "does not fit", "stale": "out of date"}
+NAMES = ["model", "runtime", "host", "family", "data", "weights", "record", "measured_at", "warning_kinds"]
+TEXTS = dict.fromkeys(NAMES, "") | {"precision": FULL, "status": "ok"}
+NUMBERS = dict.fromkeys(["ap", "height", "width", "objects"], math.nan) | {"threads": 0} | RowId._field_defaults
 
 
 @documented_by(Limits)
@@ -198,3 +201,23 @@ def draw_series(ax: Axes, runs: pd.DataFrame, x: Sequence[str], y: Sequence[str]
         name = ", ".join(filter(None, [runtime, "" if precision == FULL else precision]))
         handles.append(Line2D([], [], label=plain(name, 50), markersize=7, **style))
     return handles
+
+
+def drawable(given: pd.DataFrame | pd.Series, *needed: str, intervals: Iterable[tuple[str, ...]] = ()) -> pd.DataFrame:
+    """The measured rows that have the `needed` columns. Those that only name or adorn a row get neutral values."""
+    table = pd.DataFrame([given] if isinstance(given, pd.Series) else given)
+    table.attrs = getattr(given, "attrs", {})
+    table = table.reset_index([name for name in table.index.names if name and name not in table])
+    table = table.reset_index(drop=True)
+    if missing := [name for name in needed if name not in table]:
+        raise InputError(f"This plot needs the column `{missing[0]}`. After a join, see that it has not got a suffix.")
+    for name, default in (TEXTS | NUMBERS | {"stale": False, "ringed": False}).items():
+        values = table[name].astype(object).where(table[name].notna(), default) if name in table else default
+        table[name] = pd.Series(values, table.index).astype(type(default))
+    for value, *bounds in intervals:
+        for bound in bounds:
+            table[bound] = table.get(bound, table[value])
+    table["family"] = table.family.where(table.family != "", table.index.astype(str))  # so no line joins strangers
+    if (table := table[table.status == "ok"].dropna(subset=list(needed))).empty:
+        raise InputError("No row was measured, so there is nothing to plot.")
+    return table

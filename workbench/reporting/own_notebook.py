@@ -22,8 +22,7 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from workbench.analysis.options import ReportOptions
 from workbench.device.system.errors import InputError
 from workbench.device.system.worker import Worker, WorkerError
-from workbench.reporting.page import FORMS, INJECTED, NOTEBOOK_ONLY, Cell, has_tag, page_of, with_parameters
-from workbench.reporting.sections import Report
+from workbench.reporting.sections import FORMS, INJECTED, NOTEBOOK_ONLY, Cell, Report, has_tag, page_of, with_parameters
 
 INLINE_PLOTS = "module://matplotlib_inline.backend_inline"
 BARE_OBJECT = re.compile(r"\[?<[^\n]*>\]?|\w+Path\(.*\)")  # such as the <Axes: ...> after a plot

@@ -12,8 +12,7 @@ from workbench.analysis.options import ReportOptions
 from workbench.device.system.errors import InputError, stoppable
 from workbench.device.system.storage import home_expanded
 from workbench.device.system.validation import documented_by, validated
-from workbench.reporting.page import standard_page
-from workbench.reporting.sections import Report
+from workbench.reporting.sections import Report, standard_page
 from workbench.system.written import Written
 
 

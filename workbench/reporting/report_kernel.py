@@ -11,7 +11,7 @@ import pandas as pd
 import workbench
 from workbench.analysis.frame import frame_of
 from workbench.device.system.errors import InputError
-from workbench.reporting.page import REPORT
+from workbench.reporting.sections import REPORT
 
 
 class ReportKernel:

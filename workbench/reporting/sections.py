@@ -1,11 +1,17 @@
-"""A report: its verdicts, and the sections that notebooks/sweep.ipynb shows. One without data shows nothing."""
+"""A report: its verdicts, the sections that notebooks/sweep.ipynb shows, and the page that they make."""
 
+import base64
 import json
 import os
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import jinja2
+import mistune
 from IPython.display import HTML, display
 from matplotlib.figure import Figure
 
@@ -14,12 +20,20 @@ from workbench.analysis.frame import csv_of, load_rows, record_folders
 from workbench.analysis.options import ReportOptions
 from workbench.analysis.verdict import Verdict, verdicts_of
 from workbench.device.system.sharing import seen_from
+from workbench.device.system.storage import NOTEBOOKS
 from workbench.reporting import tables
 from workbench.reporting.answers import choice, precisions, provenance, sizes, speed, weakness
 from workbench.reporting.main_plot import plot_height, plot_verdict
 from workbench.reporting.markup import Parts, html_of, tag
 from workbench.reporting.style import WIDTH, image_bytes, new_figure
 from workbench.system.markdown import markdown_text
+
+NOTEBOOK_ONLY = "notebook-only"  # the tag of cells that a report neither runs nor shows
+INJECTED = "injected-parameters"  # Papermill's tag, so that it replaces this cell with its own
+REPORT = "_report"  # the variable in which a notebook finds the report that it is to show
+FORMS = ["text/html", "text/markdown", "image/svg+xml", "text/latex", "image/png", "image/jpeg", "text/plain"]
+
+Cell = dict[str, Any]
 
 
 def _section(heading: str, answer: Callable[[Verdict], Parts], *, desk: bool = False) -> Callable[["Report"], None]:
@@ -126,3 +140,48 @@ def _main_figure(verdicts: list[Verdict]) -> Figure | None:
     for part, verdict in zip(parts, verdicts, strict=True):
         plot_verdict(verdict, part.subplots(), verdict.title)
     return figure
+
+
+def has_tag(cell: Cell, tag: str) -> bool:
+    return tag in cell["metadata"].get("tags", [])
+
+
+def with_parameters(cells: list[Cell], report: Report) -> list[Cell]:
+    """For whoever opens report.ipynb where it is saved: its limits, below the parameter cell or else at the top."""
+    values = report.options.limits_in_full | {"photos": report.options.photos, "results": ["."], "out": "."}
+    source = "".join(f"{name} = {value!r}\n" for name, value in values.items())
+    injected = {"cell_type": "code", "id": INJECTED, "metadata": {"tags": [INJECTED]}, "source": source}
+    cells = [cell for cell in cells if not has_tag(cell, INJECTED)]
+    place = next((number for number, cell in enumerate(cells, 1) if has_tag(cell, "parameters")), 0)
+    return [*cells[:place], injected | {"outputs": [], "execution_count": None}, *cells[place:]]
+
+
+def standard_page(report: Report) -> tuple[dict[str, Any], str]:
+    """sweep.ipynb, executed in this process, and its HTML. Its cells show nothing but the report's sections."""
+    notebook = json.loads((NOTEBOOKS / "sweep.ipynb").read_bytes())
+    cells = [cell | {"source": "".join(cell["source"])} for cell in notebook["cells"]]
+    cells = with_parameters(cells, report)
+    code = [cell for cell in cells if cell["cell_type"] == "code" and not has_tag(cell, NOTEBOOK_ONLY)]
+    variables: dict[str, Any] = {REPORT: report}
+    for count, cell in enumerate(code, 1):
+        report.collected = []
+        with warnings.catch_warnings(action="ignore"):  # Loading the rows has given its warnings once already.
+            exec(cell["source"], variables)
+        if has_tag(cell, INJECTED):
+            variables["results"] = list(report.places)
+        outputs = [_as_output(section) for section in report.collected]
+        cell.update(outputs=outputs, execution_count=count)
+    return notebook | {"cells": cells}, page_of(cells, lambda text, _: str(mistune.html(text)))
+
+
+def _as_output(html: str) -> dict[str, Any]:
+    return {"output_type": "display_data", "metadata": {}, "data": {"text/html": html}}
+
+
+def page_of(cells: list[Cell], markdown: Callable[[str, Cell], str]) -> str:
+    """`markdown` turns a text of a cell into HTML."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True, lstrip_blocks=True)
+    templates.filters["without_colours"] = lambda text: re.sub(r"\x1b\[.*?[@-~]", "", text)
+    templates.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
+    shown = [cell for cell in cells if not has_tag(cell, NOTEBOOK_ONLY)]
+    return templates.get_template("page.html.j2").render(cells=shown, markdown=markdown, forms=FORMS)

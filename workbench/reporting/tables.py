@@ -10,7 +10,7 @@ from pandas.io.formats.style import Styler
 from workbench.analysis.comparison import BASELINE, TOO_CLOSE, Contrast, contrast, grouped, plain_choice
 from workbench.analysis.frame import rows_of
 from workbench.analysis.wording import folder_labels, rounded
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FULL
 from workbench.device.schema.row import IDENTITY, VARIANT, Row
 from workbench.device.system.errors import InputError
 from workbench.runtimes import RUNTIMES

@@ -3,8 +3,7 @@
 import importlib
 from dataclasses import dataclass
 
-from workbench.device.schema.format import MODULE, ONNX, PTE, Format
-from workbench.device.schema.precision import PRECISIONS
+from workbench.device.schema.format import MODULE, ONNX, PRECISIONS, PTE, Format
 from workbench.runtimes.protocol import Session
 
 

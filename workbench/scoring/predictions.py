@@ -16,7 +16,7 @@ from workbench.datasets.layouts.paths import parts_of, portable
 from workbench.device.system.errors import InputError
 from workbench.device.system.storage import home_expanded
 from workbench.processing.boxes import Detections
-from workbench.scoring.confusion import swapped_names
+from workbench.scoring.mistakes import swapped_names
 from workbench.scoring.scores import evaluate
 
 

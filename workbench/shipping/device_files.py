@@ -1,6 +1,7 @@
-"""What a shipped folder holds whatever its models are: our own code, the scripts, and what they need installed."""
+"""What a shipped folder holds: model files with their manifests, our own code, the scripts, and what they need."""
 
 import importlib.metadata
+import itertools
 import re
 import shutil
 from collections.abc import Collection, Mapping
@@ -8,7 +9,10 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from workbench.device.system.storage import PACKAGE, file_sha256, write_text
+from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.manifest import Manifest, manifest_path
+from workbench.device.system.errors import InputError, say
+from workbench.device.system.storage import PACKAGE, file_sha256, file_stem, key_of, replacing, write_text
 
 TEMPLATES = Path(__file__).with_name("scripts")
 CODE = ["__init__", "device/**/*", "processing/**/*", "runtimes/**/*"]  # These import only each other.
@@ -18,6 +22,8 @@ PACKAGES += ["psutil", "py-cpuinfo", "filelock", "opencv-python-headless"]
 # ExecuTorch's Python extension is linked to CUDA's small runtime library, and does not load without it on any CPU.
 RUNTIMES_NEED = {"executorch": ['nvidia-cuda-runtime==13.2.86; sys_platform == "linux"']}
 HEADER = "# Complete: install with `pip install --no-deps -r requirements.txt`, or a runtime may bring torch along."
+NO_FILE = "Eager PyTorch has no file to ship."
+SIGNATURE = "# Exporting again keeps any edit to this file. Unedited: "
 
 
 def write_program(folder: Path, runtimes: Collection[str], measured: Mapping[str, str]) -> None:
@@ -65,3 +71,43 @@ def _oldest_minor(package: str) -> int:
 def _newest_minor(package: str) -> int:
     classifiers = " ".join(importlib.metadata.metadata(package).get_all("Classifier", []))
     return max(map(int, re.findall(r"Python :: 3\.(\d+)", classifiers)), default=99)
+
+
+class Copies:
+    """The artifacts in one folder. A file is copied again only where a second manifest needs its name."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._paths: dict[str, list[Path]] = {}
+        self._manifests: dict[Path, Manifest] = {}
+
+    def add(self, model: str, artifact: ArtifactFile) -> ArtifactFile:
+        manifest = artifact.manifest.model_copy(update={"name": model})
+        stem = file_stem(model, manifest.precision, artifact.sha256[:8])
+        paths = self._paths.setdefault(artifact.sha256, [])
+        fresh = (self._folder / f"{stem}{f'-{n}' if n > 1 else ''}{artifact.path.suffix}" for n in itertools.count(1))
+        for path in itertools.chain(paths, fresh):
+            if self._manifests.setdefault(manifest_path(path, artifact.method), manifest) == manifest:
+                break
+        copy = artifact.model_copy(update={"path": path})
+        if path not in paths:
+            for source, target in zip(artifact.files(), copy.files(), strict=True):
+                if target != path and target.is_file() and file_sha256(target) != file_sha256(source):
+                    raise InputError(f"Two models keep their weights in a {target.name}. Give each its own folder.")
+                with replacing(target) as scratch:
+                    shutil.copyfile(source, scratch)
+            copy.verify()
+            paths.append(path)
+        _save_unless_corrected(manifest, manifest_path(path, artifact.method))
+        return copy
+
+
+def _save_unless_corrected(manifest: Manifest, path: Path) -> None:
+    """Its last line holds a digest of the others, by which an edit shows."""
+    text = manifest.as_yaml()
+    if path.is_file():
+        old, _, digest = path.read_text(encoding="utf-8", errors="replace").partition(SIGNATURE)
+        if old != text and digest.strip() != key_of(old, length=8):
+            say(f"{path} was edited, and is kept. Delete it to get the exported manifest back.")
+            return
+    write_text(path, f"{text}{SIGNATURE}{key_of(text, length=8)}\n")

@@ -17,13 +17,12 @@ from workbench.analysis.verdict import verdicts_of
 from workbench.analysis.verdict_text import shortfalls
 from workbench.analysis.wording import row_label
 from workbench.device.schema.row import IDENTITY, Row, RowId
-from workbench.device.system.errors import InputError, stoppable
-from workbench.device.system.progress import say
+from workbench.device.system.errors import InputError, say, stoppable
 from workbench.device.system.sharing import without_login
 from workbench.device.system.storage import home_expanded, read_checked
 from workbench.device.system.validation import documented_by
 from workbench.runtimes import RUNTIMES
-from workbench.shipping.copies import NO_FILE
+from workbench.shipping.device_files import NO_FILE
 from workbench.shipping.writing import how_to_remake, measured_file, write_shipment
 from workbench.system.written import Written
 

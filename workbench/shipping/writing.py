@@ -16,20 +16,16 @@ from workbench.analysis.wording import listing
 from workbench.datasets.classes import has_class
 from workbench.device.schema.artifact import ArtifactFile, TensorSpec, last_seen
 from workbench.device.schema.row import Row
-from workbench.device.shipped import check
-from workbench.device.shipped.shipment import INDEX, Shipment, ShippedRow
-from workbench.device.system.errors import InputError, UnavailableError
-from workbench.device.system.hardware import usable_cores
-from workbench.device.system.host import using_host
-from workbench.device.system.progress import say
+from workbench.device.shipped.shipment import INDEX, Shipment, ShippedRow, draw_photo, tolerance_of, write_check
+from workbench.device.system.errors import InputError, UnavailableError, say
+from workbench.device.system.host import usable_cores, using_host
 from workbench.device.system.storage import cache_dir, file_sha256, file_stem, key_of, read_checked, write_text
 from workbench.device.system.worker import StandingWorker, WorkerError
 from workbench.models.origin import changed_file, given_files
 from workbench.processing.decoders import runs_nms
 from workbench.runtimes import RUNTIMES
 from workbench.scoring import bootstrap
-from workbench.shipping.copies import NO_FILE, Copies
-from workbench.shipping.device_files import TEMPLATES, hashes_in, pythons, write_program
+from workbench.shipping.device_files import NO_FILE, TEMPLATES, Copies, hashes_in, pythons, write_program
 from workbench.system.markdown import markdown_text
 
 SCRATCH = ".ship.partial"
@@ -42,7 +38,7 @@ def write_shipment(rows: Sequence[Row], target: Path, aim: Target | None = None)
         file = _named_as_scored(measured_file(row), row)
         distinct.setdefault((row.model, row.runtime, file.key), (_for_strangers(row), file))
     with _replacing_shipment(target) as folder, contextlib.closing(StandingWorker()) as helper:
-        check.draw_photo(folder)
+        draw_photo(folder)
         copies, shipped = Copies(folder), dict[str, ShippedRow]()
         for row, file in distinct.values():
             name = file_stem(row.model, row.runtime, row.precision)
@@ -123,7 +119,7 @@ def _write_check(row: Row, name: str, copy: ArtifactFile, helper: StandingWorker
     threads = min(row.threads, usable_cores())
     try:
         with using_host(alone=False):
-            return helper.get().call(check.write_check, copy.path.parent, name, copy, row.runtime, threads)
+            return helper.get().call(write_check, copy.path.parent, name, copy, row.runtime, threads)
     except WorkerError as error:
         raise UnavailableError(f"Cannot run {name} here, which its check needs: {error}") from None
 
@@ -131,7 +127,7 @@ def _write_check(row: Row, name: str, copy: ArtifactFile, helper: StandingWorker
 def _readme(rows: Iterator[tuple[Row, ShippedRow]], aim: Target | None, versions: str) -> str:
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined)
     pages.filters |= {"text": markdown_text, "quoted": shlex.quote, "interval": bootstrap.interval}
-    pages.filters |= {"notes": _notes, "class_thresholds": class_thresholds, "tolerance": check.tolerance_of}
+    pages.filters |= {"notes": _notes, "class_thresholds": class_thresholds, "tolerance": tolerance_of}
     return pages.get_template("README.md.j2").render(rows=list(rows), aim=aim, pythons=versions, runtimes=RUNTIMES)
 
 

@@ -1,19 +1,23 @@
-"""What a sweep would do, without doing it."""
+"""Less than a sweep: what it would do, or only its model files, in a folder to carry to another machine."""
+
+from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
 from workbench.analysis.wording import listing
 from workbench.datasets.dataset import Dataset, pending_downloads
-from workbench.device.schema.row import IDENTITY
-from workbench.device.system.errors import InputError, UnavailableError, status_of
-from workbench.export.make import Workshop
+from workbench.device.schema.row import IDENTITY, Row
+from workbench.device.system.errors import InputError, UnavailableError, say, status_of
+from workbench.export.make import Workshop, make
 from workbench.export.order import Order
 from workbench.models.source import Source
 from workbench.models.spec import size_label
+from workbench.shipping.device_files import NO_FILE, Copies
 from workbench.sweeps.lab import Lab, connected, open_data
-from workbench.sweeps.plan import Start, left_out, plan
+from workbench.sweeps.plan import Start, left_out, orders_for, plan, sized_models
 from workbench.sweeps.settings import Settings
-from workbench.sweeps.size_search import ladders
+from workbench.sweeps.size_search.race import STEP, ladders
 
 
 def preview(settings: Settings) -> tuple[pd.DataFrame, list[str]]:
@@ -54,9 +58,22 @@ def _state(order: Order, workshop: Workshop) -> tuple[str, str | None]:
 
 
 def _search(start: Start, settings: Settings, dataset: Dataset | None) -> str:
-    squares, *shaped = (" ".join(map(size_label, each)) for each in ladders.ladders(start.side, ladders.STEP, dataset))
+    squares, *shaped = (" ".join(map(size_label, each)) for each in ladders(start.side, STEP, dataset))
     in_shape = f", and in the photos' shape {shaped[0]}" if shaped else ""
     return (
         f"{start.spec} will try, of those that it takes and that may fit, some of the sizes {squares}{in_shape}. It "
         f"scores them in fp32, and makes the best on {listing(settings.runtimes)} in {listing(settings.precisions)}."
     )
+
+
+def export_to(settings: Settings, folder: Path) -> list[Row]:
+    """The `file` of each row that has one is its copy. `workbench run --models FOLDER` runs them."""
+    with connected(settings.model_copy(update={"cluster": None})) as (machine, helper):
+        orders = orders_for(sized_models(settings), settings, helper)
+        for reason in left_out(orders, settings):
+            say(reason)
+        no_file = UnavailableError(NO_FILE)
+        orders = [order if order.runtime.format.inspector else replace(order, source=no_file) for order in orders]
+        folder.mkdir(parents=True, exist_ok=True)
+        rows, copies = make(orders, Lab(settings, machine, helper, orders).workshop), Copies(folder)
+        return [row.having(file=copies.add(row.model, row.file)) if row.ok and row.file else row for row in rows]

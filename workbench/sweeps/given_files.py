@@ -4,8 +4,7 @@ import shlex
 from pathlib import Path
 
 from workbench.device.schema.artifact import ArtifactFile
-from workbench.device.schema.format import ONNX, PROGRAM_SUFFIXES, PTE
-from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.schema.format import FULL, ONNX, PRECISIONS, PROGRAM_SUFFIXES, PTE
 from workbench.device.system.errors import InputError, UnusableModelError
 from workbench.device.system.worker import StandingWorker
 from workbench.export.order import Order

@@ -5,22 +5,20 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.analysis.undecided import undecided
+from workbench.analysis.rule import undecided
 from workbench.datasets.classes import has_class
-from workbench.datasets.dataset import Dataset, open_dataset, open_photos, spread
+from workbench.datasets.dataset import Dataset, has_train_split, open_calibration, open_dataset, open_photos, spread
 from workbench.device.schema.artifact import ArtifactFile
+from workbench.device.schema.format import FULL
 from workbench.device.schema.notice import Kind, Notice
-from workbench.device.schema.precision import FULL
 from workbench.device.schema.row import Row
-from workbench.device.system.errors import InputError, UnavailableError, unknown
-from workbench.device.system.hardware import usable_cores
-from workbench.device.system.host import Host, this_cpu
-from workbench.device.system.progress import progress, say
+from workbench.device.system.errors import InputError, UnavailableError, progress, say, say_once, unknown
+from workbench.device.system.host import Host, this_cpu, usable_cores
 from workbench.device.system.storage import cache_in_use, key_of, source_key
 from workbench.device.system.worker import StandingWorker
 from workbench.device.timing.machines import STAGE_SECONDS, Machines, ThisMachine
 from workbench.device.timing.side_by_side import USUAL_BUDGET, Timer, Until
-from workbench.export.make import Workshop, make, with_notices
+from workbench.export.make import NO_CALIBRATION, UNTRAINED_CALIBRATION_PHOTOS, Workshop, make, with_notices
 from workbench.export.order import Order, not_installed
 from workbench.lowering.convolution_forms import AUTO, rule_for
 from workbench.measure.score import score
@@ -29,7 +27,6 @@ from workbench.measure.time import Watch, time, typical_photo
 from workbench.models.source import Source
 from workbench.processing.photos import PhotoFile
 from workbench.runtimes import RUNTIMES
-from workbench.sweeps.calibration import calibration_for
 from workbench.sweeps.settings import NAMED_DATASETS, Settings
 from workbench.system.cache import checked_once
 
@@ -218,3 +215,34 @@ class Lab:
         if text not in self._said:
             self._said.add(text)
             say(text)
+
+
+def calibration_for(orders: Sequence[Order], settings: Settings, dataset: Dataset | None) -> Dataset | None:
+    if not (waiting := [order for order in orders if order.is_quantised]):
+        return None
+    if not any(order.gets_ap for order in waiting):
+        return open_calibration(settings.calibration or "sample", UNTRAINED_CALIBRATION_PHOTOS, exif=settings.exif)
+    scored = {photo.sha256 for photo in dataset.photos} if dataset else set()
+    if settings.calibration:
+        calibration = open_calibration(settings.calibration, exif=settings.exif)
+        shared = [photo.path.name for photo in calibration.photos if photo.sha256 in scored]
+        # A draw from a large set may meet a scored photo by chance. That one is left out.
+        if shared and (calibration.total == len(calibration.photos) or 2 * len(shared) > len(calibration.photos)):
+            raise InputError(
+                f"{len(shared)} calibration photos, such as {shared[0]}, are also scored. Keep the two apart."
+            )
+        if shared:
+            say_once(f"{len(shared)} calibration photos, such as {shared[0]}, are also scored, and are left out.")
+        return _distinct(calibration, scored)
+    has_train = (dataset or "data" in settings.model_fields_set) and has_train_split(settings.data)
+    if has_train and (train := _distinct(open_calibration(settings.data, exif=settings.exif), scored)).photos:
+        return train
+    if any(isinstance(order.source, Source) for order in waiting):
+        raise InputError(NO_CALIBRATION)
+    return None  # The user's own file still runs as it is.
+
+
+def _distinct(calibration: Dataset, scored: set[str]) -> Dataset:
+    """Without copies, which would pass for evidence, and without the photos that are scored."""
+    first = {photo.sha256: index for index, photo in reversed(list(enumerate(calibration.photos)))}
+    return calibration.part(sorted(index for sha256, index in first.items() if sha256 not in scored))

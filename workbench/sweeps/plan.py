@@ -10,8 +10,7 @@ from workbench.device.system.errors import InputError, SizeError
 from workbench.device.system.host import Host
 from workbench.device.system.worker import StandingWorker
 from workbench.export.order import Order
-from workbench.models.custom import Model
-from workbench.models.source import Source, sources_of, transformers_config
+from workbench.models.source import Model, Source, sources_of, transformers_config
 from workbench.models.spec import Spec, parse_spec
 from workbench.runtimes import RUNTIMES
 from workbench.sweeps.given_files import file_orders, free_size_export, program_files, why_no_row

@@ -13,13 +13,13 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from workbench.analysis.options import Count, Positive, ReportOptions
-from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.schema.format import FULL, PRECISIONS
 from workbench.device.system.errors import InputError
 from workbench.device.system.sharing import seen_from, without_folders, without_login
 from workbench.device.system.storage import home_expanded, key_of
 from workbench.device.system.validation import one_of, validated
 from workbench.lowering.convolution_forms import CHOICES
-from workbench.models.custom import Model
+from workbench.models.source import Model
 from workbench.models.spec import parse_spec, rebase
 from workbench.processing.photos import ExifPolicy
 from workbench.runtimes import RUNTIMES
@@ -41,7 +41,7 @@ def as_list(value: Any) -> list[Any]:
         try:
             value = next(csv.reader([" ".join(text.splitlines())], quotechar=quote, skipinitialspace=True))
         except csv.Error as error:
-            raise InputError(f"Cannot read {text[:60]!r}... as a list: {error}.") from None
+            raise InputError(f"An item in the list {text[:60]!r}... is too long: {error}.") from None
     items = value if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
     items = [os.fspath(item) if isinstance(item, Path) else item for item in items]
     items = [item.strip() if isinstance(item, str) else item for item in items]

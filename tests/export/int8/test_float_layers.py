@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from workbench.export.int8.float_layers import CHECKS, TRIALS, search
+from workbench.export.int8.quantize import CHECKS, TRIALS, search
 
 
 def choose(savings, harms, budget):

@@ -21,7 +21,7 @@ from workbench.export.recipe import Recipe
 from workbench.models.source import sources_of
 from workbench.models.spec import parse_spec
 from workbench.processing.photos import read_photo
-from workbench.scoring.agreement import share_reproduced
+from workbench.scoring.scores import share_reproduced
 
 
 def converted(path, photo_path, size=None):

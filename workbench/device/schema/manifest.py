@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, with_config
 from typing_extensions import TypedDict
 
-from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.schema.format import FULL, PRECISIONS
 from workbench.device.system.storage import write_text
 from workbench.device.system.validation import one_of, validated
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from workbench.device.schema.notice import Kind, Notice
 from workbench.device.schema.results_folder import ResultsFolder
 from workbench.device.schema.row import Row
-from workbench.device.shipped.check import PHOTO
 from workbench.device.shipped.detector import ShippedDetector
-from workbench.device.shipped.shipment import Shipment
+from workbench.device.shipped.shipment import PHOTO, Shipment
+from workbench.device.system.errors import say
 from workbench.device.system.host import Host
-from workbench.device.system.progress import say
 from workbench.device.system.storage import file_sha256
 from workbench.device.system.worker import Worker
 from workbench.device.timing.machines import ROW_ERRORS, STAGE_SECONDS, ThisMachine

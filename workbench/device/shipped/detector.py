@@ -8,11 +8,9 @@ from PIL import Image
 
 from workbench.device.detector import Detector, Prepared, named
 from workbench.device.schema.accuracy import FALLBACK_THRESHOLD
-from workbench.device.shipped.check import PHOTO, agrees, tolerance_of
-from workbench.device.shipped.shipment import Shipment
-from workbench.device.system.errors import InputError, unknown
-from workbench.device.system.hardware import usable_cores
-from workbench.device.system.progress import say, say_once
+from workbench.device.shipped.shipment import PHOTO, Shipment, agrees, tolerance_of
+from workbench.device.system.errors import InputError, say, say_once, unknown
+from workbench.device.system.host import usable_cores
 from workbench.device.system.storage import file_sha256
 from workbench.processing.decoders import decoder_of
 from workbench.processing.photos import AnyPhoto

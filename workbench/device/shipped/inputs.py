@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from workbench.device.system.errors import InputError
-from workbench.device.system.progress import say
+from workbench.device.system.errors import InputError, say
 from workbench.device.system.storage import replacing
 
 MARK = "Drawn by the detector workbench."  # in each copy, so that a later run may replace it, and nothing else

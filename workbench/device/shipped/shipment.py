@@ -1,16 +1,27 @@
-"""What a shipped folder says of itself."""
+"""What a shipped folder says of itself, and the check by which a device can tell whether it computes the same."""
 
 from pathlib import Path
 
+import numpy as np
+from PIL import Image, ImageDraw
 from pydantic import BaseModel
 
+from workbench.device.detector import prepare
 from workbench.device.schema.artifact import ArtifactFile, TensorSpec
+from workbench.device.schema.format import PRECISIONS
 from workbench.device.schema.row import Row
 from workbench.device.system.errors import InputError, unknown
 from workbench.device.system.storage import read_checked
 from workbench.processing.decoders import NO_DECODER
+from workbench.runtimes import RUNTIMES
+from workbench.runtimes.protocol import conform
 
 INDEX = "shipment.json"
+PHOTO = "check/photo.png"
+# Relative to a value's size plus its output's mean size. Reduced precisions round differently on each kind of CPU.
+TOLERANCE, LOOSE_TOLERANCE = 0.002, 0.1
+IN_PLACE = 0.9  # the share that must agree where they stand; near-ties change places
+SORTED_SLACK = 5
 
 
 class ShippedRow(BaseModel):
@@ -50,3 +61,56 @@ class Shipment(BaseModel):
         if name is not None and name not in rows:
             raise unknown("row", name, rows)
         return rows[name] if name else self.rows[0]
+
+
+def tolerance_of(precision: str) -> float:
+    return LOOSE_TOLERANCE if PRECISIONS[precision].varies_by_cpu else TOLERANCE
+
+
+def draw_photo(folder: Path) -> None:
+    random = np.random.RandomState(0)
+    photo = Image.fromarray(random.randint(0, 64, (30, 40, 3), np.uint8)).resize((640, 480))
+    pen = ImageDraw.Draw(photo)
+    for shape in (pen.rectangle, pen.ellipse) * 4:
+        x, y, side = random.randint((0, 0, 50), (500, 340, 140)).tolist()
+        shape((x, y, x + side, y + side), tuple(random.randint(0, 256, 3).tolist()))
+    (folder / PHOTO).parent.mkdir()
+    photo.save(folder / PHOTO)
+
+
+def write_check(folder: Path, name: str, artifact: ArtifactFile, runtime: str, threads: int) -> list[TensorSpec]:
+    """The inputs and outputs as raw little-endian arrays, which a C++ program can read too."""
+    session = RUNTIMES[runtime].session_class()(artifact, threads)
+    inputs = prepare(folder / PHOTO, artifact.manifest).inputs
+    outputs = [output.astype("<f4") for output in session.run(inputs)]
+    for position, output in enumerate(outputs):
+        output.tofile(folder / f"check/{name}.output{position}")
+    if artifact.method:
+        for position, (array, spec) in enumerate(zip(inputs, session.inputs, strict=True)):
+            conform(array, spec).tofile(folder / f"check/{name}.input{position}")
+    return [TensorSpec(name=f"output{i}", shape=output.shape, dtype="<f4") for i, output in enumerate(outputs)]
+
+
+def agrees(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    """Scores are judged apart from the pixels that may share their output. main.cpp applies the same rule."""
+    if not expected.size:
+        return True
+    found, expected = (each.reshape(-1, (1, *found.shape)[-1]) for each in (found, expected))
+    along = int(expected.shape[0] <= expected.shape[1])  # There are more boxes than columns.
+    scores = np.broadcast_to(((expected >= 0) & (expected <= 1)).all(along, keepdims=True), expected.shape)
+    sizes = min(1, _mean_size(expected)), _mean_size(expected[~scores])
+    return all(
+        _close(found[part], expected[part], tolerance, tolerance * size)
+        for part, size in zip((scores, ~scores), sizes, strict=True)
+    )
+
+
+def _mean_size(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)]).sum() / max(values.size, 1))
+
+
+def _close(found: np.ndarray, expected: np.ndarray, tolerance: float, floor: float) -> bool:
+    """Most values agree in place, and all of them once sorted."""
+    in_place = np.isclose(found, expected, tolerance, floor).sum() >= IN_PLACE * expected.size
+    when_sorted = np.allclose(np.sort(found), np.sort(expected), SORTED_SLACK * tolerance, SORTED_SLACK * floor)
+    return bool(in_place and when_sorted)

@@ -18,8 +18,7 @@ from workbench.device.detector import Prepared, made_ahead, prepare
 from workbench.device.schema.manifest import Manifest
 from workbench.device.shipped.detector import ShippedDetector
 from workbench.device.shipped.inputs import MARK, WRITTEN_VIDEOS
-from workbench.device.system.errors import InputError
-from workbench.device.system.progress import say, say_once
+from workbench.device.system.errors import InputError, say, say_once
 from workbench.device.system.storage import replacing
 from workbench.processing.inputs import opencv, place, resize
 from workbench.processing.photos import SIDEWAYS, upright

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from workbench.device.system import quiet
+from workbench.device.system import worker
 from workbench.device.system.errors import InputError, UnavailableError
 
 PR_SET_PDEATHSIG = 1
@@ -40,7 +40,7 @@ def main() -> None:
         replies.write(pickle.dumps((kind, value)))
         replies.flush()
 
-    quiet.tell_parent = lambda alone: reply("alone", alone)
+    worker.tell_parent = lambda alone: reply("alone", alone)
     held = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:

@@ -21,6 +21,7 @@ from workbench.device.system.errors import Explained
 
 # Shells and Dask set these, and they would change what is measured.
 UNINHERITED = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "GOMP_", "NUMEXPR_", "MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED")
+tell_parent: Callable[[bool], None] | None = None  # set in a child process
 
 
 class WorkerError(Explained, RuntimeError):
@@ -190,3 +191,15 @@ class StandingWorker:
         """From another thread: end the call under way. Only the thread that uses a worker may close its files."""
         if self._worker:
             self._worker.kill()
+
+
+@contextlib.contextmanager
+def cores_to_myself() -> Iterator[None]:
+    """The parent suspends its other children for the length of the block."""
+    if tell_parent:
+        tell_parent(True)
+    try:
+        yield
+    finally:
+        if tell_parent:
+            tell_parent(False)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from workbench.device.schema.notice import Kind, Notice
-from workbench.device.system.hardware import cgroup_folders, system_file
+from workbench.device.system.host import cgroup_folders, system_file
 
 BUSY_CORES = 0.25
 STOLEN_SHARE = 0.02

@@ -12,7 +12,7 @@ import psutil
 
 from workbench.device.schema.artifact import ArtifactFile
 from workbench.device.system.errors import UnavailableError
-from workbench.device.system.hardware import system_file
+from workbench.device.system.host import system_file
 from workbench.runtimes import RUNTIMES
 
 WARM_UP_MS = 200

@@ -12,8 +12,7 @@ from scipy.optimize import linear_sum_assignment
 
 from workbench.datasets.dataset import Dataset
 from workbench.processing.boxes import Detections
-from workbench.scoring.agreement import overlaps
-from workbench.scoring.scores import evaluate
+from workbench.scoring.scores import evaluate, overlaps
 
 MIN_IOU = 0.5
 # Taken for a model whose photos have no labels. Its box error is 1 - IoU with the true box.

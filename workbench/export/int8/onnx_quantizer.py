@@ -11,7 +11,7 @@ from onnx import helper
 
 from workbench.device.detector import Arrays, prepare
 from workbench.device.schema.artifact import ArtifactFile
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FULL
 from workbench.device.system.errors import InputError, UnavailableError
 from workbench.device.system.storage import function_named
 from workbench.export.onnx import load_float

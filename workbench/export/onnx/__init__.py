@@ -6,7 +6,7 @@ import onnx
 
 from workbench.device.detector import Arrays
 from workbench.lowering.onnx.graph_tools import plain_float
-from workbench.models.onnx_weights import embed_weights, tensors_of
+from workbench.models.onnx_signature import embed_weights, tensors_of
 
 
 def load_float(path: Path, example: Arrays) -> onnx.ModelProto:

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from workbench.analysis.comparison import TOO_CLOSE, contrast, pairs_along
 from workbench.analysis.verdict import Verdict
 from workbench.analysis.wording import listing, rounded, span
-from workbench.device.schema.format import ONNX, PTE
+from workbench.device.schema.format import FULL, ONNX, PRECISIONS, PTE
 from workbench.device.schema.notice import Kind
-from workbench.device.schema.precision import FULL, PRECISIONS
 from workbench.device.schema.row import FROM_FILE, Row
 from workbench.device.system.host import Cpu
 from workbench.reporting import tables

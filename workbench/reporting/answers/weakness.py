@@ -5,12 +5,11 @@ import math
 
 import pandas as pd
 
-from workbench.analysis.breakdown import class_lines
+from workbench.analysis.breakdown import class_lines, cost_lines, costs_of
 from workbench.analysis.comparison import AP_TIE, contrast
-from workbench.analysis.failures import cost_lines, costs_of
 from workbench.analysis.verdict import Verdict
 from workbench.analysis.wording import counted, listing
-from workbench.device.schema.precision import FULL
+from workbench.device.schema.format import FULL
 from workbench.device.schema.row import Row
 from workbench.reporting.detail_plots import plot_classes, plot_errors
 from workbench.reporting.drawing import View, photo_figure, worst_first

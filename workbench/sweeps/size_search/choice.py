@@ -13,8 +13,7 @@ from workbench.models.spec import size_label
 from workbench.sweeps.lab import Lab
 from workbench.sweeps.plan import USUAL_SIDE, Start
 from workbench.sweeps.size_search.forecast import PLAIN, Costs, Forecast, Option
-from workbench.sweeps.size_search.ladders import Size, coarse, ladders, pixels
-from workbench.sweeps.size_search.race import Race, Scorer
+from workbench.sweeps.size_search.race import Race, Scorer, Size, coarse, ladders, pixels
 
 # How far a forecast may be off. A size that misses the limits by less is tried, one that meets them by less gets a
 # smaller one beside it, and an option that is slower than the fastest by less is made too.

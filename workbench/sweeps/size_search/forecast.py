@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.device.schema.precision import FULL, PRECISIONS
+from workbench.device.schema.format import FULL, PRECISIONS
 from workbench.device.schema.row import Row
-from workbench.sweeps.size_search.ladders import Size, distance, pixels
+from workbench.sweeps.size_search.race import Size, distance, pixels
 
 
 class Option(NamedTuple):

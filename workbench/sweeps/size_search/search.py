@@ -7,11 +7,10 @@ from workbench.analysis.standing import with_standing
 from workbench.analysis.wording import counted, listing
 from workbench.datasets.dataset import spread
 from workbench.device.schema.accuracy import Resamples
+from workbench.device.schema.format import FULL
 from workbench.device.schema.notice import Kind, Notice
-from workbench.device.schema.precision import FULL
 from workbench.device.schema.row import Row
-from workbench.device.system.errors import SizeError
-from workbench.device.system.progress import say
+from workbench.device.system.errors import SizeError, say
 from workbench.export.order import Order
 from workbench.models.exported_files import TooSmallError
 from workbench.models.spec import Spec, size_label
@@ -20,7 +19,7 @@ from workbench.sweeps.plan import Start, orders_for
 from workbench.sweeps.settings import Settings
 from workbench.sweeps.size_search.choice import Candidate, Chooser
 from workbench.sweeps.size_search.forecast import PLAIN, Forecast, Option, size_of
-from workbench.sweeps.size_search.ladders import STEP, Size, pixels
+from workbench.sweeps.size_search.race import STEP, Size, pixels
 
 ROUNDS = 5  # Most searches end in two. Only a machine whose speed keeps changing needs a limit.
 SLOW_MS = 50  # A slower model takes minutes to quantise, so drafts first show whether that is worth it.
