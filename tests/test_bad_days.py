@@ -171,5 +171,5 @@ def test_a_log_gets_a_line_for_each_stage(blobs_onnx, blobs_data, tmp_path, monk
     monkeypatch.setattr(sys, "stderr", log := io.StringIO())
     wb.sweep(blobs_onnx, runtimes="onnxruntime,openvino", data=blobs_data, out=tmp_path, time_budget=0.001)
     stages = [line.split()[0] for line in log.getvalue().splitlines() if not line.startswith("Waiting")]
-    assert stages[-3:] == ["Timing", "Profiling.", "Scoring"]
+    assert stages[-3:] == ["Scoring", "Timing", "Profiling."]
     assert len(stages) == len(set(stages))

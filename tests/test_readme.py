@@ -50,6 +50,8 @@ def test_the_guide_runs_word_for_word(shared, tmp_path):
         # The README's test has the other runtimes and int8.
         text = re.sub(r"--runtimes \S+ --precisions \S+", "--runtimes onnxruntime", text)
         text = text.replace("--time-budget 20", "--time-budget 1")
+        if "--fail-on-regression" in text:  # After so short a timing, "cannot tell" is a right answer too.
+            text = text.strip() + " || [ $? = 3 ]"
         command = ["sh", "-ec", text] if kind == "sh" else [sys.executable, "-c", text]
         printed += subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert wb.load(tmp_path / "results/mine").ap.max() > 50

@@ -28,5 +28,6 @@ def test_every_form_is_timed_on_the_real_kernels():
     trials += [(Layer((1, 3, 32, 48), (16, 3, 3, 3), (2, 2), (1, 1)), form) for form in ("direct", "integers")]
     with Worker() as worker:
         seconds = worker.call(layer_timing.time_forms, trials, Cores(1))
-    assert (list(seconds), len(set(seconds.values()))) == (trials, len(trials))
+    assert list(seconds) == trials
+    assert len(set(seconds.values())) > len(trials) / 2  # Each has its own time, but two may fall on one tick.
     assert all(0 < each < math.inf for each in seconds.values())

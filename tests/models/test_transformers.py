@@ -16,6 +16,7 @@ from workbench.models.signature import read_signatures
 from workbench.models.source import sources_of
 from workbench.models.spec import TRANSFORMERS_FAMILIES, parse_spec
 from workbench.processing.boxes import Detections
+from workbench.processing.inputs import opencv
 from workbench.processing.photos import read_photo
 from workbench.scoring.scores import share_reproduced
 
@@ -68,8 +69,10 @@ def save_tiny(family, folder):
 def test_a_family_gives_its_own_detections_on_both_runtimes(family, tmp_path, photo_path):
     model, processor = save_tiny(family, tmp_path / "model")
     photo = read_photo(photo_path)
+    # This processor resizes floats, and random weights amplify any rounding. So it gets bytes of the right size.
+    fed = opencv().resize(photo, (SIDE, SIDE)) if family == "rf_detr" else photo
     with torch.no_grad():
-        outputs = model(processor(photo, return_tensors="pt").pixel_values)
+        outputs = model(processor(fed, return_tensors="pt").pixel_values)
     [own] = processor.post_process_object_detection(outputs, threshold=0, target_sizes=[photo.shape[:2]])
     corners = own["boxes"].numpy()
     boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
