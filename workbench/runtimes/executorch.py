@@ -1,10 +1,14 @@
 """ExecuTorch's runtime, with whichever backends its build registers."""
 
 import bisect
+import json
 import os
 import re
+import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +22,7 @@ os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
 from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 
+WHEEL = Path(portable_lib.__file__).parents[2]
 SCALAR_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]))
 SCALAR_TYPES[11] = "bool"
 RENAMED = {"Invalid Unary Op": "Table Look-up (int8)"}  # XNNPACK has no name for these.
@@ -60,24 +65,26 @@ class ExecuTorchSession(Session):
         return list(map(np.asarray, self._method.get_outputs(clone_outputs=True)))
 
     def operator_times(self) -> list[list[OperatorTime]]:
-        from executorch.devtools import Inspector
-
+        """Read with the wheel's own flatc, because importing its Inspector takes ten seconds."""
+        flatc, schema = WHEEL / "data/bin/flatc", WHEEL / "devtools/etdump/etdump_schema_flatcc.fbs"
         with tempfile.TemporaryDirectory() as folder:
             dump = Path(folder) / "etdump"
             self._program.write_etdump_result_to_file(str(dump), str(dump.with_suffix(".bin")))
-            blocks = Inspector(etdump_path=str(dump)).event_blocks
-        series = []
-        for event in (event for block in blocks if block.name == "Execute" for event in block.events):
-            # The other events are wrappers around these two kinds.
-            if event.is_delegated_op:
-                operator, provider = re.sub(r" #\d+$", "", event.name), self._delegate
-            elif event.name.startswith("native_call_"):
-                operator, provider = event.name.removeprefix("native_call_"), OUTSIDE
-            else:
-                continue
-            series.append([OperatorTime(RENAMED.get(operator, operator), provider, ms) for ms in event.perf_data.raw])
-        calls = [list(call) for call in zip(*series, strict=False)]
+            options = ["--json", "--strict-json", "--defaults-json", "--size-prefixed", "--raw-binary", "-o", folder]
+            subprocess.run([flatc, *options, schema, "--", dump], check=True)
+            runs = json.loads(dump.with_suffix(".json").read_bytes())["run_data"]
+        calls = [list(self._operators(run["events"])) for run in runs if run["name"] == "Execute"]
         return list(map(_name_winograd, calls)) if self._uses_winograd else calls
+
+    def _operators(self, events: list[dict[str, Any]]) -> Iterator[OperatorTime]:
+        """The other events are wrappers around these two kinds."""
+        for event in (each["profile_event"] for each in events if "profile_event" in each):
+            ms = (event["end_time"] - event["start_time"]) / 1e6
+            if (identifier := event.get("delegate_debug_id_str") or event["delegate_debug_id_int"]) != -1:
+                operator = re.sub(r" #\d+$", "", str(identifier))
+                yield OperatorTime(RENAMED.get(operator, operator), self._delegate, ms)
+            elif event.get("name", "").startswith("native_call_"):
+                yield OperatorTime(event["name"].removeprefix("native_call_"), OUTSIDE, ms)
 
 
 def _name_winograd(call: list[OperatorTime]) -> list[OperatorTime]:
