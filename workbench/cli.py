@@ -119,13 +119,15 @@ def _tell_verdict(own: list[Row], settings: Settings) -> None:
 
     everything, _ = load_rows([settings.folder])
     say_of_earlier_rows(len(own), settings)
-    for verdict in verdicts_of(everything, options_of(settings.folder)):
+    for verdict in (verdicts := verdicts_of(everything, options_of(settings.folder))):
         click.echo("\n".join(filter(None, [verdict.title, *verdict.sentences])))
     rows = [row for row in everything if row.id in {each.id for each in own}]
     for note in dict.fromkeys(note for row in rows if row.accuracy for note in row.accuracy.notes):
         click.echo(f"About the data: {note}", err=True)
     for warning, concerned in rows_by_remark(rows).items():
-        click.echo(f"Warning for {listing((row_label(row, rows) for row in concerned), 3)}: {warning}", err=True)
+        names = listing((row_label(row, rows) for row in concerned), 3)
+        if not (len(concerned) == len(rows) > 1 and any(warning in verdict.sentences for verdict in verdicts)):
+            click.echo(f"Warning for {names}: {warning}", err=True)
 
 
 @main.command()
