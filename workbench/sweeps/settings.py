@@ -41,7 +41,7 @@ def as_list(value: Any) -> list[Any]:
         try:
             value = next(csv.reader([" ".join(text.splitlines())], quotechar=quote, skipinitialspace=True))
         except csv.Error as error:
-            raise InputError(f"An item in the list {text[:60]!r}... is too long: {error}.") from None
+            raise InputError(f"Cannot read {text[:60]!r}... as a list. An item is too long: {error}.") from None
     items = value if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
     items = [os.fspath(item) if isinstance(item, Path) else item for item in items]
     items = [item.strip() if isinstance(item, str) else item for item in items]
