@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.analysis.comparison import AP_TIE, Contrast, contrast
+from workbench.analysis.comparison import AP_TIE, Contrast, contrast, grouped
 from workbench.analysis.options import Limit, Limits, limits_of, meets
 from workbench.analysis.standing import with_standing
 from workbench.device.schema import latency
@@ -106,9 +106,7 @@ def default_tolerance(rows: Sequence[Row]) -> float:
 
 def undecided(rows: Sequence[Row], limits: Limits) -> list[Row]:
     """Of rows that took turns on one host. Empty once the verdict is known."""
-    arenas: dict[object, list[Row]] = {}
-    for row in with_standing(rows):
-        arenas.setdefault(row.arena, []).append(row)
+    arenas = grouped(with_standing(rows), lambda row: row.arena)
     return [row for own in arenas.values() for row in _undecided(Contest(own, limits))]
 
 
