@@ -93,7 +93,7 @@ def reach_device(settings: Settings, hosts: Sequence[Host]) -> Device | None:
 
 def time_on_device(rows: Sequence[Row], device: Device, lab: Lab, folder: ResultsFolder) -> list[Row]:
     """The device's rows, saved."""
-    one_for_each_file = {row.id[:3]: row for row in rows if row.ok and RUNTIMES[row.runtime].format.inspector}
+    one_for_each_file = {row.variant: row for row in rows if row.ok and RUNTIMES[row.runtime].format.inspector}
     wanted = [
         moved(row, device.host).having(threads=threads, on_device=True)
         for row in one_for_each_file.values()
